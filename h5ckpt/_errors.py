@@ -1,0 +1,74 @@
+"""Exceptions, warnings and the logger."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+logger = logging.getLogger("h5ckpt")
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be saved or loaded. Failures of the operating system stay `OSError`."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """The file is damaged, cut short, or was changed after it was saved."""
+
+
+class UnsupportedTypeError(CheckpointError):
+    """A value cannot be saved, or was saved in a form that cannot be used."""
+
+
+class MemoryWarning(UserWarning):
+    """An operation needs more memory, or slower memory, than expected."""
+
+
+class PickleWarning(UserWarning):
+    """A value was pickled, left out, or loaded as a placeholder."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the nearest line outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """Quote names for a message, counting those past `most`."""
+    shown = ", ".join(repr(name) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"
+
+
+def is_system_error(error: BaseException) -> bool:
+    """Tell the system's failures from the `OSError`s that parsers raise for bad content."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno is not None)
+
+
+@contextmanager
+def malformed(file: str, part: str) -> Iterator[None]:
+    """Turn whatever a parser raises on bad content into `CorruptCheckpointError`."""
+    try:
+        yield
+    except (CheckpointError, Warning):
+        raise
+    except Exception as error:
+        if is_system_error(error):
+            raise
+        raise CorruptCheckpointError(
+            f"{file}: {part} is malformed ({type(error).__name__}: {str(error)[:300]}). Use another copy of the file."
+        ) from error

@@ -1,0 +1,107 @@
+"""Blocks: the slabs in which an array is read, verified and compressed."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import xxhash
+
+DEFAULT_BLOCK_BYTES = 1 << 20
+MAX_BLOCK_BYTES = 1 << 30
+
+
+def checksum(data: bytes | bytearray | memoryview) -> int:
+    if len(data) < 1 << 16:
+        return xxhash.xxh3_64_intdigest(data)
+    state = xxhash.xxh3_64()
+    state.update(data)  # unlike the one-shot function, this releases the GIL in every xxhash release
+    return state.intdigest()
+
+
+def choose_block(shape: Sequence[int], itemsize: int, most_bytes: int) -> tuple[int, int] | None:
+    """Give the axis to cut and the rows in a block, or None if the array is one block."""
+    row_bytes = math.prod(shape) * itemsize
+    if row_bytes <= most_bytes or not shape:
+        return None
+    for axis, rows in enumerate(shape):
+        row_bytes //= rows
+        if row_bytes <= most_bytes or axis == len(shape) - 1:
+            break
+    count = -(-rows // max(1, most_bytes // row_bytes))
+    return axis, -(-rows // count)
+
+
+class Grid:
+    """Where the blocks of an array lie among its bytes, and where they lie as HDF5 chunks."""
+
+    __slots__ = ("_axis", "_per_run", "_rows", "_run_bytes", "_shape", "chunk_bytes", "count")
+
+    def __init__(self, shape: tuple[int, ...], nbytes: int, block: tuple[int, int] | None) -> None:
+        self._shape = shape
+        if block is None:
+            self._axis, self._rows = 0, shape[0] if shape else 1
+            self._run_bytes = self.chunk_bytes = nbytes
+            self._per_run = 1
+            self.count = 1 if nbytes else 0
+            return
+        self._axis, self._rows = axis, rows = block
+        runs = math.prod(shape[:axis])
+        self._run_bytes = nbytes // runs
+        self._per_run = -(-shape[axis] // rows)
+        self.chunk_bytes = self._run_bytes // shape[axis] * rows
+        self.count = runs * self._per_run
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (1,) * self._axis + (self._rows,) + self._shape[self._axis + 1 :]
+
+    def span(self, number: int) -> tuple[int, int]:
+        run, place = divmod(number, self._per_run)
+        start = run * self._run_bytes + place * self.chunk_bytes
+        return start, min(start + self.chunk_bytes, (run + 1) * self._run_bytes)
+
+    def number_at(self, position: int) -> int:
+        run, within = divmod(position, self._run_bytes)
+        return run * self._per_run + within // self.chunk_bytes
+
+    def covering(self, start: int, stop: int) -> range:
+        """Give the numbers of the blocks that hold the bytes `[start, stop)`."""
+        return range(self.number_at(start), self.number_at(stop - 1) + 1) if start < stop else range(0)
+
+    def cut(self, start: int, stop: int, most_bytes: int) -> Iterator[tuple[int, int]]:
+        """Split a byte range at block edges into parts of at most `most_bytes`, or of one block."""
+        while stop - start > most_bytes:
+            edge, beyond = self.span(self.number_at(start + most_bytes))
+            edge = edge if edge > start else min(beyond, stop)
+            yield start, edge
+            start = edge
+        if start < stop:
+            yield start, stop
+
+    def chunk_corner(self, number: int) -> tuple[int, ...]:
+        run, place = divmod(number, self._per_run)
+        corner = [0] * len(self._shape)
+        corner[self._axis] = place * self._rows
+        for axis in reversed(range(self._axis)):
+            run, corner[axis] = divmod(run, self._shape[axis])
+        return tuple(corner)
+
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """Cover the elements `[start, stop)`, counted in C order, with boxes `(corner, sizes)`, in order."""
+    if not shape:
+        yield (), ()
+        return
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop:
+        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
+        rows = min(shape[axis] - corner[axis], (stop - start) // strides[axis])
+        yield corner, (1,) * axis + (rows,) + tuple(shape[axis + 1 :])
+        start += rows * strides[axis]
+
+
+def box_slices(corner: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(corner, sizes, strict=True))

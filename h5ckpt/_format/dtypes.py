@@ -1,0 +1,48 @@
+"""Element types: their names, sizes and HDF5 types."""
+
+import functools
+import sys
+
+import numpy as np
+from h5py import h5t
+
+if sys.byteorder != "little":
+    raise ImportError("h5ckpt copies memory to its little-endian files as it is, so it needs a little-endian machine")
+
+NUMPY_TYPES = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+# Size in bytes, exponent bits and mantissa bits of the IEEE-like floats that NumPy lacks.
+_CUSTOM_FLOATS = {"bfloat16": (2, 8, 7), "float8_e5m2": (1, 5, 2)}
+# HDF5 would show wrong numbers for these, so they are stored as their bits.
+OPAQUE_TYPES = {
+    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"], 1),
+    **dict.fromkeys(["bits1x8", "bits2x4", "bits4x2", "bits8"], 1),
+    **{f"{sign}int{bits}": 1 for sign in ("", "u") for bits in range(1, 8)},
+    "bits16": 2,
+}
+ITEMSIZE: dict[str, int] = {
+    **{name: np.dtype(name).itemsize for name in NUMPY_TYPES},
+    **{name: fields[0] for name, fields in _CUSTOM_FLOATS.items()},
+    **OPAQUE_TYPES,
+    "complex32": 4,
+}
+
+
+@functools.cache
+def hdf5_type(name: str) -> h5t.TypeID:
+    if name in _CUSTOM_FLOATS:
+        size, exponent_bits, mantissa_bits = _CUSTOM_FLOATS[name]
+        custom = h5t.IEEE_F32LE.copy()
+        custom.set_fields(8 * size - 1, mantissa_bits, exponent_bits, 0, mantissa_bits)
+        custom.set_precision(8 * size)
+        custom.set_size(size)
+        custom.set_ebias(2 ** (exponent_bits - 1) - 1)
+        return custom
+    if name in OPAQUE_TYPES:
+        return h5t.py_create(np.dtype(f"<u{OPAQUE_TYPES[name]}"))
+    if name.startswith("complex"):
+        part = f"<f{ITEMSIZE[name] // 2}"
+        return h5t.py_create(np.dtype([("r", part), ("i", part)]))
+    return h5t.py_create(np.dtype(name), logical=True)
