@@ -1,0 +1,46 @@
+"""Turns a `file` argument into a location."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import IO, Any
+
+from h5ckpt._io.locations import FileObject, LocalPath, Location, Place
+from h5ckpt._io.remote import RemotePath
+
+PathLike = str | os.PathLike[str]
+FileLike = PathLike | IO[bytes]
+StorageOptions = Mapping[str, Any] | None
+
+# Two letters at least, since "C://data" is a Windows path.
+_URI = re.compile(r"([a-zA-Z][\w+.-]+::)*[a-zA-Z][\w+.-]+://")
+_LOCAL_URI = re.compile(r"(file|local)://")
+
+
+def locate(file: FileLike | Location, storage_options: StorageOptions = None) -> Location:
+    if isinstance(file, Location):
+        return file
+    # Old-style path objects have `read` and `write` too.
+    if not isinstance(file, os.PathLike) and (hasattr(file, "read") or hasattr(file, "write")):
+        return FileObject(file)  # type: ignore[arg-type]
+    return locate_place(file, storage_options)
+
+
+def locate_place(file: Any, storage_options: StorageOptions = None) -> Place:
+    if isinstance(file, Place):
+        return file
+    if hasattr(file, "storage_options") and _URI.match(str(file)):  # a universal-pathlib path
+        file, storage_options = str(file), {**file.storage_options, **(storage_options or {})}
+    if not isinstance(file, str | bytes | os.PathLike):
+        raise TypeError(
+            f"Expected a path, a URI or a binary file object, not {type(file).__name__}. "
+            "The object to save or fill comes first, and the file second."
+        )
+    name = os.fsdecode(file)
+    if local := _LOCAL_URI.match(name):
+        return LocalPath(name, os.path.abspath(name[local.end() :]))
+    if _URI.match(name):
+        return RemotePath(name, storage_options)
+    if re.match(r"(s3|gs|gcs):/[^/]", name):
+        raise ValueError(f"{name} looks like a URI that pathlib has taken a slash from. Pass URIs as strings.")
+    return LocalPath(name)

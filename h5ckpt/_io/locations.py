@@ -1,0 +1,160 @@
+"""Where a checkpoint lives: a local path or a file object here, a URI in `remote`."""
+
+import errno
+import io
+import os
+import re
+import shutil
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import IO, Any
+
+from h5ckpt._io import system, temporaries
+from h5ckpt._io.sinks import AtomicFileSink, Check, SeekingSink, Sink, SpoolSink, WriteMode, write_all
+from h5ckpt._io.sources import Source, is_plain_file, open_path, open_stream
+
+
+class Location(ABC):
+    name: str  # as the caller gave it, for messages and results
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """Equal for two spellings of one place."""
+
+    @abstractmethod
+    def open(self) -> Source:
+        """Raises `IsADirectoryError` for a folder."""
+
+    @abstractmethod
+    def sink(self, mode: WriteMode) -> Sink:
+        """Choose how to write here, without touching anything yet."""
+
+
+class Place(Location):
+    """A location with a name, which may also be a folder."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Place": ...
+
+    @abstractmethod
+    def parent(self) -> "Place": ...
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def entries(self) -> dict[str, bool]:
+        """Map the names in this folder to whether they are folders. A missing folder is empty."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove this file, or this folder if it is empty. A missing one is no error."""
+
+    def remove_abandoned(self, targets: re.Pattern[str]) -> None:  # noqa: B027
+        """Remove what dead writers left in this folder on their way to a matching name."""
+
+
+class LocalPath(Place):
+    def __init__(self, name: str, path: str | None = None) -> None:
+        if not name:
+            raise FileNotFoundError(errno.ENOENT, "The path is empty", name)
+        self.name = name
+        # Fixed now, as a background save may outlast a chdir. `abspath` would misread "link/..".
+        self.path = path or (name if os.path.isabs(name) else os.path.join(os.getcwd(), name))
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self.path)
+
+    def open(self) -> Source:
+        if os.path.isdir(self.path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
+        return open_path(self.path, self.name)
+
+    def sink(self, mode: WriteMode) -> Sink:
+        try:
+            kind = stat.S_IFMT(os.stat(self.path).st_mode)
+        except FileNotFoundError:
+            kind = stat.S_IFREG if os.path.basename(self.path) else stat.S_IFDIR
+        if kind == stat.S_IFDIR:
+            raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file in it", self.name)
+        if kind == stat.S_IFREG:
+            return AtomicFileSink(self.identity, mode)
+        return SpoolSink(self._copy_to_special_file)  # a rename would replace the pipe or device itself
+
+    def _copy_to_special_file(self, spool: str, check: Check) -> None:
+        with open(spool, "rb") as built, open(self.path, "wb") as special:
+            shutil.copyfileobj(built, special)
+
+    def child(self, name: str) -> "LocalPath":
+        return LocalPath(os.path.join(self.name, name), os.path.join(self.path, name))
+
+    def parent(self) -> "LocalPath":
+        return LocalPath(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def entries(self) -> dict[str, bool]:
+        try:
+            with os.scandir(self.path) as found:
+                return {entry.name: entry.is_dir() for entry in found}
+        except FileNotFoundError:
+            return {}
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            if os.path.islink(self.path) or not os.path.isdir(self.path):
+                os.remove(self.path)
+            elif not self.entries():
+                os.rmdir(self.path)
+
+    def remove_abandoned(self, targets: re.Pattern[str]) -> None:
+        temporaries.remove_abandoned(self.path, targets)
+
+
+class FileObject(Location):
+    def __init__(self, stream: IO[bytes]) -> None:
+        name = getattr(stream, "name", None)
+        self.name = name if isinstance(name, str) else f"<{type(stream).__name__}>"
+        if isinstance(stream, io.TextIOBase):
+            raise TypeError(f"{self.name} is open in text mode. Open it with 'rb' or 'wb'.")
+        self._stream: Any = stream
+
+    @property
+    def identity(self) -> int:
+        return id(self._stream)
+
+    def open(self) -> Source:
+        self._require("read", "readable", "rb")
+        return open_stream(self._stream, self.name)
+
+    def sink(self, mode: WriteMode) -> Sink:
+        self._require("write", "writable", "wb")
+        stream = self._stream
+        plain = is_plain_file(stream)
+
+        def finish() -> None:
+            if hasattr(stream, "flush"):
+                stream.flush()
+            if plain and mode.fsync:
+                system.sync_file(stream.fileno())
+
+        def copy(spool: str, check: Check) -> None:
+            with open(spool, "rb") as built:
+                while part := built.read(4 << 20):
+                    write_all(stream, part)
+            finish()
+
+        # Others may claim to seek and then refuse (gzip) or ignore it (append mode).
+        if isinstance(stream, io.BytesIO) or (plain and "a" not in stream.mode):
+            return SeekingSink(stream, finish)
+        return SpoolSink(copy)
+
+    def _require(self, method: str, query: str, mode: str) -> None:
+        usable = hasattr(self._stream, method) and not getattr(self._stream, "closed", False)
+        if not usable or not getattr(self._stream, query, lambda: True)():
+            raise io.UnsupportedOperation(f"{self.name} is not {query}. Open it with {mode!r}.")

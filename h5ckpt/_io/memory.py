@@ -1,0 +1,82 @@
+"""Host memory: how much there is, and raw access to it."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from h5ckpt._io import system
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+_WRITABLE = 0x200
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def view_at(address: int, nbytes: int) -> memoryview:
+    """View raw memory. The caller keeps its owner alive."""
+    return _from_memory(address, nbytes, _WRITABLE)
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def copy_from(address: int, out: memoryview) -> None:
+    if len(out) < 1 << 16:  # giving up the GIL would cost more than the copy
+        out[:] = view_at(address, len(out))
+    else:
+        ctypes.memmove(address_of(out), address, len(out))
+
+
+def page_aligned(nbytes: int) -> memoryview:
+    """Map fresh memory, which goes back to the system when the last view of it dies."""
+    nbytes = max(nbytes, 1)
+    private = hasattr(mmap, "MAP_PRIVATE")
+    view = memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) if private else mmap.mmap(-1, nbytes))
+    system.prefer_huge_pages(address_of(view), nbytes)
+    system.hide_from_forks(address_of(view), nbytes)
+    return view
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def available_bytes() -> int:
+    """Give the memory that this process could still take, within the limits of its containers."""
+    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
+
+
+def share_of_available_bytes() -> int:
+    """Give what one of this machine's training processes may take, leaving half for the training itself."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return available_bytes() // (2 * max(1, int(ranks) if ranks.isdigit() else 1))
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    try:
+        memberships = [line.split(":", 2) for line in CGROUP_MEMBERSHIP.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, group in memberships:
+        if not controllers:
+            root, limit, usage, prefix = CGROUP_ROOT, "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            root, limit, usage, prefix = CGROUP_ROOT / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        else:
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (root / level for level in (relative, *relative.parents)):
+            with suppress(OSError, ValueError):  # a level without a limit has no file, or says "max"
+                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                page_cache = sum(int(stat.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
+                yield max(0, free + page_cache)

@@ -1,0 +1,53 @@
+"""Which places this process is still saving to, so that later saves and loads can wait their turn."""
+
+import threading
+from collections.abc import Hashable
+
+from h5ckpt._io import system
+
+_lock = threading.RLock()  # a signal handler may save while its thread is in here
+_claims: list["Claim"] = []
+
+
+class Claim:
+    """Stands for one unfinished save, from its call until `release`."""
+
+    def __init__(self, identity: Hashable) -> None:
+        self.identity = identity
+        self.runner = threading.current_thread()
+        self._released = threading.Event()
+        with _lock:
+            self._earlier = [claim for claim in _claims if claim.identity == identity]
+            _claims.append(self)
+
+    def wait_for_turn(self) -> None:
+        while self._earlier:
+            self._earlier.pop().wait()
+
+    def wait(self) -> None:
+        # A signal handler or a done-callback cannot wait for the thread that it runs on.
+        if self.runner is not threading.current_thread():
+            self._released.wait()
+
+    def release(self) -> None:
+        with _lock:
+            if self in _claims:
+                _claims.remove(self)
+        self._earlier = []
+        self._released.set()
+
+
+def wait_for(identity: Hashable) -> None:
+    with _lock:
+        earlier = [claim for claim in _claims if claim.identity == identity]
+    for claim in earlier:
+        claim.wait()
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _claims.clear()
+
+
+system.after_fork(_forget_in_child)

@@ -1,0 +1,29 @@
+"""The progress bar."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], None]
+
+
+def no_progress(nbytes: int) -> None:
+    """Stand in for a bar that is not shown."""
+
+
+@contextmanager
+def progress_bar(shown: bool, label: str, total_bytes: int) -> Iterator[Advance]:
+    """Give a function, safe to call from any thread, that counts finished bytes."""
+    if not shown:
+        yield no_progress
+        return
+    from tqdm import tqdm
+
+    lock = threading.Lock()
+    with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True) as bar:
+
+        def advance(nbytes: int) -> None:
+            with lock:
+                bar.update(nbytes)
+
+        yield advance

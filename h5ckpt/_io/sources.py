@@ -1,0 +1,190 @@
+"""Random access, from any thread, to the bytes of one file."""
+
+import errno
+import io
+import os
+import shutil
+import stat
+import tempfile
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from typing import IO, Any
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._io import system
+
+BINARY = getattr(os, "O_BINARY", 0)
+
+
+class Source(ABC):
+    name: str
+    size: int
+    path: str | None = None  # where a local file was opened
+
+    # How to read this kind of source well.
+    gather_below_bytes = 1 << 15  # smaller blocks are read together with their neighbours
+    max_gap_bytes = 1 << 13  # reading across a gap this small beats another request
+    job_bytes = 8 << 20
+    threads = min(16, max(4, system.usable_cores()))
+
+    @abstractmethod
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        """Fill the start of `out`, and give the count: 0 at the end of the file."""
+
+    def changed(self) -> bool:
+        """Tell whether the bytes may differ from those at opening."""
+        return False
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def read_into(self, offset: int, out: memoryview) -> int:
+        """Fill `out` as far as the file goes, and give the count."""
+        done = self._read_some(offset, out) if len(out) else 0
+        while 0 < done < len(out) and (count := self._read_some(offset + done, out[done:])):
+            done += count
+        return done
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        out = memoryview(bytearray(max(0, min(nbytes, self.size - offset))))
+        return bytes(out[: self.read_into(offset, out)])
+
+    def prefetch(self, stop: int) -> None:
+        """Hint that most of the first `stop` bytes are about to be read."""
+
+
+def replaced(file: str, path: str | None = None) -> CorruptCheckpointError:
+    reading = "it" if path is None else repr(path)
+    return CorruptCheckpointError(
+        f"{file} was overwritten or replaced after it was opened, so {reading} cannot be read. "
+        "Load it again; map_location='cpu' reads everything at once."
+    )
+
+
+class DescriptorSource(Source):
+    """A local file. Holding the descriptor makes deleting, renaming and replacing it harmless."""
+
+    def __init__(self, fd: int, name: str, start: int = 0) -> None:
+        self._close = weakref.finalize(self, os.close, fd)
+        self._close.atexit = False  # exit handlers may still read lazy tensors
+        self.name, self._fd, self._start = name, fd, start
+        self._stamp = self._current_stamp()
+        self.size = max(0, self._stamp[0] - start)
+        self._seeking = threading.Lock()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._fd)
+        return status.st_size, status.st_mtime_ns
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        offset, out = self._start + offset, out[: 1 << 30]
+        try:
+            if hasattr(os, "preadv"):
+                return os.preadv(self._fd, [out], offset)
+            with self._seeking:
+                os.lseek(self._fd, offset, os.SEEK_SET)
+                data = os.read(self._fd, len(out))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name) from None
+        out[: len(data)] = data
+        return len(data)
+
+    def changed(self) -> bool:
+        return self._current_stamp() != self._stamp
+
+    def close(self) -> None:
+        self._fd = -1  # the number may be given to another file
+        self._close()
+
+
+class StreamSource(Source):
+    """A seekable file object, from its position at opening. The caller keeps it open."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self.name, self._stream, self._start = name, stream, stream.tell()
+        stream.seek(0, os.SEEK_END)
+        self.size = stream.tell() - self._start
+        stream.seek(self._start)
+        self._seeking, self._pid = threading.Lock(), os.getpid()
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if getattr(self._stream, "closed", False):
+            raise CheckpointError(
+                f"{self.name} was closed while lazy tensors still read from it. "
+                "Keep it open, or load with map_location='cpu'."
+            )
+        if self._pid != os.getpid():
+            self._seeking, self._pid = threading.Lock(), os.getpid()
+        with self._seeking:
+            self._stream.seek(self._start + offset)
+            data = self._stream.read(len(out))
+        out[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        """The file object is the caller's."""
+
+
+def open_path(path: str, name: str) -> Source:
+    fd = os.open(path, os.O_RDONLY | BINARY)
+    mode = os.fstat(fd).st_mode
+    if stat.S_ISDIR(mode):
+        os.close(fd)
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    if stat.S_ISFIFO(mode):
+        with open(fd, "rb") as pipe:
+            return _spooled(pipe, name)
+    source = DescriptorSource(fd, name)
+    source.path = path
+    return source
+
+
+def open_stream(stream: Any, name: str) -> Source:
+    """Read a file object, where possible through a handle of our own, so that the caller may close theirs."""
+    if not (hasattr(stream, "seek") and getattr(stream, "seekable", lambda: True)()):
+        return _spooled(stream, name)
+    if type(stream) is io.BytesIO:
+        twin = io.BytesIO(stream.getvalue())  # shares the bytes until either is written
+        twin.seek(stream.tell())
+        return StreamSource(twin, name)
+    if is_plain_file(stream) and stream.readable() and hasattr(os, "preadv"):
+        stream.flush()
+        return DescriptorSource(os.dup(stream.fileno()), name, stream.tell())
+    return StreamSource(stream, name)
+
+
+def is_plain_file(stream: Any) -> bool:
+    """Tell whether a file object's bytes are those of its descriptor, which is not so for `gzip.open`."""
+    raw = stream.raw if type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom) else stream
+    return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+
+
+def _spooled(stream: IO[bytes], name: str) -> Source:
+    with tempfile.TemporaryFile() as spool:
+        shutil.copyfileobj(stream, spool)
+        spool.flush()
+        return DescriptorSource(os.dup(spool.fileno()), name)
+
+
+class SourceFile(io.RawIOBase):
+    """A source as a file object, for libraries that want one."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        view = memoryview(out).cast("B")[: max(0, self._source.size - self._position)]
+        count = self._source.read_into(self._position, view) if self._position >= 0 else 0
+        self._position += count
+        return count

@@ -1,0 +1,105 @@
+"""Optional system calls. Each one is a hint, and does nothing where the system lacks it."""
+
+import ctypes
+import errno
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+_MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18
+_SYNC_FILE_RANGE_WRITE = 2
+_HUGE_PAGE = 2 << 20
+# What file systems answer for an operation that they do not offer.
+UNSUPPORTED = frozenset([errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP])
+
+
+def _load_linux_libc() -> Any:
+    if sys.platform != "linux" or ctypes.sizeof(ctypes.c_void_p) != 8:
+        return None
+    libc = ctypes.CDLL(None, use_errno=True)
+    try:
+        libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+        libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+        libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+    except AttributeError:
+        return None
+    return libc
+
+
+linux = _load_linux_libc()
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Make the first touch of fresh memory cheaper: page faults are most of an eager load."""
+    start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    if linux and start < stop:
+        linux.madvise(start, stop - start, _MADV_HUGEPAGE)
+
+
+def hide_from_forks(address: int, nbytes: int) -> None:
+    """Spare a buffer from copy-on-write, which slows forks and is unsafe under DMA."""
+    if linux:
+        linux.madvise(address, nbytes, _MADV_WIPEONFORK)
+
+
+def reserve_space(fd: int, nbytes: int) -> None:
+    """Find a full disk before writing. `os.posix_fallocate` would fall back to writing every block."""
+    if linux and linux.fallocate(fd, 0, 0, nbytes):
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(code, os.strerror(code))
+
+
+def start_writeback(fd: int, offset: int, nbytes: int) -> None:
+    """Let the disk work while we do, instead of leaving everything to the final fsync."""
+    if linux:
+        linux.sync_file_range(fd, offset, nbytes, _SYNC_FILE_RANGE_WRITE)
+
+
+def set_direct(fd: int, enabled: bool) -> bool:
+    """Switch `O_DIRECT`, and tell whether that worked."""
+    if not linux or not hasattr(os, "O_DIRECT"):
+        return False
+    import fcntl
+
+    try:
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT if enabled else flags & ~os.O_DIRECT)
+    except OSError:
+        return False
+    return True
+
+
+def sync_file(fd: int) -> None:
+    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
+
+
+def sync_folder(folder: str) -> None:
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows, or a folder that may be written but not listed
+        return
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    finally:
+        os.close(fd)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def after_fork(reset: Any) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)

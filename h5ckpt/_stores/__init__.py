@@ -1,0 +1,1 @@
+"""Verified reading of stored arrays as bytes. Does not import torch."""
