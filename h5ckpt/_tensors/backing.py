@@ -1,0 +1,86 @@
+"""What all the lazy views of one saved tensor share."""
+
+import math
+import threading
+
+import torch
+
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._io import system
+from h5ckpt._stores.base import Store
+from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, is_dense, on_storage, reach
+from h5ckpt._tensors.reading import Request, read_into, read_tensor
+
+# Shared by many backings, so that a fork can replace them all.
+_locks: list[threading.RLock] = []
+
+
+def _new_locks() -> None:
+    _locks[:] = [threading.RLock() for _ in range(31)]
+
+
+_new_locks()
+system.after_fork(_new_locks)
+
+
+class Backing:
+    """A record in a file until it is promoted; from then on, a storage in memory."""
+
+    __slots__ = ("index", "keep", "resident", "store")
+
+    def __init__(self, store: Store, index: int, keep: bool, resident: torch.UntypedStorage | None = None) -> None:
+        self.store, self.index, self.keep, self.resident = store, index, keep, resident
+
+    @property
+    def nbytes(self) -> int:
+        return self.store.records[self.index].nbytes if self.resident is None else self.resident.nbytes()
+
+    def promote(self) -> torch.UntypedStorage:
+        """Read the whole record once and keep it, so that every view sees later writes."""
+        if self.resident is None:
+            with _locks[self.index % len(_locks)]:
+                if self.resident is None:
+                    self.resident = read_tensor(self.store, self.index).untyped_storage()
+        return self.resident
+
+    def read(self, view: torch.Tensor) -> torch.Tensor:
+        """Give a plain tensor with the values of `view`, reading no more than the span it covers."""
+        offset = int(view.storage_offset())
+        if self.keep or self.resident is not None:
+            return on_storage(self.promote(), view, offset)
+        record = self.store.records[self.index]
+        if not view.numel():
+            return torch.empty(view.shape, dtype=view.dtype, device="cpu")
+        start, stop = offset * view.element_size(), (offset + reach(view)) * view.element_size()
+        # The file is in C order, which agrees with channels-last memory only on whole rows.
+        row_shape = record.shape[1:] if record.channels_last else ()
+        row_bytes = math.prod(row_shape) * ITEMSIZE[record.dtype]
+        unit = math.lcm(row_bytes, view.element_size())
+        start, stop = start // unit * unit, min(record.nbytes, -(-stop // unit) * unit)
+        span = allocate(
+            ((stop - start) // row_bytes, *row_shape), TORCH_DTYPES[record.dtype], channels_last=record.channels_last
+        )
+        read_into(self.store, [Request(self.index, span, start // ITEMSIZE[record.dtype])])
+        return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
+
+    def run_start(self, view: torch.Tensor) -> int | None:
+        """If the view's elements, in C order, are a run of the record in the file, give the first one's number."""
+        record = self.store.records[self.index]
+        if self.resident is not None or view.dtype is not TORCH_DTYPES[record.dtype]:
+            return None
+        offset = int(view.storage_offset())
+        if not record.channels_last:
+            return offset if is_dense(view) else None
+        whole_rows = view.shape[1:] == record.shape[1:] and offset % math.prod(record.shape[1:]) == 0
+        same_order = view.stride() == saved_strides(record.shape, True) and not (view.is_conj() or view.is_neg())
+        return offset if whole_rows and same_order else None
+
+
+def saved_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...] | None:
+    """Give the strides that a record has in memory, or None for C order."""
+    if not channels_last:
+        return None
+    strides, step = [0] * len(shape), 1
+    for axis in (1, *reversed(range(2, len(shape))), 0):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)

@@ -1,0 +1,311 @@
+"""A tensor that reads its values from the file when they are used.
+
+Views stay lazy, and other operators get plain tensors. Whatever could write to the values, or hold a pointer
+to them, first promotes the backing to memory, so no write is lost and the file is never written.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from h5ckpt._stores.base import Store
+from h5ckpt._tensors.backing import Backing, saved_strides
+from h5ckpt._tensors.operators import behaviour_of
+from h5ckpt._tensors.raw import CPU, allocate, can_read_into, copy_sign_bits, dtype_of, has_memory, is_channels_last, on_storage
+from h5ckpt._tensors.reading import Request, read_into
+
+_aten = torch.ops.aten
+_OWN_ATTRIBUTES = ("_backing", "_saved_as_parameter")
+
+
+def _on_values(name: str) -> Callable[..., Any]:
+    def method(self: "LazyTensor", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._values(), name)(*args, **kwargs)
+
+    return method
+
+
+def _on_resident(name: str) -> Callable[..., Any]:
+    def method(self: "LazyTensor", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._promoted(), name)(*args, **kwargs)
+
+    return method
+
+
+class LazyTensor(torch.Tensor):
+    _backing: Backing
+    _saved_as_parameter = False
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def _wrap(backing: Backing, shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> "LazyTensor":
+        tensor = torch.Tensor._make_wrapper_subclass(LazyTensor, shape, strides, offset, dtype=dtype, device=CPU)
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # C code that skips dispatch raises instead of crashing
+        tensor._backing = backing
+        return tensor
+
+    def _view_like(self, meta: torch.Tensor) -> "LazyTensor":
+        with torch.inference_mode(self.is_inference()):
+            view = LazyTensor._wrap(self._backing, meta.shape, meta.stride(), meta.storage_offset(), meta.dtype)
+        copy_sign_bits(meta, view)
+        return view
+
+    def _values(self) -> torch.Tensor:
+        return self._backing.read(self)
+
+    def _promoted(self) -> torch.Tensor:
+        return on_storage(self._backing.promote(), self, int(self.storage_offset()))
+
+    def _become(self, plain: torch.Tensor) -> None:
+        """Take on the storage and geometry of a plain CPU tensor."""
+        storage, old = plain.untyped_storage(), self._backing
+        if old.resident is None or old.resident._cdata != storage._cdata:
+            self._backing = Backing(old.store, old.index, True, storage)
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+            torch.Tensor.set_(self, storage, plain.storage_offset(), plain.shape, plain.stride())  # type: ignore[call-overload]
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        behaviour = behaviour_of(operator)
+        if behaviour.decomposes:
+            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if operator is _aten.copy_.default and _read_straight_into(args[0], args[1]):
+            return args[0]
+        if operator in (_aten._to_copy.default, _aten.clone.default):
+            fresh = _read_as_copy(args[0], **kwargs)
+            if fresh is not None:
+                return fresh
+        if behaviour.is_view and isinstance(args[0], LazyTensor):
+            return _view(operator, args, kwargs)
+        kept = tree_leaves([args[place] if place < len(args) else kwargs.get(name) for place, name in behaviour.kept])
+        return _run(operator, args, kwargs, [tensor for tensor in kept if isinstance(tensor, LazyTensor)])
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """Naming a device gives a plain tensor. Otherwise an optimizer would keep its state in the file."""
+        moved = super().to(*args, **kwargs)
+        names_device = kwargs.get("device") is not None or (args and not isinstance(args[0], torch.dtype | None))
+        return self._plain() if moved is self and names_device else moved
+
+    def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
+        return self.to(CPU, memory_format=memory_format)
+
+    def _plain(self) -> torch.Tensor:
+        return self.clone() if self.requires_grad and torch.is_grad_enabled() else self._values()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        array = self._values().requires_grad_(self.requires_grad).numpy(force=force)
+        if self._backing.resident is None:
+            array.flags.writeable = False  # a write would be lost
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    tolist = _on_values("tolist")
+    __float__ = _on_values("__float__")
+    __int__ = _on_values("__int__")
+    __index__ = _on_values("__index__")
+    __bool__ = _on_values("__bool__")
+    __complex__ = _on_values("__complex__")
+
+    data_ptr = _on_resident("data_ptr")
+    const_data_ptr = _on_resident("const_data_ptr")
+    untyped_storage = _on_resident("untyped_storage")
+    storage = _on_resident("storage")
+    _typed_storage = _on_resident("_typed_storage")
+    __dlpack__ = _on_resident("__dlpack__")
+
+    def share_memory_(self) -> "LazyTensor":
+        self._promoted().share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._backing.resident is not None and self._backing.resident.is_shared()
+
+    def is_pinned(self, device: Any = None) -> bool:
+        return self._backing.resident is not None and self._promoted().is_pinned()
+
+    def apply_(self, function: Callable[[Any], Any]) -> "LazyTensor":  # type: ignore[override]
+        self._promoted().apply_(function)
+        return self
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        _turn_plain(self, value._promoted() if isinstance(value, LazyTensor) else value.detach())
+
+    @property
+    def _is_param(self) -> bool:
+        return self._saved_as_parameter
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        # `nn.Parameter(lazy)` ends by setting this on a detached view, which then becomes a real parameter.
+        if value:
+            torch.utils.swap_tensors(self, torch.nn.Parameter(self._promoted(), self.requires_grad))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        store, state = self._backing.store, "on disk" if self._backing.resident is None else "in memory"
+        path = store.records[self._backing.index].path
+        return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {path!r} of {store.name!r}, {state})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self._values(), specification) if self.dim() == 0 else object.__format__(self, specification)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+        backing = self._backing
+        if backing.resident is not None:
+            plain = copy.deepcopy(self._promoted(), memo)
+        elif self.nbytes == backing.nbytes:  # tied entries stay tied
+            key = ("h5ckpt", id(backing))
+            if key not in memo:
+                memo[key] = Backing(backing.store, backing.index, False).promote(), backing
+            plain = on_storage(memo[key][0], self, int(self.storage_offset()))
+        else:
+            plain = self.detach().clone()
+        return _dressed_like(self, plain, copy.deepcopy(attributes_of(self), memo))
+
+    def __copy__(self) -> torch.Tensor:
+        return _dressed_like(self, self._promoted(), attributes_of(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _dressed_like(self, self._values(), attributes_of(self)).__reduce_ex__(protocol)
+
+
+def lazy_tensor(backing: Backing) -> LazyTensor:
+    _install_hooks()
+    record = backing.store.records[backing.index]
+    strides = saved_strides(record.shape, record.channels_last)
+    return LazyTensor._wrap(backing, record.shape, strides, None, dtype_of(record, backing.store.name))
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Give any tensor's values as an ordinary tensor."""
+    return tensor._values() if isinstance(tensor, LazyTensor) else tensor
+
+
+def file_run(tensor: Any) -> tuple[Store, int, int] | None:
+    """If a tensor is lazy and its elements are a run in its file, give the store, the record and the first one."""
+    if not isinstance(tensor, LazyTensor) or (first := tensor._backing.run_start(tensor)) is None:
+        return None
+    return tensor._backing.store, tensor._backing.index, first
+
+
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Give the Python attributes that the user has set on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+def _dressed_like(lazy: LazyTensor, values: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
+    if lazy._saved_as_parameter:
+        values = torch.nn.Parameter(values, lazy.requires_grad)
+    vars(values.requires_grad_(lazy.requires_grad)).update(attributes)
+    return values
+
+
+def _turn_plain(lazy: LazyTensor, values: torch.Tensor) -> None:
+    """Make the very object `lazy` stand for `values`."""
+    if values.is_cpu and values.dtype is lazy.dtype and values.layout is torch.strided:
+        lazy._become(values)
+        copy_sign_bits(values, lazy)
+    else:
+        torch.utils.swap_tensors(lazy, _dressed_like(lazy, values, attributes_of(lazy)))
+
+
+def _read_straight_into(target: Any, source: Any) -> bool:
+    run = file_run(source)
+    if run is None or source._backing.keep or not can_read_into(target) or target.shape != source.shape:
+        return False
+    store, index, first = run
+    read_into(store, [Request(index, target, first)])
+    return True
+
+
+def _read_as_copy(
+    source: LazyTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    layout: torch.layout | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+) -> torch.Tensor | None:
+    if memory_format not in (None, torch.preserve_format) or layout not in (None, torch.strided) or pin_memory:
+        return None
+    to_meta = device is not None and device.type == "meta"
+    if not to_meta and (source._backing.keep or file_run(source) is None):
+        return None
+    target = allocate(tuple(source.shape), dtype or source.dtype, device or CPU, is_channels_last(source))
+    return target if to_meta or _read_straight_into(target, source) else None
+
+
+def _view(operator: Any, args: Any, kwargs: Any) -> Any:
+    base = args[0]
+    others, options = tree_map_only(LazyTensor, LazyTensor._values, (args[1:], kwargs))
+    storage = torch.UntypedStorage(base._backing.nbytes, device="meta")
+    try:
+        views = operator(on_storage(storage, base, base.storage_offset()), *others, **options)
+        ordinary = all(view.layout is torch.strided and not view.is_nested for view in tree_leaves(views))
+        # Meta tensors skip the bounds check that `as_strided` needs.
+        ordinary = ordinary and all(not view.numel() or has_memory(view) for view in tree_leaves(views))
+    except NotImplementedError:
+        ordinary = False
+    if not ordinary or storage.nbytes() != base._backing.nbytes:
+        return operator(base._promoted(), *others, **options)
+    return tree_map_only(torch.Tensor, base._view_like, views)
+
+
+def _run(operator: Any, args: Any, kwargs: Any, kept: list[LazyTensor]) -> Any:
+    values = {id(tensor): tensor._promoted() for tensor in kept}
+
+    def unwrap(tensor: LazyTensor) -> torch.Tensor:
+        if id(tensor) not in values:
+            values[id(tensor)] = tensor._values()
+        return values[id(tensor)]
+
+    plain_args, plain_kwargs = tree_map_only(LazyTensor, unwrap, (args, kwargs))
+    result = operator(*plain_args, **plain_kwargs)
+    if not kept:
+        return result
+    for tensor in kept:
+        after = values[id(tensor)]
+        if _geometry(after) != _geometry(tensor) or after.untyped_storage()._cdata != tensor._backing.promote()._cdata:
+            tensor._become(after)
+    wrappers = {id(values[id(tensor)]): tensor for tensor in kept}
+    return tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+@functools.cache
+def _install_hooks() -> torch.library.Library:
+    """Catch the three ways into a module that skip dispatch. They leave ordinary tensors alone."""
+
+    def promote_member(module: torch.nn.Module, name: str, tensor: Any) -> torch.Tensor | None:
+        return copy.copy(tensor) if isinstance(tensor, LazyTensor) else None
+
+    def before_data_assignment(keys: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
+        # `parameter.data = lazy` asks this and then takes the wrapper's storage, which must be real by then.
+        if isinstance(source, LazyTensor):
+            source._become(source._promoted())
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+            return compatible._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    compatible = _aten._has_compatible_shallow_copy_type.default
+    torch.nn.modules.module.register_module_buffer_registration_hook(promote_member)
+    torch.nn.modules.module.register_module_parameter_registration_hook(promote_member)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", before_data_assignment, "PythonTLSSnapshot", with_keyset=True)
+    return library  # the kernel lasts as long as this does

@@ -1,0 +1,33 @@
+"""What a torch operator does to its arguments, corrected where its schema does not tell."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+_UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::_unsafe_view")
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # batch and instance norm
+
+
+class Behaviour(NamedTuple):
+    decomposes: bool
+    is_view: bool
+    kept: tuple[tuple[int, str], ...]  # position and name of each argument that is written, or aliased for good
+
+
+@functools.cache
+def behaviour_of(operator: Any) -> Behaviour:
+    schema = operator._schema
+
+    def has_kernel(key: str) -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+    keeps_all = schema.name == "aten::set_" or "c10d" in operator.namespace
+    kept = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if keeps_all or argument.name in _UNDECLARED_WRITES or (argument.alias_info and argument.alias_info.is_write)
+    )
+    # Inference mode hands us `to`, `reshape` and the like whole. They count as views, yet may copy.
+    decomposes = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    return Behaviour(decomposes, not kept and (operator.is_view or schema.name in _UNDECLARED_VIEWS), kept)

@@ -1,0 +1,114 @@
+"""Tensors as bytes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._format.blocks import box_slices, boxes
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.records import Record
+from h5ckpt._io import system
+from h5ckpt._io.memory import view_at
+
+CPU = torch.device("cpu")
+TORCH_DTYPES: dict[str, torch.dtype] = {name: vars(torch)[name] for name in ITEMSIZE if name in vars(torch)}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_of(record: Record, file: str) -> torch.dtype:
+    try:
+        return TORCH_DTYPES[record.dtype]
+    except KeyError:
+        raise UnsupportedTypeError(
+            f"{file}: {record.path!r} has dtype {record.dtype}, which torch {torch.__version__} lacks. Upgrade torch."
+        ) from None
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    form = _CHANNELS_LAST.get(tensor.dim())
+    return form is not None and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=form)
+
+
+def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
+    return _CHANNELS_LAST[rank] if channels_last else torch.contiguous_format
+
+
+def allocate(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU, channels_last: bool = False
+) -> torch.Tensor:
+    """Give an empty tensor that is about to be filled whole."""
+    tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format(len(shape), channels_last))
+    if tensor.is_cpu:
+        system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor's memory is exactly its values in C order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def can_read_into(target: Any) -> bool:
+    return (
+        type(target) in (torch.Tensor, torch.nn.Parameter)
+        and target.layout is torch.strided
+        and not (target.is_meta or target.is_quantized or target.is_nested)
+        and (not target.numel() or has_memory(target))
+    )
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor's storage covers it. Sharding wrappers shrink storages to free them."""
+    return (tensor.storage_offset() + reach(tensor)) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+
+
+def reach(tensor: torch.Tensor) -> int:
+    """Count the storage elements from a tensor's first to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """View a dense CPU tensor, which the caller keeps alive. `.numpy()` would forbid resizing it ever after."""
+    return view_at(tensor.data_ptr(), tensor.nbytes) if tensor.numel() else memoryview(bytearray())
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor as integers, which every device can copy, and copies bit for bit."""
+    return tensor.view(_SAME_SIZE_INTEGER.get(tensor.element_size(), tensor.dtype))
+
+
+def dense_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Give a tensor's values, cast to `dtype`, as flat bytes on its own device. Copies only if it must."""
+    flat = as_bits(tensor.resolve_conj().resolve_neg().to(dtype)).contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def slabs(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
+    """Cover the elements `[start, stop)`, counted in C order, with views, in order."""
+    if start == 0 and stop == tensor.numel():
+        yield tensor
+    elif tensor.is_contiguous():
+        yield tensor.view(-1)[start:stop]
+    else:
+        for corner, sizes in boxes(tensor.shape, start, stop):
+            yield tensor[box_slices(corner, sizes)]
+
+
+def on_storage(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> torch.Tensor:
+    """Give a plain tensor on `storage` with the shape, strides, dtype and sign bits of `like`."""
+    tensor = torch.empty(0, dtype=like.dtype, device=storage.device)
+    tensor.set_(storage, offset, like.shape, like.stride())  # type: ignore[call-overload]
+    copy_sign_bits(like, tensor)
+    return tensor
+
+
+def copy_sign_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())

@@ -1,0 +1,1 @@
+"""Turns Python trees into the nodes of a spec, and back."""

@@ -1,0 +1,110 @@
+"""Types that the running program has taught h5ckpt to save."""
+
+import datetime
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.torch_version import TorchVersion
+
+Value = TypeVar("Value")
+
+
+class Registration(NamedTuple):
+    cls: type
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+by_class: dict[type, Registration] = {}
+by_name: dict[str, Registration] = {}
+
+
+def register_type(cls: type[Value], name: str, encode: Callable[[Value], Any], decode: Callable[[Any], Value]) -> None:
+    """Save instances of exactly `cls` as `encode(instance)`, and load them as `decode(that value)`.
+
+    `name` goes into the file, so it must stay the same when the class moves. `encode` may return anything that
+    can be saved, tensors included. Registering a class again replaces its functions.
+    """
+    if not (isinstance(cls, type) and isinstance(name, str) and name and callable(encode) and callable(decode)):
+        raise TypeError("register_type takes a class, a non-empty name, an encode function and a decode function")
+    if cls.__module__ == "builtins" or cls in (torch.Tensor, torch.nn.Parameter):
+        raise ValueError(f"{cls.__qualname__} is saved by h5ckpt itself. Register a subclass instead.")
+    known = by_name.get(name)
+    # Running a notebook cell again makes a new class with the old name.
+    if known and (known.cls.__module__, known.cls.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise ValueError(f"The name {name!r} is taken by {known.cls!r}. Choose another for {cls!r}.")
+    by_class[cls] = by_name[name] = Registration(cls, name, encode, decode)
+
+
+class Unencodable(Exception):
+    """Raised by a built-in encoder for an instance that it cannot represent exactly."""
+
+
+_BIT_GENERATORS = {
+    kind.__name__: kind for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+}
+
+
+def _known_numpy_state(state: Any) -> Any:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise Unencodable
+    return state
+
+
+def _bit_generator(state: Any) -> Any:
+    generator = _BIT_GENERATORS[state["bit_generator"]]()
+    generator.state = state
+    return generator
+
+
+def _random_state(state: Any) -> np.random.RandomState:
+    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]]())
+    generator.set_state(state)
+    return generator
+
+
+def _python_generator(state: Any) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+def _torch_generator(saved: Any) -> torch.Generator:
+    device = torch.device(saved["device"])
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise Unencodable
+    return torch.Generator(device).set_state(saved["state"].cpu())
+
+
+def _iso_text(moment: datetime.datetime) -> str:
+    if moment.fold or not (moment.tzinfo is None or moment.tzinfo is datetime.timezone.utc):
+        raise Unencodable
+    return moment.isoformat()
+
+
+register_type(TorchVersion, "torch.version", lambda version: "".join(version), TorchVersion)
+register_type(
+    torch.Generator, "torch.Generator", lambda g: {"device": str(g.device), "state": g.get_state()}, _torch_generator
+)
+register_type(random.Random, "random.Random", random.Random.getstate, _python_generator)
+register_type(
+    np.random.RandomState, "numpy.RandomState", lambda g: _known_numpy_state(g.get_state(legacy=False)), _random_state
+)
+register_type(
+    np.random.Generator,
+    "numpy.Generator",
+    lambda generator: _known_numpy_state(generator.bit_generator.state),
+    lambda state: np.random.Generator(_bit_generator(state)),
+)
+register_type(datetime.datetime, "datetime.datetime", _iso_text, datetime.datetime.fromisoformat)
+register_type(datetime.date, "datetime.date", datetime.date.isoformat, datetime.date.fromisoformat)
+register_type(
+    datetime.timedelta,
+    "datetime.timedelta",
+    lambda span: (span.days, span.seconds, span.microseconds),
+    lambda parts: datetime.timedelta(*parts),
+)
