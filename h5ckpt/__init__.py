@@ -1,0 +1,66 @@
+"""Fast, verified PyTorch checkpoints in ordinary HDF5 files."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, MemoryWarning, PickleWarning, UnsupportedTypeError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AppState",
+    "CheckpointError",
+    "CheckpointInfo",
+    "CheckpointManager",
+    "CorruptCheckpointError",
+    "MemoryWarning",
+    "PickleWarning",
+    "RNGState",
+    "SaveArgs",
+    "SaveResult",
+    "Saver",
+    "UnsupportedTypeError",
+    "async_save",
+    "inspect",
+    "load",
+    "load_into",
+    "register_type",
+    "save",
+    "verify",
+]
+
+# Imported at first use, so that the command line can answer without importing torch.
+_HOMES = {
+    "AppState": "_state.app",
+    "CheckpointInfo": "_load.info",
+    "CheckpointManager": "_manager.manager",
+    "RNGState": "_state.rng",
+    "SaveArgs": "_save.options",
+    "SaveResult": "_save.job",
+    "register_type": "_tree.registry",
+    **dict.fromkeys(["Saver", "async_save", "save"], "_save.saver"),
+    **dict.fromkeys(["inspect", "load", "load_into", "verify"], "_loading"),
+}
+
+if _TYPE_CHECKING:
+    from h5ckpt._load.info import CheckpointInfo
+    from h5ckpt._loading import inspect, load, load_into, verify
+    from h5ckpt._manager.manager import CheckpointManager
+    from h5ckpt._save.job import SaveResult
+    from h5ckpt._save.options import SaveArgs
+    from h5ckpt._save.saver import Saver, async_save, save
+    from h5ckpt._state.app import AppState
+    from h5ckpt._state.rng import RNGState
+    from h5ckpt._tree.registry import register_type
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("distributed", "lightning"):
+            return _import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,261 @@
+"""Fills existing modules, optimizers and tensors from a lazy tree, after checking that all of it fits."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
+from h5ckpt._format.names import join
+from h5ckpt._io.progress import progress_bar
+from h5ckpt._stores.base import Store
+from h5ckpt._tensors.lazy import LazyTensor, file_run
+from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last
+from h5ckpt._tensors.reading import Request, read_into
+from h5ckpt._tree.classes import is_stateful
+
+# These only copy, so the values may be in place before they run.
+_PLAIN_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
+
+
+class IncompatibleKeys(NamedTuple):
+    """The paths that `load_into(strict=False)` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+@dataclass
+class Filling:
+    """Plans first, changing nothing. `run` then reads all the tensors in one pass and does the steps."""
+
+    file: str
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    _reads: dict[Any, tuple[Store, Request]] = field(default_factory=dict)
+    _steps: list[Callable[[], object]] = field(default_factory=list)
+
+    def plan(self, target: Any, saved: Any, path: str) -> None:
+        if isinstance(target, torch.Tensor | np.ndarray):
+            if self.fits(target, saved, path) and not self._read_later(target, saved):
+                self.then(lambda: _copy_into(target, saved))
+        elif isinstance(target, nn.Module):
+            self._plan_module(target, saved, path)
+        elif isinstance(target, torch.optim.Optimizer):
+            self._plan_optimizer(target, saved, path)
+        elif is_stateful(target):
+            self._plan_stateful(target, saved, path)
+        elif isinstance(target, Mapping):
+            if self._is_mapping(saved, path):
+                self._plan_members(target, saved, self.common_keys(target, saved, path), path)
+        elif isinstance(target, list | tuple):
+            if isinstance(saved, list | tuple):
+                keys = self.common_keys(dict(enumerate(target)), dict(enumerate(saved)), path)
+                self._plan_members(target, saved, keys, path)
+            else:
+                self.mismatch(path, "a sequence", _kind(saved))
+        else:
+            raise TypeError(
+                f"load_into cannot fill a {type(target).__name__}. Pass a module, an optimizer, a tensor, "
+                "an object with load_state_dict, or a dict or list of them."
+            )
+
+    def _plan_members(self, target: Any, saved: Any, keys: list[Any], path: str) -> None:
+        for key in keys:
+            where = join(path, str(key))
+            if _has_fillable(target[key]):
+                self.plan(target[key], saved[key], where)
+            elif isinstance(target, MutableMapping | MutableSequence):
+                value = self.in_memory(saved[key])
+                self.then(lambda key=key, value=value: target.__setitem__(key, value))  # type: ignore[misc]
+            else:
+                self.mismatch(where, f"in a {type(target).__name__}, which cannot be changed", _kind(saved[key]))
+
+    def _plan_module(self, module: nn.Module, saved: Any, path: str) -> None:
+        if not self._is_mapping(saved, path):
+            return
+        current, state = module.state_dict(keep_vars=True), copy.copy(saved)
+        members = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        only_copies = type(module).load_state_dict is nn.Module.load_state_dict and all(
+            type(part)._load_from_state_dict in _PLAIN_LOADERS and not part._load_state_dict_pre_hooks
+            for part in module.modules()
+        )
+        only_copies = only_copies and not torch.__future__.get_swap_module_params_on_conversion()
+        for key in self.common_keys(current, saved, path):
+            if id(current[key]) not in members:  # extra state or packed weights, which the module may keep
+                state[key] = self.in_memory(saved[key])
+                continue
+            fits = self.fits(current[key], saved[key], join(path, key))
+            if fits and only_copies and self._read_later(current[key], saved[key]):
+                state[key] = current[key]
+        self.then(lambda: module.load_state_dict(state, strict=False))
+
+    def _plan_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, path: str) -> None:
+        if not self._is_mapping(saved, path):
+            return
+        if "state" not in saved or "param_groups" not in saved:
+            self.mismatch(path, "an optimizer", f"a dict of {listed(list(saved), 4)}")
+            return
+        sizes, saved_sizes = ([len(group["params"]) for group in o] for o in (optimizer.param_groups, saved["param_groups"]))
+        if sizes != saved_sizes:
+            self.mismatch(join(path, "param_groups"), f"groups of {sizes} parameters", f"groups of {saved_sizes}")
+            return
+        parameters = {
+            number: parameter
+            for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True)
+            for parameter, number in zip(group["params"], saved_group["params"], strict=True)
+        }
+        state = {
+            number: self._plan_parameter_state(
+                optimizer.state.get(parameters[number]), entry, parameters[number], join(path, f"state/{number}")
+            )
+            if number in parameters and isinstance(entry, Mapping)
+            else self.in_memory(entry)
+            for number, entry in saved["state"].items()
+        }
+        rest = self.in_memory({key: value for key, value in saved.items() if key != "state"})
+        self.then(lambda: optimizer.load_state_dict({"state": state, **rest}))
+
+    def _plan_parameter_state(self, current: Any, saved: Mapping[Any, Any], parameter: torch.Tensor, path: str) -> Any:
+        entry = {}
+        for key in self.common_keys(current, saved, path) if current else ():
+            if isinstance(current[key], torch.Tensor) and isinstance(saved[key], torch.Tensor):
+                fits = self.fits(current[key], saved[key], join(path, str(key)))
+                if fits and self._read_later(current[key], saved[key]):
+                    entry[key] = current[key]
+        return {key: entry[key] if key in entry else self.in_memory(saved[key], parameter.device) for key in saved}
+
+    def _plan_stateful(self, target: Any, saved: Any, path: str) -> None:
+        if hasattr(target, "_plan_filling"):
+            target._plan_filling(self, saved, path)
+            return
+        current = target.state_dict()
+        if isinstance(current, Mapping):
+            if not self._is_mapping(saved, path):
+                return
+            # Their keys come and go with use and version, so only having none in common is a sure mistake.
+            if current and saved and not any(key in saved for key in current):
+                self.common_keys(current, saved, path)
+                return
+        state = self.in_memory(saved)
+        self.then(lambda: target.load_state_dict(state))
+
+    def then(self, step: Callable[[], object]) -> None:
+        self._steps.append(step)
+
+    def common_keys(self, target: Mapping[Any, Any], saved: Mapping[Any, Any], path: str) -> list[Any]:
+        self.missing += [join(path, str(key)) for key in target if key not in saved]
+        self.unexpected += [join(path, str(key)) for key in saved if key not in target]
+        return [key for key in target if key in saved]
+
+    def mismatch(self, path: str, expected: str, found: str) -> None:
+        self.mismatched.append(f"{path or 'the top level'!r} is {expected} in the target but {found} in the file")
+
+    def _is_mapping(self, saved: Any, path: str) -> bool:
+        if not isinstance(saved, Mapping):
+            self.mismatch(path, "a mapping", _kind(saved))
+        return isinstance(saved, Mapping)
+
+    def fits(self, target: Any, saved: Any, path: str) -> bool:
+        before = len(self.mismatched)
+        if isinstance(target, np.ndarray):
+            same_shape = isinstance(saved, np.ndarray) and target.shape == saved.shape
+            if not same_shape or not np.can_cast(saved.dtype, target.dtype, "same_kind"):
+                self.mismatch(path, _kind(target), _kind(saved))
+        elif isinstance(saved, torch.Tensor) and nn.parameter.is_lazy(target):
+            return True
+        elif not isinstance(saved, torch.Tensor) or target.shape != saved.shape or not _castable(saved, target):
+            self.mismatch(path, _kind(target), _kind(saved))
+        elif target.is_meta != saved.is_meta:
+            hint = "on the meta device (call to_empty() first)"
+            self.mismatch(path, hint if target.is_meta else _kind(target), "meta" if saved.is_meta else "real")
+        return len(self.mismatched) == before
+
+    def _read_later(self, target: Any, saved: Any) -> bool:
+        run = file_run(saved)
+        if run is None or not can_read_into(target):
+            return False
+        # Of tied targets the last one counts, as in `load_state_dict`.
+        identity = target.device, target.data_ptr(), target.shape, target.stride(), target.dtype
+        self._reads[identity] = run[0], Request(run[1], target, run[2])
+        return True
+
+    def in_memory(self, saved: Any, device: torch.device = CPU) -> Any:
+        """Give `saved` with plain tensors for its lazy ones. They hold their values once the reads are done."""
+
+        def replace(lazy: LazyTensor) -> torch.Tensor:
+            fresh = allocate(tuple(lazy.shape), lazy.dtype, device, is_channels_last(lazy))
+            if not self._read_later(fresh, lazy):
+                return lazy.to(device)
+            return nn.Parameter(fresh, lazy.requires_grad) if isinstance(lazy, nn.Parameter) else fresh
+
+        if not any(isinstance(leaf, LazyTensor) for leaf in tree_leaves(saved)):
+            return saved
+        loaded = tree_map_only(LazyTensor, replace, saved)
+        if hasattr(saved, "_metadata"):
+            loaded._metadata = saved._metadata
+        return loaded
+
+    def refuse_misfits(self, strict: bool) -> None:
+        problems = [f"mismatched: {problem}" for problem in self.mismatched[:20]]
+        if len(self.mismatched) > 20:
+            problems.append(f"and {len(self.mismatched) - 20} more mismatches")
+        if problems or strict:
+            problems += [f"missing from the file: {listed(self.missing, 40)}"] * bool(self.missing)
+            problems += [f"unexpected in the file: {listed(self.unexpected, 40)}"] * bool(self.unexpected)
+        if problems:
+            raise CheckpointError(
+                f"{self.file} does not fit the target, which is unchanged:\n  " + "\n  ".join(problems) + "\n"
+                "Choose a branch with key=..., or pass strict=False to pass over missing and unexpected keys."
+            )
+
+    def run(self, progress: bool) -> None:
+        by_store: dict[Store, list[Request]] = {}
+        for store, request in self._reads.values():
+            by_store.setdefault(store, []).append(request)
+        total = sum(store.records[request.record].nbytes for store, request in self._reads.values())
+        partly = "The target is now partly written: restore it from another checkpoint before using it."
+        try:
+            torch.autograd.graph.increment_version([request.target for _, request in self._reads.values()])
+            with progress_bar(progress, "Loading", total) as advance:
+                for store, requests in by_store.items():
+                    read_into(store, requests, advance)
+            for step in self._steps:
+                step()
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror or error}. {partly}", self.file) from error
+        except CorruptCheckpointError as error:
+            raise CorruptCheckpointError(f"{error} {partly}") from error
+        except Exception as error:
+            raise CheckpointError(f"{self.file} could not be loaded into the target: {error}\n{partly}") from error
+
+
+def _castable(saved: torch.Tensor, target: torch.Tensor) -> bool:
+    return saved.dtype is target.dtype or torch.can_cast(saved.dtype, target.dtype)
+
+
+def _has_fillable(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray) or is_stateful(value):
+        return True
+    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return any(map(_has_fillable, members))
+
+
+def _copy_into(target: Any, saved: Any) -> None:
+    if isinstance(target, np.ndarray):
+        np.copyto(target, saved)
+    else:
+        with torch.no_grad():
+            target.copy_(saved)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,103 @@
+"""The options of a save."""
+
+import enum
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from h5ckpt._errors import listed, warn
+from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES
+from h5ckpt._format.codecs import codec_for
+from h5ckpt._tensors.raw import DTYPE_NAMES
+from h5ckpt._tree.datasets import Storage
+
+
+class _Default(enum.Enum):
+    AS_THE_CALL = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<as the call>"
+
+
+def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
+    """Accept None or a whole number in range."""
+    if value is not None and (type(value) is not int or value < least or (most is not None and value > most)):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be None or an int {bounds}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class SaveArgs:
+    """How to store some tensors. Pass one as `args=`, or a mapping from tensor-path globs to them.
+
+    Attributes:
+        dtype: Cast floating-point tensors to this, on their own device. Others stay as they are.
+        chunk_byte_size: The most bytes in a block, the unit of reading, verifying and compressing. 1 MiB if None.
+        compression: As for `save`, whose value is the default.
+        enable_pinned_host_transfer: If False, a background save copies these tensors to ordinary memory.
+    """
+
+    dtype: torch.dtype | None = None
+    chunk_byte_size: int | None = None
+    compression: Any = _Default.AS_THE_CALL
+    enable_pinned_host_transfer: bool = True
+
+    def __post_init__(self) -> None:
+        dtype = self.dtype
+        if dtype is not None and (dtype not in DTYPE_NAMES or "float" not in str(dtype) or "_x2" in str(dtype)):
+            raise ValueError(f"dtype must be None or a floating-point torch.dtype, not {dtype!r}")
+        check_count("chunk_byte_size", self.chunk_byte_size, most=MAX_BLOCK_BYTES)
+        if self.compression is not _Default.AS_THE_CALL:
+            codec_for(self.compression)
+
+
+Args = SaveArgs | Mapping[str, SaveArgs] | None
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """The keywords of `save`, but for `storage_options`, which belongs to the location."""
+
+    compression: Any = None
+    args: Args = None
+    metadata: Any = None
+    checksum: bool = True
+    fsync: bool = True
+    allow_pickle: bool = True
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        codec_for(self.compression)
+        rules = self.args if isinstance(self.args, Mapping) else {} if self.args is None else {"*": self.args}
+        if not all(isinstance(glob, str) and isinstance(args, SaveArgs) for glob, args in rules.items()):
+            raise TypeError(f"args must be a SaveArgs, or a mapping from tensor-path globs to them, not {self.args!r}")
+
+
+class StorageRules:
+    """Gives each tensor path its storage: that of the first glob that matches."""
+
+    def __init__(self, options: SaveOptions) -> None:
+        self._compression = options.compression
+        by_glob = options.args if isinstance(options.args, Mapping) else {}
+        self._default = self._storage(options.args if isinstance(options.args, SaveArgs) else SaveArgs())
+        self._rules = [(glob, re.compile(fnmatch.translate(glob)), self._storage(args)) for glob, args in by_glob.items()]
+
+    def _storage(self, args: SaveArgs) -> Storage:
+        codec = codec_for(self._compression if args.compression is _Default.AS_THE_CALL else args.compression)
+        return Storage(args.dtype, args.chunk_byte_size or DEFAULT_BLOCK_BYTES, codec, args.enable_pinned_host_transfer)
+
+    def storage_for(self, path: str) -> Storage:
+        for glob, pattern, storage in self._rules:
+            if glob == path or pattern.match(path):
+                return storage
+        return self._default
+
+    def warn_unmatched(self, file: str, paths: Iterable[str]) -> None:
+        known = list(paths) if self._rules else []
+        for glob, pattern, _ in self._rules:
+            if glob not in known and not any(map(pattern.match, known)):
+                warn(f"{file}: the glob {glob!r} in args matches no tensor. Paths look like {listed(known, 3)}.")

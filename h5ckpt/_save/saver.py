@@ -1,0 +1,198 @@
+"""The public ways to save."""
+
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Literal
+
+import torch
+
+from h5ckpt._errors import CheckpointError
+from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._io.sinks import WRITERS
+from h5ckpt._save.contents import flatten
+from h5ckpt._save.engine import Engine
+from h5ckpt._save.job import SaveResult
+from h5ckpt._save.options import Args, SaveOptions, check_count
+from h5ckpt._save.worker import TrackedFuture
+from h5ckpt._save.writing import Tuning
+
+_default_engine = Engine()
+
+
+def save(
+    obj: Any,
+    file: FileLike,
+    *,
+    compression: Any = None,
+    args: Args = None,
+    metadata: Any = None,
+    checksum: bool = True,
+    fsync: bool = True,
+    allow_pickle: bool = True,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> SaveResult:
+    """Save any tree of tensors and Python values as one HDF5 file, and return once it is committed.
+
+    A path or URI holds all of the old checkpoint or all of the new one, whenever the process dies.
+
+    Args:
+        obj: A tree, or a bare value. Modules, optimizers and the like are saved as their state dicts.
+        file: A path, an fsspec URI or a binary file object.
+        compression: None, "zstd", or a lossless hdf5plugin filter object.
+        args: A `SaveArgs`, or a mapping from tensor-path globs to them; the first match wins.
+        metadata: Plain values that `inspect` gives back without reading any tensor.
+        checksum: Store a checksum for each block.
+        fsync: Wait until the file is on the disk. Without it, a power cut can lose both old and new.
+        allow_pickle: Pickle, with a warning, values that cannot be saved otherwise. If False, they raise.
+        progress: Show a progress bar.
+        storage_options: Passed to fsspec for a URI.
+    """
+    options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress)
+    return _default_engine.save(*request(obj, file, options, storage_options))
+
+
+def async_save(obj: Any, file: FileLike, **options: Any) -> Future[SaveResult]:
+    """Like `save`, but return as soon as the state is captured, and write it in the background.
+
+    Uses a shared `Saver`; see `Saver.async_save`.
+    """
+    return _default_engine.async_save(*_request_from_keywords(obj, file, options))
+
+
+def request(obj: Any, file: Any, options: SaveOptions, storage_options: StorageOptions = None) -> tuple[Any, Any, Any]:
+    """Give the arguments for `Engine.save` and `Engine.async_save`."""
+    location = locate(file, storage_options)
+    return (lambda: flatten(obj, location.name, options)), location, options
+
+
+def _request_from_keywords(obj: Any, file: FileLike, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
+    storage_options = keywords.pop("storage_options", None)
+    return request(obj, file, SaveOptions(**keywords), storage_options)
+
+
+def engine_of(saver: "Saver | None") -> Engine:
+    return _default_engine if saver is None else saver._engine
+
+
+class Saver:
+    """Saves in the background, in order, reusing its staging memory. Leaving a `with` block closes it.
+
+    Args:
+        staging: "pinned" copies GPU tensors to pinned host memory on their own streams. "device" first takes a
+            snapshot in spare GPU memory, which is far quicker, and drains that on a side stream.
+        max_staging_bytes: The most host memory for staging; by default, half of what is available. With a larger
+            state, `async_save` blocks until the rest fits.
+        writer: "direct" bypasses the page cache, "buffered" uses it, "auto" chooses, and "mock" writes nothing.
+        io_threads: How many threads hash, compress and write.
+        io_buffer_bytes: The size of each thread's buffer, and so of each write.
+    """
+
+    def __init__(
+        self,
+        *,
+        staging: Literal["pinned", "device"] = "pinned",
+        max_staging_bytes: int | None = None,
+        writer: Literal["auto", "direct", "buffered", "mock"] = "auto",
+        io_threads: int | None = None,
+        io_buffer_bytes: int | None = None,
+    ) -> None:
+        for name, value, allowed in (("staging", staging, ("pinned", "device")), ("writer", writer, WRITERS)):
+            if value not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+        check_count("max_staging_bytes", max_staging_bytes, least=0)
+        check_count("io_threads", io_threads)
+        check_count("io_buffer_bytes", io_buffer_bytes)
+        self._engine = Engine(
+            on_device=staging == "device",
+            max_staging_bytes=max_staging_bytes,
+            writer=writer,
+            tuning=Tuning(io_threads, io_buffer_bytes),
+            keep_results=True,
+        )
+        self._announced: set[tuple[int, int]] = set()
+        self._finalized = 0
+
+    def save(self, obj: Any, file: FileLike, **options: Any) -> SaveResult:
+        """Like `h5ckpt.save`, after the pending saves. Streams through fixed buffers, without staging."""
+        return self._engine.save(*_request_from_keywords(obj, file, options))
+
+    def async_save(self, obj: Any, file: FileLike, **options: Any) -> Future[SaveResult]:
+        """Capture the state as it is now, and write it in the background. Takes the keywords of `save`.
+
+        Waits first if the previous save still needs the staging memory. If an earlier save failed and nobody
+        collected that from its future, raises that failure instead of saving.
+        """
+        return self._engine.async_save(*_request_from_keywords(obj, file, options))
+
+    def overlap_with(self, *optimizers: torch.optim.Optimizer) -> "Saver":
+        """Copy these optimizers' parameters and state during the next forward and backward pass.
+
+        Their next `step` waits for the copy. If anything else writes to those tensors first, the save fails;
+        writes through `.data` escape that check.
+        """
+        for optimizer in optimizers:
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                raise TypeError(f"overlap_with takes torch optimizers, not {type(optimizer).__name__}")
+            while isinstance(vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), torch.optim.Optimizer):
+                optimizer = vars(optimizer).get("optimizer") or vars(optimizer)["_optimizer"]  # Accelerate, Lightning
+            self._engine.overlap_with(optimizer)
+        return self
+
+    def finalize(self, blocking: bool = False, group: Any = None) -> list[SaveResult]:
+        """Give the background saves committed since the last call, or raise a failure nobody has collected.
+
+        With `blocking`, wait for all pending saves first. With a process `group`, every rank must call this:
+        a save is reported once all ranks have finished theirs, and a failure on one rank raises on all.
+        """
+        engine = self._engine
+        if blocking:
+            engine.wait()
+        count = engine.count_finished()
+        failed_elsewhere: set[int] = set()
+        if group is None:
+            engine.raise_unseen_failure()
+        else:
+            count, failed_elsewhere = self._agree(engine.futures[:count], group)
+        self._finalized += count
+        return [
+            future.result()
+            for place, future in enumerate(engine.take_finished(count))
+            if place not in failed_elsewhere and _problem(future) is None and isinstance(future.result(), SaveResult)
+        ]
+
+    def _agree(self, finished: list[TrackedFuture[Any]], group: Any) -> tuple[int, set[int]]:
+        """Give how many saves every rank has finished, and which of them failed on some rank."""
+        reports: list[Any] = [None] * torch.distributed.get_world_size(group)
+        torch.distributed.all_gather_object(reports, [_problem(future) for future in finished], group=group)
+        failures = {
+            (rank, self._finalized + place): problem
+            for rank, problems in enumerate(reports)
+            for place, problem in enumerate(problems)
+            if problem is not None
+        }
+        if news := [key for key in failures if key not in self._announced]:
+            self._announced.update(news)
+            causes = [future.exception() for future in finished if future.failure is not None]
+            details = "; ".join(f"on rank {key[0]}, {failures[key]}" for key in news[:8])
+            raise CheckpointError(f"A background save failed: {details}") from next(iter(causes), None)
+        return min(map(len, reports)), {number - self._finalized for _, number in failures}
+
+    def close(self, abort: bool = False) -> None:
+        """Finish the pending saves, or with `abort` drop them, and free the staging memory.
+
+        Raises a failure that nobody has collected.
+        """
+        self._engine.close(abort)
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()  # after a crash, the last checkpoint matters most
+
+
+def _problem(future: TrackedFuture[Any]) -> str | None:
+    if future.cancelled():
+        return f"{future.name} was cancelled"
+    return None if future.failure is None else f"{future.name}: {future.failure!r}"

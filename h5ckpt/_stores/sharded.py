@@ -1,0 +1,2 @@
+INDEX_NAME="index.h5"
+open_sharded=None
