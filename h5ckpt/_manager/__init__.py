@@ -1,0 +1,1 @@
+"""A folder of checkpoints for one training run."""
