@@ -34,7 +34,7 @@ _HOMES = {
     "AppState": "_state.app",
     "CheckpointInfo": "_load.info",
     "CheckpointManager": "_manager.manager",
-    "RNGState": "_state.rng",
+    "RNGState": "_state.per_rank",
     "SaveArgs": "_save.options",
     "SaveResult": "_save.job",
     "register_type": "_tree.registry",
@@ -50,7 +50,7 @@ if _TYPE_CHECKING:
     from h5ckpt._save.options import SaveArgs
     from h5ckpt._save.saver import Saver, async_save, save
     from h5ckpt._state.app import AppState
-    from h5ckpt._state.rng import RNGState
+    from h5ckpt._state.per_rank import RNGState
     from h5ckpt._tree.registry import register_type
 else:
 

@@ -24,6 +24,10 @@ class UnsupportedTypeError(CheckpointError):
     """A value cannot be saved, or was saved in a form that cannot be used."""
 
 
+class NewerFormatError(CheckpointError):
+    """The file is sound, but needs a later release."""
+
+
 class MemoryWarning(UserWarning):
     """An operation needs more memory, or slower memory, than expected."""
 

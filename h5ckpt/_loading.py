@@ -96,11 +96,12 @@ def load_into(
         strict: Refuse missing and unexpected keys. If False, they are passed over and returned.
     """
     checkpoint = open_checkpoint(locate(file, storage_options), verify=verify, allow_pickle=allow_pickle)
-    filling = Filling(checkpoint.name)
-    filling.plan(target, build_tree(checkpoint, key=key, allow_pickle=allow_pickle), (key or "").strip("/"))
+    filling = Filling(checkpoint.name, skip_per_rank=not strict)
+    saved = build_tree(checkpoint, key=key, allow_pickle=allow_pickle, mark_ranks=True)
+    filling.plan(target, saved, (key or "").strip("/"))
     filling.refuse_misfits(strict)
     filling.run(progress)
-    return IncompatibleKeys(filling.missing, filling.unexpected)
+    return IncompatibleKeys(filling.missing, filling.unexpected + filling.skipped)
 
 
 def inspect(file: FileLike, *, allow_pickle: bool = False, storage_options: StorageOptions = None) -> CheckpointInfo:

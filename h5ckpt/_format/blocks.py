@@ -105,3 +105,17 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
 
 def box_slices(corner: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(first, first + size) for first, size in zip(corner, sizes, strict=True))
+
+
+def run_start(shape: Sequence[int], corner: Sequence[int], sizes: Sequence[int]) -> int | None:
+    """If a box is one run of elements in C order, give the number of its first."""
+    first, stop = box_span(shape, corner, sizes)
+    return first if stop - first == math.prod(sizes) else None
+
+
+def box_span(shape: Sequence[int], corner: Sequence[int], sizes: Sequence[int]) -> tuple[int, int]:
+    """Give the numbers of a box's first element and of the one after its last."""
+    first = last = 0
+    for extent, start, size in zip(shape, corner, sizes, strict=True):
+        first, last = first * extent + start, last * extent + start + size - 1
+    return first, last + 1

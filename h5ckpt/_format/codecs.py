@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,7 +27,7 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
 )
 
 
-class Codec(Protocol):
+class Codec(Hashable, Protocol):
     @property
     def name(self) -> str:
         """The record's `compression`."""

@@ -178,9 +178,7 @@ class Planner:
         parent, name = self._parent_of(record.path)
         space = self._space(record.hdf5_shape)
         dataset = h5d.create(parent, name, hdf5_type(record.dtype), space, dcpl=options, lcpl=self._link_options)
-        if record.dtype in OPAQUE_TYPES:
-            text = np.array(record.dtype.encode())
-            h5a.create(dataset, b"dtype", h5t.py_create(text.dtype), self._space(())).write(text)
+        label_dtype(dataset, record.dtype)
         return dataset
 
     def _allocate(self, record: Record) -> int:
@@ -190,6 +188,13 @@ class Planner:
         offset: int = dataset.get_offset()
         self._spans.append((offset, offset + record.nbytes))
         return offset
+
+
+def label_dtype(dataset: h5d.DatasetID, dtype: str) -> None:
+    """Tell other programs the type of a dataset that holds only its bits."""
+    if dtype in OPAQUE_TYPES:
+        text = np.array(dtype.encode())
+        h5a.create(dataset, b"dtype", h5t.py_create(text.dtype), h5s.create_simple(())).write(text)
 
 
 def _timeless(kind: h5p.PropClassID) -> h5p.PropID:

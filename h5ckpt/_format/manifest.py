@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from h5ckpt._errors import CheckpointError, listed, malformed
+from h5ckpt._errors import CheckpointError, NewerFormatError, listed, malformed
 from h5ckpt._format.records import Record, parse_records
 
 FORMAT_VERSION = 1
@@ -88,12 +88,12 @@ def parse_manifest(spec: bytes, file: str) -> Manifest:
         if document["format"] != "h5ckpt" or type(version) is not int or version < 1:
             raise ValueError("it names no h5ckpt format version")
         if version > FORMAT_VERSION:
-            raise CheckpointError(
+            raise NewerFormatError(
                 f"{file} is in h5ckpt format version {version}, and this release reads up to version "
                 f"{FORMAT_VERSION}. Upgrade h5ckpt."
             )
         if unknown := sorted(set(document["requires"]) - KNOWN_FEATURES):
-            raise CheckpointError(f"{file} needs features that this release lacks: {listed(unknown)}. Upgrade h5ckpt.")
+            raise NewerFormatError(f"{file} needs features that this release lacks: {listed(unknown)}. Upgrade h5ckpt.")
         if type(document["checksums"]) is not bool:
             raise ValueError("'checksums' is not a boolean")
         records = parse_records(document["datasets"])

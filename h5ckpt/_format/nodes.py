@@ -1,5 +1,6 @@
 """Finding one's way in the spec's tree without decoding it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, listed
@@ -27,3 +28,29 @@ def select(tree: Any, key: str, file: str) -> Any:
             raise CheckpointError(f"{file} has no key {key!r}. {place} holds {listed(list(below)) or 'no keys'}.")
         node, reached = below[name], join(reached, name)
     return node
+
+
+def rewritten(node: Any, rewrite: Callable[[dict[str, Any]], Any]) -> Any:
+    """Copy a tree, passing each JSON object in it through `rewrite`, innermost first."""
+    if isinstance(node, list):
+        return [rewritten(item, rewrite) for item in node]
+    if isinstance(node, dict):
+        return rewrite({name: rewritten(value, rewrite) for name, value in node.items()})
+    return node
+
+
+def renumbered(node: Any, new_number: Callable[[int], int]) -> Any:
+    """Copy a tree for a file whose datasets are numbered otherwise. `new_number` is called once for each."""
+    numbers: dict[int, int] = {}
+
+    def renumber(entry: dict[str, Any]) -> Any:
+        if "dataset" in entry:
+            old = entry["dataset"]
+            entry["dataset"] = new_number(old)
+            # The first name of an object may have been left behind.
+            first = numbers.setdefault(entry.pop("same_as", old), entry["dataset"])
+            if first != entry["dataset"]:
+                entry["same_as"] = first
+        return entry
+
+    return rewritten(node, renumber)

@@ -46,14 +46,14 @@ class Place(Location):
     def exists(self) -> bool: ...
 
     @abstractmethod
-    def entries(self) -> dict[str, bool]:
-        """Map the names in this folder to whether they are folders. A missing folder is empty."""
+    def entries(self) -> dict[str, int | None]:
+        """Map the names in this folder to their sizes, or to None for folders. A missing folder is empty."""
 
     @abstractmethod
     def remove(self) -> None:
         """Remove this file, or this folder if it is empty. A missing one is no error."""
 
-    def remove_abandoned(self, targets: re.Pattern[str]) -> None:  # noqa: B027
+    def remove_abandoned(self, targets: re.Pattern[str]) -> None:
         """Remove what dead writers left in this folder on their way to a matching name."""
 
 
@@ -98,12 +98,13 @@ class LocalPath(Place):
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
-    def entries(self) -> dict[str, bool]:
-        try:
-            with os.scandir(self.path) as found:
-                return {entry.name: entry.is_dir() for entry in found}
-        except FileNotFoundError:
-            return {}
+    def entries(self) -> dict[str, int | None]:
+        sizes: dict[str, int | None] = {}
+        with suppress(FileNotFoundError), os.scandir(self.path) as found:
+            for entry in found:
+                with suppress(FileNotFoundError):  # removed meanwhile, or a dangling link
+                    sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return sizes
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

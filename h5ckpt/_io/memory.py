@@ -70,7 +70,12 @@ def _cgroup_headroom() -> Iterator[int]:
         if not controllers:
             root, limit, usage, prefix = CGROUP_ROOT, "memory.max", "memory.current", ""
         elif "memory" in controllers.split(","):
-            root, limit, usage, prefix = CGROUP_ROOT / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+            root, limit, usage, prefix = (
+                CGROUP_ROOT / "memory",
+                "memory.limit_in_bytes",
+                "memory.usage_in_bytes",
+                "total_",
+            )
         else:
             continue
         relative = Path(group.lstrip("/"))

@@ -136,11 +136,14 @@ class RemotePath(Place):
             return False
         return True
 
-    def entries(self) -> dict[str, bool]:
-        def fresh(system: Any, path: str) -> dict[str, bool]:
+    def entries(self) -> dict[str, int | None]:
+        def fresh(system: Any, path: str) -> dict[str, int | None]:
             system.invalidate_cache()
             found = (entry for entry in system.ls(path, detail=True) if entry["name"].strip("/") != path.strip("/"))
-            return {posixpath.basename(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in found}
+            return {
+                posixpath.basename(entry["name"].rstrip("/")): None if entry["type"] == "directory" else entry["size"]
+                for entry in found
+            }
 
         try:
             return self.request(fresh)

@@ -45,14 +45,14 @@ class Sink(ABC):
         """Write data whose address equals `offset` modulo the page size. These never overlap each other."""
         self.write(offset, data)
 
-    def end_aligned_writes(self) -> None:  # noqa: B027
+    def end_aligned_writes(self) -> None:
         """Call between the last `write_aligned` and the first `write`."""
 
     @abstractmethod
     def commit(self, size: int, check: Check) -> None:
         """Make the file durable and visible, unless `check` raises first."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release everything, and remove what was not committed."""
 
 
@@ -162,7 +162,9 @@ class AtomicFileSink(_DescriptorSink):
             return
         number, within = divmod(offset, PAGE_BYTES)
         with self._sharing:
-            page, filled = self._shared_pages.pop(number, None) or (page_aligned(PAGE_BYTES), 0)
+            page, filled = (
+                self._shared_pages.pop(number) if number in self._shared_pages else (page_aligned(PAGE_BYTES), 0)
+            )
             page[within : within + len(data)] = data
             if filled + len(data) < PAGE_BYTES:
                 self._shared_pages[number] = page, filled + len(data)

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
 from h5ckpt._format.names import join
-from h5ckpt._io.progress import progress_bar
-from h5ckpt._stores.base import Store
-from h5ckpt._tensors.lazy import LazyTensor, file_run
+from h5ckpt._io.progress import Advance, progress_bar
+from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last
-from h5ckpt._tensors.reading import Request, read_into
+from h5ckpt._tensors.shards import Transfer, is_sharded, transfer
 from h5ckpt._tree.classes import is_stateful
+from h5ckpt._tree.decoding import RankValues
 
 # These only copy, so the values may be in place before they run.
 _PLAIN_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
@@ -35,29 +35,35 @@ class Filling:
     """Plans first, changing nothing. `run` then reads all the tensors in one pass and does the steps."""
 
     file: str
+    rank: int = 0
+    world_size: int = 1
+    skip_per_rank: bool = False
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
     mismatched: list[str] = field(default_factory=list)
-    _reads: dict[Any, tuple[Store, Request]] = field(default_factory=dict)
+    _reads: dict[Any, Transfer] = field(default_factory=dict)
     _steps: list[Callable[[], object]] = field(default_factory=list)
 
     def plan(self, target: Any, saved: Any, path: str) -> None:
-        if isinstance(target, torch.Tensor | np.ndarray):
+        if isinstance(saved, RankValues):
+            self._plan_per_rank(target, saved, path)
+        elif isinstance(target, torch.Tensor | np.ndarray):
             if self.fits(target, saved, path) and not self._read_later(target, saved):
                 self.then(lambda: _copy_into(target, saved))
         elif isinstance(target, nn.Module):
             self._plan_module(target, saved, path)
         elif isinstance(target, torch.optim.Optimizer):
-            self._plan_optimizer(target, saved, path)
+            self.plan_optimizer(target, saved, path)
         elif is_stateful(target):
             self._plan_stateful(target, saved, path)
         elif isinstance(target, Mapping):
-            if self._is_mapping(saved, path):
-                self._plan_members(target, saved, self.common_keys(target, saved, path), path)
+            if self.is_mapping(saved, path):
+                self.plan_members(target, saved, self.common_keys(target, saved, path), path)
         elif isinstance(target, list | tuple):
             if isinstance(saved, list | tuple):
                 keys = self.common_keys(dict(enumerate(target)), dict(enumerate(saved)), path)
-                self._plan_members(target, saved, keys, path)
+                self.plan_members(target, saved, keys, path)
             else:
                 self.mismatch(path, "a sequence", _kind(saved))
         else:
@@ -66,19 +72,30 @@ class Filling:
                 "an object with load_state_dict, or a dict or list of them."
             )
 
-    def _plan_members(self, target: Any, saved: Any, keys: list[Any], path: str) -> None:
+    def _plan_per_rank(self, target: Any, saved: RankValues, path: str) -> None:
+        if len(saved) == self.world_size:
+            self.plan(target, saved[self.rank], path)
+        elif self.skip_per_rank:
+            self.skipped.append(path)
+        else:
+            self.mismatched.append(
+                f"{path!r} was saved once for each of {len(saved)} ranks, and cannot be loaded on {self.world_size} "
+                "(to leave it, pass skip_per_rank=True to h5ckpt.distributed.load, or strict=False to load_into)"
+            )
+
+    def plan_members(self, target: Any, saved: Any, keys: list[Any], path: str) -> None:
         for key in keys:
             where = join(path, str(key))
             if _has_fillable(target[key]):
                 self.plan(target[key], saved[key], where)
             elif isinstance(target, MutableMapping | MutableSequence):
-                value = self.in_memory(saved[key])
+                value = self.in_memory(list(saved[key]) if isinstance(saved[key], RankValues) else saved[key])
                 self.then(lambda key=key, value=value: target.__setitem__(key, value))  # type: ignore[misc]
             else:
                 self.mismatch(where, f"in a {type(target).__name__}, which cannot be changed", _kind(saved[key]))
 
     def _plan_module(self, module: nn.Module, saved: Any, path: str) -> None:
-        if not self._is_mapping(saved, path):
+        if not self.is_mapping(saved, path):
             return
         current, state = module.state_dict(keep_vars=True), copy.copy(saved)
         members = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
@@ -92,17 +109,19 @@ class Filling:
                 state[key] = self.in_memory(saved[key])
                 continue
             fits = self.fits(current[key], saved[key], join(path, key))
-            if fits and only_copies and self._read_later(current[key], saved[key]):
+            if fits and (only_copies or is_sharded(current[key])) and self._read_later(current[key], saved[key]):
                 state[key] = current[key]
         self.then(lambda: module.load_state_dict(state, strict=False))
 
-    def _plan_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, path: str) -> None:
-        if not self._is_mapping(saved, path):
+    def plan_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, path: str) -> None:
+        if not self.is_mapping(saved, path):
             return
         if "state" not in saved or "param_groups" not in saved:
             self.mismatch(path, "an optimizer", f"a dict of {listed(list(saved), 4)}")
             return
-        sizes, saved_sizes = ([len(group["params"]) for group in o] for o in (optimizer.param_groups, saved["param_groups"]))
+        sizes, saved_sizes = (
+            [len(group["params"]) for group in o] for o in (optimizer.param_groups, saved["param_groups"])
+        )
         if sizes != saved_sizes:
             self.mismatch(join(path, "param_groups"), f"groups of {sizes} parameters", f"groups of {saved_sizes}")
             return
@@ -129,7 +148,7 @@ class Filling:
                 fits = self.fits(current[key], saved[key], join(path, str(key)))
                 if fits and self._read_later(current[key], saved[key]):
                     entry[key] = current[key]
-        return {key: entry[key] if key in entry else self.in_memory(saved[key], parameter.device) for key in saved}
+        return {key: entry[key] if key in entry else self.in_memory(saved[key], parameter) for key in saved}
 
     def _plan_stateful(self, target: Any, saved: Any, path: str) -> None:
         if hasattr(target, "_plan_filling"):
@@ -137,7 +156,7 @@ class Filling:
             return
         current = target.state_dict()
         if isinstance(current, Mapping):
-            if not self._is_mapping(saved, path):
+            if not self.is_mapping(saved, path):
                 return
             # Their keys come and go with use and version, so only having none in common is a sure mistake.
             if current and saved and not any(key in saved for key in current):
@@ -157,7 +176,7 @@ class Filling:
     def mismatch(self, path: str, expected: str, found: str) -> None:
         self.mismatched.append(f"{path or 'the top level'!r} is {expected} in the target but {found} in the file")
 
-    def _is_mapping(self, saved: Any, path: str) -> bool:
+    def is_mapping(self, saved: Any, path: str) -> bool:
         if not isinstance(saved, Mapping):
             self.mismatch(path, "a mapping", _kind(saved))
         return isinstance(saved, Mapping)
@@ -178,26 +197,41 @@ class Filling:
         return len(self.mismatched) == before
 
     def _read_later(self, target: Any, saved: Any) -> bool:
-        run = file_run(saved)
-        if run is None or not can_read_into(target):
+        """Add to the one pass of reads, if that can serve this pair."""
+        if is_sharded(target) and not is_sharded(saved):
+            identity: Any = id(target)
+        elif isinstance(saved, LazyTensor) and can_read_into(target):
+            # Of tied targets the last one counts, as in `load_state_dict`.
+            identity = target.device, target.data_ptr(), target.shape, target.stride(), target.dtype
+        else:
             return False
-        # Of tied targets the last one counts, as in `load_state_dict`.
-        identity = target.device, target.data_ptr(), target.shape, target.stride(), target.dtype
-        self._reads[identity] = run[0], Request(run[1], target, run[2])
+        self._reads[identity] = Transfer(target, saved)
         return True
 
-    def in_memory(self, saved: Any, device: torch.device = CPU) -> Any:
-        """Give `saved` with plain tensors for its lazy ones. They hold their values once the reads are done."""
+    def in_memory(self, saved: Any, parameter: torch.Tensor | None = None) -> Any:
+        """Give `saved` with plain tensors for its lazy ones. They hold their values once the reads are done.
 
-        def replace(lazy: LazyTensor) -> torch.Tensor:
-            fresh = allocate(tuple(lazy.shape), lazy.dtype, device, is_channels_last(lazy))
-            if not self._read_later(fresh, lazy):
-                return lazy.to(device)
-            return nn.Parameter(fresh, lazy.requires_grad) if isinstance(lazy, nn.Parameter) else fresh
+        Those that belong to a `parameter` go to its device, and are sharded like it if they have its shape.
+        """
 
-        if not any(isinstance(leaf, LazyTensor) for leaf in tree_leaves(saved)):
+        def takes_shards(tensor: torch.Tensor) -> bool:
+            return is_sharded(parameter) and not is_sharded(tensor) and tensor.shape == parameter.shape  # type: ignore[union-attr]
+
+        def needs_memory(leaf: Any) -> bool:
+            return isinstance(leaf, LazyTensor) or (isinstance(leaf, torch.Tensor) and takes_shards(leaf))
+
+        def replace(tensor: torch.Tensor) -> torch.Tensor:
+            if parameter is not None and takes_shards(tensor):
+                fresh = torch.empty_like(parameter, dtype=tensor.dtype)
+            else:
+                device = CPU if parameter is None else parameter.device
+                fresh = allocate(tuple(tensor.shape), tensor.dtype, device, is_channels_last(tensor))
+            self._read_later(fresh, tensor)
+            return nn.Parameter(fresh, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fresh
+
+        if not any(map(needs_memory, tree_leaves(saved))):
             return saved
-        loaded = tree_map_only(LazyTensor, replace, saved)
+        loaded = tree_map_only(needs_memory, replace, saved)
         if hasattr(saved, "_metadata"):
             loaded._metadata = saved._metadata
         return loaded
@@ -215,17 +249,13 @@ class Filling:
                 "Choose a branch with key=..., or pass strict=False to pass over missing and unexpected keys."
             )
 
-    def run(self, progress: bool) -> None:
-        by_store: dict[Store, list[Request]] = {}
-        for store, request in self._reads.values():
-            by_store.setdefault(store, []).append(request)
-        total = sum(store.records[request.record].nbytes for store, request in self._reads.values())
+    def run(self, progress: bool = False, read: Callable[[list[Transfer], Advance], None] = transfer) -> None:
+        transfers = list(self._reads.values())
         partly = "The target is now partly written: restore it from another checkpoint before using it."
         try:
-            torch.autograd.graph.increment_version([request.target for _, request in self._reads.values()])
-            with progress_bar(progress, "Loading", total) as advance:
-                for store, requests in by_store.items():
-                    read_into(store, requests, advance)
+            torch.autograd.graph.increment_version([target for target, _ in transfers])
+            with progress_bar(progress, "Loading", sum(saved.nbytes for _, saved in transfers)) as advance:
+                read(transfers, advance)
             for step in self._steps:
                 step()
         except OSError as error:

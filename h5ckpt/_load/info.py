@@ -92,9 +92,12 @@ def describe(checkpoint: Checkpoint) -> CheckpointInfo:
                 return values
             plain_keys = all(not isinstance(key, dict) for key in node["keys"])
             return dict(zip(node["keys"] if plain_keys else (name for name, _ in below), values, strict=True))
+        assert isinstance(node, dict)
         if "dataset" in node:
             return infos[node["dataset"]]
-        return f"<{node['type']}: {node['class']}>" if node["type"] in ("pickle", "unsaved") else decode_plain(node, file)
+        return (
+            f"<{node['type']}: {node['class']}>" if node["type"] in ("pickle", "unsaved") else decode_plain(node, file)
+        )
 
     with malformed(file, "the tree"):
         tree = outline(checkpoint.manifest.tree, 0)

@@ -30,7 +30,9 @@ def check_map_location(map_location: MapLocation) -> None:
         torch.device(map_location)  # type: ignore[arg-type]
     except (RuntimeError, TypeError) as error:
         kind = ValueError if isinstance(map_location, str | int) else TypeError
-        raise kind(f"map_location must be None, 'cache', a device, a dict or a callable, not {map_location!r}") from error
+        raise kind(
+            f"map_location must be None, 'cache', a device, a dict or a callable, not {map_location!r}"
+        ) from error
 
 
 class Placement:
@@ -55,7 +57,9 @@ class Placement:
             return
         requests = [Request(index, self._allocate(store.records[index])) for index in owners]
         real = [request for request in requests if not request.target.is_meta]
-        with progress_bar(progress, "Loading", sum(store.records[request.record].nbytes for request in real)) as advance:
+        with progress_bar(
+            progress, "Loading", sum(store.records[request.record].nbytes for request in real)
+        ) as advance:
             try:
                 read_into(store, real, advance)
             except UnreadableRecord:
@@ -140,7 +144,9 @@ class Placement:
         if owner not in self._arrays:
             if self._store.records[owner].dtype not in NUMPY_TYPES:
                 raise ValueError("an array has a dtype that NumPy lacks")
-            self._arrays[owner] = (self._read[owner] if owner in self._read else read_tensor(self._store, owner)).numpy()
+            self._arrays[owner] = (
+                self._read[owner] if owner in self._read else read_tensor(self._store, owner)
+            ).numpy()
         return self._arrays[owner]
 
     def tied(self, index: int, other: int) -> bool:

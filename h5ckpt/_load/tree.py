@@ -17,6 +17,7 @@ def build_tree(
     key: str | None = None,
     allow_pickle: bool = False,
     progress: bool = False,
+    mark_ranks: bool = False,
 ) -> Any:
     """Give the whole tree, or the branch at `key`."""
     branch, store = (key or "").strip("/"), checkpoint.store
@@ -24,5 +25,9 @@ def build_tree(
         node = select(checkpoint.manifest.tree, branch, checkpoint.name)
     placement = Placement(store, map_location)
     indices = range(len(store.records))
-    placement.read_ahead([i for i in indices if is_under(store.records[i].path, branch)] if branch else indices, progress)
-    return Decoder(checkpoint.name, placement, allow_pickle=allow_pickle).decode_tree(node, branch)
+    placement.read_ahead(
+        [i for i in indices if is_under(store.records[i].path, branch)] if branch else indices, progress
+    )
+    return Decoder(checkpoint.name, placement, allow_pickle=allow_pickle, mark_ranks=mark_ranks).decode_tree(
+        node, branch
+    )

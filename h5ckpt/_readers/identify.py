@@ -76,7 +76,9 @@ def _refusal(source: Source, head: bytes) -> CheckpointError:
     if HDF5_SIGNATURE.startswith(head) or not head.strip(b"\0"):
         return CorruptCheckpointError(f"{name} is cut short, or starts with only zeros. Use another copy of it.")
     if head.startswith(HDF5_SIGNATURE[:4]):
-        return CorruptCheckpointError(f"{name} is an HDF5 file damaged by a text-mode transfer. Copy it again as binary.")
+        return CorruptCheckpointError(
+            f"{name} is an HDF5 file damaged by a text-mode transfer. Copy it again as binary."
+        )
     kind = next((kind for magic, kind in _OTHER_KINDS.items() if head.startswith(magic)), None)
     if head[257:262] == b"ustar":
         kind = "a tar archive. Unpack it first, with `tar xf`."

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from h5ckpt._errors import CheckpointError, listed, logger
+from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._io import pending
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Source
 from h5ckpt._readers.identify import identify
+from h5ckpt._readers.safetensors import open_safetensors
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
 from h5ckpt._stores.opening import open_native
-from h5ckpt._stores.sharded import INDEX_NAME, open_sharded
+from h5ckpt._stores.sharded import open_sharded
 
 _SAFETENSORS_INDEX = ".safetensors.index.json"
 
@@ -55,26 +57,42 @@ def _main_file(folder: Place) -> Place:
 
 
 def open_checkpoint(
-    location: Location, *, verify: bool = True, allow_pickle: bool = False, tolerant: bool = False
+    location: Location,
+    *,
+    verify: bool = True,
+    allow_pickle: bool = False,
+    tolerant: bool = False,
+    rank: int | None = None,
 ) -> Checkpoint:
+    """With `tolerant`, damage shows when it is read. With `rank`, the per-rank values of other ranks are None."""
     with identified(location) as found:
-        return open_identified(*found, verify=verify, allow_pickle=allow_pickle, tolerant=tolerant)
+        return open_identified(*found, verify=verify, allow_pickle=allow_pickle, tolerant=tolerant, rank=rank)
 
 
 def open_identified(
-    location: Location, source: Source, kind: str, *, verify: bool, allow_pickle: bool, tolerant: bool = False
+    location: Location,
+    source: Source,
+    kind: str,
+    *,
+    verify: bool,
+    allow_pickle: bool,
+    tolerant: bool = False,
+    rank: int | None = None,
 ) -> Checkpoint:
     if kind == "hdf5" and (checkpoint := open_native(source, verify=verify, tolerant=tolerant)) is not None:
         if checkpoint.manifest.shards is None:
             return checkpoint
-        return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant)
-    from h5ckpt._readers import foreign
-
+        return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant, rank=rank)
     if kind == "hdf5":
-        return foreign.open_cerebras(_cerebras_view(source), allow_pickle=allow_pickle)
+        view = _cerebras_view(source)
+        from h5ckpt._readers.cerebras.opening import open_cerebras
+
+        return open_cerebras(view)
     if kind == "torch":
-        return foreign.open_torch(source, allow_pickle=allow_pickle)
-    return foreign.open_safetensors(location, source, is_index=kind == "safetensors-index")
+        from h5ckpt._readers.torch_files import open_torch_file
+
+        return open_torch_file(source, allow_pickle=allow_pickle)
+    return open_safetensors(location, source, is_index=kind == "safetensors-index")
 
 
 def _cerebras_view(source: Source) -> Hdf5View:

@@ -1,5 +1,6 @@
 """What a file is to hold, taken from the caller's tree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +9,7 @@ from h5ckpt._format.codecs import Codec
 from h5ckpt._format.layout import Decoration
 from h5ckpt._format.manifest import Manifest
 from h5ckpt._save.options import SaveOptions, StorageRules
-from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tensors.payloads import Payload, PayloadStore
+from h5ckpt._tensors.payloads import Payload
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.encoding import Encoder
 
@@ -22,17 +22,32 @@ class Contents:
     decoration: Decoration | None = None
 
 
-def flatten(obj: Any, file: str, options: SaveOptions) -> Contents:
-    """Copy the tree's structure and small values. Tensors and arrays are only referred to."""
+def flatten(
+    obj: Any,
+    file: str,
+    options: SaveOptions,
+    *,
+    tensor_path: Callable[[str], str] | None = None,
+    quiet: bool = False,
+) -> Contents:
+    """Copy the tree's structure and small values. Tensors and arrays are only referred to.
+
+    `tensor_path` serves the file of one rank: it turns that file's paths into those that `options.args` speak of.
+    """
     rules = StorageRules(options)
-    datasets = Datasets(file, rules.storage_for)
-    metadata = _encode_metadata(options.metadata, file)
-    tree = Encoder(file, datasets, allow_pickle=options.allow_pickle).encode_tree(obj)
-    rules.warn_unmatched(file, (record.path for record in datasets.records))
-    return Contents(Manifest(tree, datasets.records, metadata, bool(options.checksum)), datasets.payloads, datasets.codecs)
+    datasets = Datasets(
+        file, rules.storage_for if tensor_path is None else lambda path: rules.storage_for(tensor_path(path))
+    )
+    metadata = encode_metadata(options.metadata, file)
+    tree = Encoder(file, datasets, allow_pickle=options.allow_pickle, quiet=quiet).encode_tree(obj)
+    if tensor_path is None:
+        rules.warn_unmatched(file, (record.path for record in datasets.records))
+    return Contents(
+        Manifest(tree, datasets.records, metadata, bool(options.checksum)), datasets.payloads, datasets.codecs
+    )
 
 
-def _encode_metadata(metadata: Any, file: str) -> Any:
+def encode_metadata(metadata: Any, file: str) -> Any:
     if metadata is None:
         return None
     datasets = Datasets(file, StorageRules(SaveOptions()).storage_for)
@@ -44,10 +59,3 @@ def _encode_metadata(metadata: Any, file: str) -> Any:
     if datasets.records:
         raise UnsupportedTypeError(f"{remedy} {datasets.records[0].path!r} is not plain; for a scalar, use .item().")
     return node
-
-
-def as_checkpoint(tree: Any, file: str, size: int, format: str, metadata: Any = None) -> Checkpoint:
-    """Present a tree of CPU or lazy tensors as an open checkpoint, so that other formats share the read path."""
-    contents = flatten(tree, file, SaveOptions(metadata=metadata, checksum=False))
-    store = PayloadStore(file, contents.manifest.records, contents.payloads)
-    return Checkpoint(contents.manifest, store, size, format, None)

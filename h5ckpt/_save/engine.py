@@ -10,11 +10,12 @@ import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io.locations import Location
+from h5ckpt._io.pending import Claim
 from h5ckpt._save.contents import Contents
-from h5ckpt._save.job import SaveAborted, SaveJob, SaveResult
+from h5ckpt._save.job import SaveJob, SaveResult
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.overlap import OverlappedOptimizer
-from h5ckpt._save.staging import Stager
+from h5ckpt._save.staging import SaveAborted, Snapshot, Stager
 from h5ckpt._save.worker import TrackedFuture, Worker
 from h5ckpt._save.writing import Layouts, Tuning
 from h5ckpt._tensors import cuda
@@ -41,13 +42,17 @@ class Engine:
         self._pid = 0
         self._adopt_process()
 
+    @property
+    def is_mock(self) -> bool:
+        return self._writer == "mock"
+
     def _adopt_process(self) -> None:
         """Start afresh after a fork: the threads, the pending saves and the memory are the parent's."""
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._worker, self._stager = Worker(), Stager(*self._staging)
             self._submitting, self._is_staging = threading.RLock(), False
-            self._jobs: set[SaveJob] = set()
+            self._snapshots: set[Snapshot] = set()
             self.futures: list[TrackedFuture[Any]] = []  # in order, until `take_finished`
 
     def _check_open(self, name: str) -> None:
@@ -114,7 +119,7 @@ class Engine:
 
         def clean_up() -> None:
             job.release()
-            self._jobs.discard(job)
+            self._snapshots.discard(job.snapshot)
 
         try:
             self._stager.stage(job.contents, job.snapshot)
@@ -122,17 +127,66 @@ class Engine:
             if not job.snapshot.live_bytes:
                 job.snapshot.free_caller()
             job.claim.runner = self._worker.thread
-            self._jobs.add(job)
+            self._snapshots.add(job.snapshot)
             self.futures.append(future)
             self._worker.submit(future, lambda: around(write), clean_up)
             job.snapshot.caller_free.wait()
         except BaseException:
             # The caller's tensors are theirs again, so whatever was still to be read from them is void.
-            job.aborted.set()
+            job.snapshot.aborted.set()
             if future.cancel():
                 future.settle()
                 clean_up()
             raise
+
+    def async_collective(
+        self,
+        location: Location,
+        tensors: dict[Any, torch.Tensor],
+        task: Callable[[dict[Any, torch.Tensor], Snapshot], Result],
+    ) -> TrackedFuture[Result]:
+        """Stage `tensors`, and run `task` on their copies. It always runs, as other ranks count on it."""
+        self._check_open(location.name)
+        future: TrackedFuture[Result] = TrackedFuture(location.name, cancellable=False)
+        with self._submitting:
+            self._stager.wait_until_free()
+            self.raise_unseen_failure()
+            snapshot = Snapshot()
+            try:
+                staged = self._stager.stage_tensors(tensors, snapshot)
+            except BaseException:
+                snapshot.release()
+                raise
+            claim = Claim(location.identity)
+
+            def run() -> Result:
+                claim.runner = threading.current_thread()
+                try:
+                    claim.wait_for_turn()
+                    cuda.wait_on_host(marks)
+                    snapshot.wait_until_staged()
+                    return task(tensors if staged is None else staged, snapshot)
+                finally:
+                    claim.release()
+
+            def clean_up() -> None:
+                snapshot.release()
+                self._snapshots.discard(snapshot)
+
+            marks = cuda.mark({tensor.device for tensor in tensors.values()} if staged is None else ())
+            if staged is not None:
+                tensors = {}
+                snapshot.free_caller()
+            claim.runner = self._worker.thread
+            self._snapshots.add(snapshot)
+            self.futures.append(future)
+            self._worker.submit(future, run, clean_up)
+            try:
+                snapshot.caller_free.wait()  # without staging, until the save is done
+            except BaseException:
+                snapshot.aborted.set()
+                raise
+        return future
 
     def run_behind(self, name: str, task: Callable[[], Result]) -> TrackedFuture[Result]:
         """Run `task` on the worker, after the saves already pending."""
@@ -179,8 +233,8 @@ class Engine:
         self._adopt_process()
         self._closed = True
         if abort:
-            for job in list(self._jobs):
-                job.aborted.set()
+            for snapshot in list(self._snapshots):
+                snapshot.aborted.set()
             for future in self.futures[:]:
                 future.cancel()
         self._worker.wait_until_idle()

@@ -1,10 +1,10 @@
 """One save, from its flattened contents to the commit."""
 
-import threading
+import functools
 import time
 from dataclasses import dataclass
 
-from h5ckpt._errors import CheckpointError, logger
+from h5ckpt._errors import logger
 from h5ckpt._io.locations import Location
 from h5ckpt._io.pending import Claim
 from h5ckpt._io.progress import progress_bar
@@ -36,10 +36,6 @@ class SaveResult:
     syncing_seconds: float
 
 
-class SaveAborted(CheckpointError):
-    """The save was dropped on request."""
-
-
 class SaveJob:
     """Does at once all that can fail because of the caller's input. `run` does the I/O; `release` must follow."""
 
@@ -48,17 +44,12 @@ class SaveJob:
     ) -> None:
         self.contents, self.name = contents, location.name
         self.snapshot = Snapshot()
-        self.aborted = threading.Event()
         self.staging_seconds = time.perf_counter() - called_at
         self._options, self._called_at = options, called_at
         self._spec = contents.manifest.to_bytes(location.name)
         sink = location.sink(WriteMode(writer, options.fsync))
         self._sink = MockSink() if writer == "mock" else sink
         self.claim = Claim(location.identity)
-
-    def _check(self) -> None:
-        if self.aborted.is_set():
-            raise SaveAborted(f"{self.name} was not saved: the save was aborted. An earlier file there is unchanged.")
 
     def run(self, tuning: Tuning, layouts: Layouts, *, in_background: bool) -> SaveResult:
         try:
@@ -68,7 +59,7 @@ class SaveJob:
             writing_at = time.perf_counter()
             nbytes = self._write(tuning, layouts)
             syncing_at = time.perf_counter()
-            self._sink.commit(nbytes, self._check_before_commit)
+            self._sink.commit(nbytes, lambda: self.snapshot.check_before_commit(self.name))
         except OSError as error:
             # Name the user's file rather than our temporary one, or none.
             if error.errno is None or (error.filename is not None and "h5ckpt-tmp" not in str(error.filename)):
@@ -89,21 +80,17 @@ class SaveJob:
         return result
 
     def _write(self, tuning: Tuning, layouts: Layouts) -> int:
-        self._check()
         contents, snapshot = self.contents, self.snapshot
+        check = functools.partial(snapshot.check, self.name)
+        check()
         total = sum(contents.manifest.records[index].nbytes for index in contents.payloads)
         with progress_bar(self._options.progress, "Saving", total) as advance:
             writer = FileWriter(
-                contents, self._spec, self._sink, tuning, snapshot.live_marks, self._check, snapshot.on_copied, advance
+                contents, self._spec, self._sink, tuning, snapshot.live_marks, check, snapshot.on_copied, advance
             )
             nbytes = writer.write(layouts)
         self._release_memory()  # the next save can stage while this one syncs
         return nbytes
-
-    def _check_before_commit(self) -> None:
-        self._check()
-        for fence in self.snapshot.fences:
-            fence.check(self.name)
 
     def _release_memory(self) -> None:
         self.contents.payloads.clear()

@@ -12,7 +12,7 @@ import torch
 from h5ckpt._errors import listed, warn
 from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES
 from h5ckpt._format.codecs import codec_for
-from h5ckpt._tensors.raw import DTYPE_NAMES
+from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast
 from h5ckpt._tree.datasets import Storage
 
 
@@ -48,7 +48,7 @@ class SaveArgs:
 
     def __post_init__(self) -> None:
         dtype = self.dtype
-        if dtype is not None and (dtype not in DTYPE_NAMES or "float" not in str(dtype) or "_x2" in str(dtype)):
+        if dtype is not None and (dtype not in DTYPE_NAMES or not can_cast(dtype)):
             raise ValueError(f"dtype must be None or a floating-point torch.dtype, not {dtype!r}")
         check_count("chunk_byte_size", self.chunk_byte_size, most=MAX_BLOCK_BYTES)
         if self.compression is not _Default.AS_THE_CALL:
@@ -84,7 +84,9 @@ class StorageRules:
         self._compression = options.compression
         by_glob = options.args if isinstance(options.args, Mapping) else {}
         self._default = self._storage(options.args if isinstance(options.args, SaveArgs) else SaveArgs())
-        self._rules = [(glob, re.compile(fnmatch.translate(glob)), self._storage(args)) for glob, args in by_glob.items()]
+        self._rules = [
+            (glob, re.compile(fnmatch.translate(glob)), self._storage(args)) for glob, args in by_glob.items()
+        ]
 
     def _storage(self, args: SaveArgs) -> Storage:
         codec = codec_for(self._compression if args.compression is _Default.AS_THE_CALL else args.compression)

@@ -11,6 +11,7 @@ from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
 from h5ckpt._save.contents import flatten
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.groups import on_every_rank
 from h5ckpt._save.job import SaveResult
 from h5ckpt._save.options import Args, SaveOptions, check_count
 from h5ckpt._save.worker import TrackedFuture
@@ -134,9 +135,7 @@ class Saver:
         for optimizer in optimizers:
             if not isinstance(optimizer, torch.optim.Optimizer):
                 raise TypeError(f"overlap_with takes torch optimizers, not {type(optimizer).__name__}")
-            while isinstance(vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), torch.optim.Optimizer):
-                optimizer = vars(optimizer).get("optimizer") or vars(optimizer)["_optimizer"]  # Accelerate, Lightning
-            self._engine.overlap_with(optimizer)
+            self._engine.overlap_with(_unwrapped(optimizer))
         return self
 
     def finalize(self, blocking: bool = False, group: Any = None) -> list[SaveResult]:
@@ -163,8 +162,7 @@ class Saver:
 
     def _agree(self, finished: list[TrackedFuture[Any]], group: Any) -> tuple[int, set[int]]:
         """Give how many saves every rank has finished, and which of them failed on some rank."""
-        reports: list[Any] = [None] * torch.distributed.get_world_size(group)
-        torch.distributed.all_gather_object(reports, [_problem(future) for future in finished], group=group)
+        reports = on_every_rank(lambda: [_problem(future) for future in finished], group)
         failures = {
             (rank, self._finalized + place): problem
             for rank, problems in enumerate(reports)
@@ -190,6 +188,12 @@ class Saver:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()  # after a crash, the last checkpoint matters most
+
+
+def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate and Lightning hand out wrappers, whose own hooks never run."""
+    inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
+    return _unwrapped(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def _problem(future: TrackedFuture[Any]) -> str | None:

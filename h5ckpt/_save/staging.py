@@ -4,11 +4,14 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from h5ckpt._errors import CheckpointError
 from h5ckpt._format.layout import file_order
+from h5ckpt._format.manifest import Manifest
+from h5ckpt._format.records import Record
 from h5ckpt._io import memory, system
 from h5ckpt._io.threads import run_parallel
 from h5ckpt._save.contents import Contents
@@ -16,13 +19,19 @@ from h5ckpt._save.overlap import Fence, OverlappedOptimizer, storage_key
 from h5ckpt._save.writing import Span
 from h5ckpt._stores.base import batches
 from h5ckpt._tensors import cuda
-from h5ckpt._tensors.payloads import Payload, TensorPayload
+from h5ckpt._tensors.lazy import plain
+from h5ckpt._tensors.payloads import Payload, TensorPayload, payload_for
+from h5ckpt._tensors.raw import DTYPE_NAMES
 
 _ALIGNMENT = 64  # a multiple of every element size
 _COPY_JOB_BYTES = 16 << 20
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class SaveAborted(CheckpointError):
+    """The save was dropped on request."""
 
 
 class _Copy(NamedTuple):
@@ -35,10 +44,10 @@ class _Copy(NamedTuple):
 class _StagedPayload(Payload):
     """Bytes from `split` on are in staging memory. Those before it are still the caller's."""
 
-    __slots__ = ("_live", "_split", "_staged")
+    __slots__ = ("_live", "_split", "staged")
 
     def __init__(self, live: Payload | None, split: int, staged: memoryview) -> None:
-        self._live, self._split, self._staged = live, split, staged
+        self._live, self._split, self.staged = live, split, staged
 
     def fill(self, start: int, out: memoryview) -> None:
         if start < self._split:
@@ -46,7 +55,7 @@ class _StagedPayload(Payload):
             self._live.fill(start, out[: self._split - start])
             start, out = self._split, out[self._split - start :]
         if len(out):
-            memory.copy_from(memory.address_of(self._staged) + start - self._split, out)
+            memory.copy_from(memory.address_of(self.staged) + start - self._split, out)
 
 
 class Snapshot:
@@ -62,7 +71,17 @@ class Snapshot:
         self.caller_free = threading.Event()  # nothing more will be read from the caller's memory
         self.caller_freed_at = 0.0
         self.released = threading.Event()  # nothing more will be read from staging memory
+        self.aborted = threading.Event()
         self._lock = threading.Lock()
+
+    def check(self, file: str) -> None:
+        if self.aborted.is_set():
+            raise SaveAborted(f"{file} was not saved: the save was aborted. An earlier file there is unchanged.")
+
+    def check_before_commit(self, file: str) -> None:
+        self.check(file)
+        for fence in self.fences:
+            fence.check(file)
 
     def wait_until_staged(self) -> None:
         if self.copier is not None:
@@ -117,10 +136,10 @@ class Stager:
     def drop_memory(self) -> None:
         self._arena = None
 
-    def stage(self, contents: Contents, snapshot: Snapshot) -> None:
+    def stage(self, contents: Contents, snapshot: Snapshot, room: int | None = None) -> None:
         """Start the copies, and swap the payloads for staged ones. The memory is in use until `snapshot.release`."""
         self._last = snapshot
-        copies = self._assign_memory(contents, snapshot)
+        copies = self._assign_memory(contents, snapshot, room)
         copies, deferred = self._defer_overlapped(copies, contents, snapshot)
         if self._on_device:
             copies, drained = self._snapshot_on_device(copies)
@@ -133,11 +152,30 @@ class Stager:
         if deferred:
             self._start_copier(deferred, snapshot)
 
-    def _assign_memory(self, contents: Contents, snapshot: Snapshot) -> list[_Copy]:
+    def stage_tensors(self, tensors: dict[Any, torch.Tensor], snapshot: Snapshot) -> dict[Any, torch.Tensor] | None:
+        """Like `stage`, but give CPU tensors on the staging memory, or None if they do not all fit."""
+        needed = sum(_padded(tensor.nbytes) for tensor in tensors.values())
+        if needed > self._room(needed):
+            return None
+        records = [
+            Record(str(key), DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), "cpu") for key, tensor in tensors.items()
+        ]
+        payloads = {index: payload_for(tensor, tensor.dtype, True) for index, tensor in enumerate(tensors.values())}
+        self.stage(Contents(Manifest(None, records), payloads), snapshot, room=needed)
+        staged = {}
+        for (key, tensor), payload in zip(tensors.items(), payloads.values(), strict=True):
+            if isinstance(payload, _StagedPayload):
+                staged[key] = torch.frombuffer(payload.staged, dtype=tensor.dtype).view(tensor.shape)
+            else:  # empty, or still in its file
+                staged[key] = plain(tensor).detach().cpu()
+        return staged
+
+    def _assign_memory(self, contents: Contents, snapshot: Snapshot, room: int | None) -> list[_Copy]:
         """Stage the end of the file, as much as fits. The writer starts at the other end, so it catches up soonest."""
         records, payloads = contents.manifest.records, contents.payloads
         wanted = [index for index in file_order(records) if records[index].nbytes and payloads[index].mutable]
-        room = self._room(sum(_padded(records[index].nbytes) for index in wanted))
+        if room is None:
+            room = self._room(sum(_padded(records[index].nbytes) for index in wanted))
         splits: dict[int, int] = {}
         for index in reversed(wanted):
             nbytes = records[index].nbytes
@@ -146,7 +184,9 @@ class Stager:
         snapshot.leave_live({index: split for index, split in splits.items() if split})
         snapshot.live_marks = cuda.mark({payloads[index].device for index in snapshot.live_bytes})
 
-        sizes = {index: records[index].nbytes - splits[index] for index in wanted if splits[index] < records[index].nbytes}
+        sizes = {
+            index: records[index].nbytes - splits[index] for index in wanted if splits[index] < records[index].nbytes
+        }
         unpinned = {index for index in sizes if not getattr(payloads[index], "pinned_transfer", True)}
         free = self._arena_view(
             sum(_padded(nbytes) for index, nbytes in sizes.items() if index not in unpinned),
@@ -252,7 +292,9 @@ def _copy_now(copies: list[_Copy]) -> None:
         if source.device.type != "cpu":
             source.fill(start, out)
         else:
-            parts += [(source, start + at, out[at : at + _COPY_JOB_BYTES]) for at in range(0, len(out), _COPY_JOB_BYTES)]
+            parts += [
+                (source, start + at, out[at : at + _COPY_JOB_BYTES]) for at in range(0, len(out), _COPY_JOB_BYTES)
+            ]
 
     def work(job: list[tuple[Payload, int, memoryview]]) -> None:
         for source, start, out in job:
@@ -278,4 +320,7 @@ def _copy_on_device(copies: list[_Copy], device: torch.device) -> list[_Copy]:
             source.fill_tensor(copy.start, slot)
     for targets, sources in verbatim.values():
         torch._foreach_copy_(targets, sources)
-    return [_Copy(copy.record, TensorPayload(slot, torch.uint8), 0, copy.out) for copy, slot in zip(copies, slots, strict=True)]
+    return [
+        _Copy(copy.record, TensorPayload(slot, torch.uint8), 0, copy.out)
+        for copy, slot in zip(copies, slots, strict=True)
+    ]

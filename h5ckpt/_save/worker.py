@@ -26,10 +26,13 @@ system.after_fork(_unsettled.clear)
 class TrackedFuture(Future[Result]):
     """Knows whether its failure has been collected."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, cancellable: bool = True) -> None:
         super().__init__()
-        self.name = name
+        self.name, self._cancellable = name, cancellable
         self.finished = threading.Event()  # the worker has let go of the task's memory and files
+
+    def cancel(self) -> bool:
+        return self._cancellable and super().cancel()
 
     @property
     def failure(self) -> BaseException | None:

@@ -1,7 +1,7 @@
 """What every format offers to the one read path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
@@ -45,11 +45,15 @@ class Store(ABC):
     def stored_bytes(self, index: int) -> int:
         return self.records[index].nbytes
 
+    def files(self) -> list[Callable[[], "Store"]]:
+        """Give a way to open each file that this store reads from."""
+        return [lambda: self]
+
     def structure_faults(self) -> dict[str, str]:
         """Map paths to what is wrong with them besides their data."""
         return {}
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release the file now rather than with the last reference."""
 
 

@@ -1,2 +1,255 @@
-INDEX_NAME="index.h5"
-open_sharded=None
+"""Presents the files of a sharded checkpoint as one checkpoint of whole tensors."""
+
+import functools
+import math
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
+from h5ckpt._format.blocks import box_slices, box_span, boxes, run_start
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.manifest import Manifest
+from h5ckpt._format.names import RESERVED_GROUP, is_under
+from h5ckpt._format.nodes import renumbered, rewritten
+from h5ckpt._format.records import Record, parse_records
+from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
+from h5ckpt._io.locations import LocalPath, Location, Place
+from h5ckpt._io.sources import Source
+from h5ckpt._stores.base import Checkpoint, Piece, Store, UnreadableRecord
+from h5ckpt._stores.opening import open_native
+
+# Well under the usual limit of 1,024 descriptors.
+_MAX_OPEN_FILES = 256
+
+
+class RankFiles:
+    """Opens the files of the ranks as they are needed."""
+
+    def __init__(self, folder: Place, save_id: str, world_size: int, *, verify: bool, tolerant: bool) -> None:
+        self.folder, self.world_size, self._save_id = folder, world_size, save_id
+        self._options = {"verify": verify, "tolerant": tolerant}
+        self._held: dict[int, Source] = {}
+        self._open: dict[int, Checkpoint] = {}
+        self._lock, self._pid = threading.Lock(), os.getpid()
+
+    def name(self, rank: int) -> str:
+        return rank_file_name(self._save_id, rank)
+
+    def hold(self, ranks: Sequence[int]) -> None:
+        """Take descriptors now, so that lazy tensors outlive a later save over the folder."""
+        if isinstance(self.folder, LocalPath) and len(ranks) <= _MAX_OPEN_FILES:
+            self._held = {rank: self._source(rank) for rank in ranks}
+
+    def _source(self, rank: int) -> Source:
+        try:
+            return self.folder.child(self.name(rank)).open()
+        except FileNotFoundError as error:
+            raise CorruptCheckpointError(
+                f"{self.folder.name} lacks {self.name(rank)}. If a later save has replaced it, load it again; "
+                "otherwise copy the whole folder again."
+            ) from error
+
+    def get(self, rank: int) -> Checkpoint:
+        if (found := self._open.get(rank)) is not None:
+            return found
+        if not 0 <= rank < self.world_size:
+            raise CorruptCheckpointError(f"{self.folder.name}: its index names no rank's file. Use another copy.")
+        source = self._held.get(rank) or self._source(rank)
+        found = open_native(source, **self._options)
+        mark = {"type": "dict", "keys": ["save", "rank"], "values": [self._save_id, rank]}
+        if found is None or found.manifest.metadata != mark:
+            raise CorruptCheckpointError(
+                f"{source.name} is not the file that rank {rank} wrote. Copy the folder again."
+            )
+        if self._pid != os.getpid():
+            self._lock, self._pid = threading.Lock(), os.getpid()
+        with self._lock:
+            if len(self._open) >= _MAX_OPEN_FILES:
+                del self._open[next(iter(self._open))]
+            return self._open.setdefault(rank, found)
+
+    def close(self) -> None:
+        for checkpoint in self._open.values():
+            checkpoint.store.close()
+        for source in self._held.values():
+            source.close()
+
+
+class ShardedStore(Store):
+    job_bytes = 16 << 20  # cuts do not fall on the blocks of the chunks, so make few
+
+    def __init__(self, index: Store, files: RankFiles, records: list[Record], tables: list[np.ndarray]) -> None:
+        self.name, self.records, self.rank_files = files.folder.name, records, files
+        self._index, self._tables = index, tables
+        self._checked: set[int] = set()
+        self._whole: dict[int, tuple[int, int]] = {}  # the rank and record of each dataset inside a value
+
+    def adopt(self, rank: int, index: int, path: str) -> int:
+        """Give a number to a record that lies whole in a rank's file."""
+        self._whole[len(self.records)] = rank, index
+        self.records.append(self.rank_files.get(rank).store.records[index].linked_as(path, None))
+        return len(self.records) - 1
+
+    def _table(self, index: int) -> np.ndarray:
+        index = self.owner(index)
+        if index not in self._checked:
+            if not covers_exactly(self.records[index].shape, self._tables[index]):
+                raise UnreadableRecord.of(self.name, self.records[index].path, "is not covered by its chunks")
+            self._checked.add(index)
+        return self._tables[index]
+
+    def chunks(self, index: int) -> list[Chunk]:
+        if index in self._whole:
+            shape = self.records[index].shape
+            return [Chunk(*self._whole[index], (0,) * len(shape), shape)]
+        return _as_chunks(self._table(index))
+
+    def store_of(self, index: int, chunk: Chunk) -> Store:
+        store, whole = self.rank_files.get(chunk.rank).store, self.records[index]
+        part = store.records[chunk.record] if 0 <= chunk.record < len(store.records) else None
+        if part is None or (part.shape, part.dtype) != (chunk.sizes, whole.dtype):
+            raise UnreadableRecord.of(self.name, whole.path, f"does not match its chunk in {store.name}")
+        return store
+
+    def read(self, pieces: Sequence[Piece]) -> None:
+        direct: dict[Store, list[Piece]] = defaultdict(list)
+        for index, start, out in pieces:
+            record = self.records[index]
+            itemsize = ITEMSIZE[record.dtype]
+            for corner, sizes in (
+                boxes(record.shape, start // itemsize, (start + len(out)) // itemsize) if len(out) else ()
+            ):
+                nbytes = math.prod(sizes) * itemsize
+                self._read_box(index, corner, sizes, out[:nbytes], direct)
+                out = out[nbytes:]
+        for store, batch in direct.items():
+            store.read(batch)
+
+    def _read_box(
+        self, index: int, corner: Sequence[int], sizes: Sequence[int], out: memoryview, direct: dict[Store, list[Piece]]
+    ) -> None:
+        itemsize, rank = ITEMSIZE[self.records[index].dtype], len(sizes)
+        if index in self._whole:
+            touched = self.chunks(index)
+        else:
+            table, low = self._table(index), np.array(corner, np.int64)
+            starts, extents = table[:, 2 : 2 + rank], table[:, 2 + rank :]
+            touched = _as_chunks(table[((starts < low + sizes) & (starts + extents > low)).all(axis=1)])
+        for chunk in touched:
+            first = [max(pair) for pair in zip(corner, chunk.corner, strict=True)]
+            counts = [min(corner[a] + sizes[a], chunk.corner[a] + chunk.sizes[a]) - first[a] for a in range(rank)]
+            in_box, in_chunk = ([first[a] - origin[a] for a in range(rank)] for origin in (corner, chunk.corner))
+            store, nbytes = self.store_of(index, chunk), math.prod(counts) * itemsize
+            # A box is whole rows, so what it shares with a chunk is one run of that chunk.
+            start = box_span(chunk.sizes, in_chunk, counts)[0] * itemsize
+            if (place := run_start(sizes, in_box, counts)) is not None:
+                direct[store].append(Piece(chunk.record, start, out[place * itemsize :][:nbytes]))
+            else:
+                part = np.empty(nbytes, np.uint8)
+                store.read([Piece(chunk.record, start, part.data)])
+                element = np.dtype(f"V{itemsize}")
+                np.frombuffer(out, element).reshape(sizes)[box_slices(in_box, counts)] = part.view(element).reshape(
+                    counts
+                )
+
+    def stored_bytes(self, index: int) -> int:
+        return sum(self.store_of(index, chunk).stored_bytes(chunk.record) for chunk in self.chunks(index))
+
+    def fingerprint(self, index: int) -> Any:
+        chunks = sorted(self.chunks(index), key=lambda chunk: chunk.corner)
+        marks = [(chunk.corner, chunk.sizes, self.store_of(index, chunk).fingerprint(chunk.record)) for chunk in chunks]
+        return None if any(mark is None for *_, mark in marks) else marks
+
+    def files(self) -> list[Callable[[], Store]]:
+        ranks = [functools.partial(self._checked_file, rank) for rank in range(self.rank_files.world_size)]
+        return [lambda: self._index, *ranks]
+
+    def _checked_file(self, rank: int) -> Store:
+        for index, record in enumerate(self.records[: len(self._tables)]):
+            if record.link is None:
+                table = self._table(index)
+                for chunk in _as_chunks(table[table[:, 0] == rank]):
+                    self.store_of(index, chunk)
+        return self.rank_files.get(rank).store
+
+    def close(self) -> None:
+        self._index.close()
+        self.rank_files.close()
+
+
+def _as_chunks(table: np.ndarray) -> list[Chunk]:
+    rank = (table.shape[1] - 2) // 2
+    return [Chunk(row[0], row[1], tuple(row[2 : 2 + rank]), tuple(row[2 + rank :])) for row in table.tolist()]
+
+
+def open_sharded(
+    index: Checkpoint, location: Location, *, verify: bool, tolerant: bool, rank: int | None
+) -> Checkpoint:
+    if not isinstance(location, Place):
+        raise CheckpointError(f"{index.name} is the index of a sharded checkpoint. Pass its folder's path or URI.")
+    folder, shards = location.parent(), index.manifest.shards
+    assert shards is not None
+    with malformed(index.name, "the index"):
+        save_id, world_size = shards["save"], shards["world_size"]
+        if not RANK_FILE.fullmatch(rank_file_name(save_id, 0)) or not 1 <= world_size <= 1 << 24:
+            raise ValueError("it names no rank files")
+        files = RankFiles(folder, save_id, world_size, verify=verify, tolerant=tolerant)
+        sizes = folder.entries()
+        absent = [number for number in range(world_size) if files.name(number) not in sizes]
+        if absent and verify and not tolerant:
+            raise CorruptCheckpointError(
+                f"{folder.name} lacks {listed([files.name(number) for number in absent])}. Copy the whole folder "
+                "again, or load it lazily with verify=False to get the tensors in the other files."
+            )
+        files.hold(sorted(set(range(world_size)).difference(absent)))
+        records = parse_records(shards["tensors"])
+        store = ShardedStore(index.store, files, records, _read_tables(index.store, records, shards["chunk_counts"]))
+        tree = _with_values(index.manifest.tree, store, rank, with_values=not tolerant)
+    size = index.size + sum(sizes.get(files.name(number)) or 0 for number in range(world_size))
+    manifest = Manifest(tree, store.records, index.manifest.metadata, index.manifest.checksums, shards)
+    return Checkpoint(manifest, store, size, "h5ckpt-sharded")
+
+
+def _read_tables(index: Store, records: list[Record], counts: list[int]) -> list[np.ndarray]:
+    (stored,) = index.records
+    lengths = [count * row_length(record) for count, record in zip(counts, records, strict=True)]
+    if stored.dtype != "int64" or stored.shape != (sum(lengths),) or min(counts, default=0) < 0:
+        raise ValueError("its table of chunks has a wrong size")
+    cells = np.empty(stored.shape, np.int64)
+    index.read([Piece(0, 0, cells.view(np.uint8).data)])
+    parts = np.split(cells, np.cumsum(lengths)[:-1]) if records else []
+    return [part.reshape(count, row_length(record)) for part, count, record in zip(parts, counts, records, strict=True)]
+
+
+def _with_values(tree: Any, store: ShardedStore, own_rank: int | None, with_values: bool) -> Any:
+    """Put the values from the ranks' files into the index's tree."""
+
+    @functools.cache
+    def values_of(rank: int) -> dict[str, Any]:
+        root = store.rank_files.get(rank).manifest.tree
+        values = root["values"][root["keys"].index("values")]
+        return dict(zip(values["keys"], values["values"], strict=True))
+
+    def splice(node: dict[str, Any]) -> Any:
+        if node.get("type") != "rank_value":
+            return node
+        rank = node["rank"]
+        if not with_values or (node.get("per_rank") and own_rank not in (None, rank)):
+            return None
+
+        def adopt(index: int) -> int:
+            path = store.rank_files.get(rank).store.records[index].path
+            below = path.split("/")[2:]  # past "values/<name>"
+            extra = f"{RESERVED_GROUP}/extra/{len(store.records)}"
+            return store.adopt(
+                rank, index, extra if is_under(path, RESERVED_GROUP) else "/".join([node["path"], *below])
+            )
+
+        return renumbered(values_of(rank)[node["name"]], adopt)
+
+    return rewritten(tree, splice)

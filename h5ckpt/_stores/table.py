@@ -25,11 +25,12 @@ class BlockTable:
             raise ValueError("a block lies outside the file")
         plain_bytes = 0
         for index, record in enumerate(self._records):
-            if record.link is None and record.compression is None:
+            if record.link is not None or record.compression == "hdf5":
+                continue
+            if record.compression is None:
                 plain_bytes += record.nbytes
-            elif record.link is None and record.compression == "zstd":
-                if record.grid.chunk_bytes * record.table_rows > self.stored_bytes(index) * _MAX_ZSTD_RATIO:
-                    raise ValueError(f"{record.path!r} claims more bytes than its blocks can hold")
+            elif record.grid.chunk_bytes * record.table_rows > self.stored_bytes(index) * _MAX_ZSTD_RATIO:
+                raise ValueError(f"{record.path!r} claims more bytes than its blocks can hold")
         if max(plain_bytes, sizes.sum(dtype=np.float64)) > file_size:
             raise ValueError("the blocks claim more bytes than the file has")
 

@@ -9,7 +9,21 @@ from h5ckpt._stores.base import Piece, Store, UnreadableRecord, batches
 Span = tuple[int, int, int]  # record, start, stop
 
 
-def verify_store(store: Store, progress: bool = False) -> None:
+def verify_store(store: Store, progress: bool = False, share: slice = slice(None)) -> None:
+    """Raise if anything is damaged. `share` picks among the files, so that many processes can divide the work."""
+    reports = []
+    for open_part in store.files()[share]:
+        try:
+            _verify_file(open_part(), progress)
+        except CorruptCheckpointError as error:
+            reports.append(error)
+    if len(reports) == 1:
+        raise reports[0]
+    if reports:
+        raise CorruptCheckpointError("\n".join(map(str, reports)))
+
+
+def _verify_file(store: Store, progress: bool) -> None:
     records = store.records
     untied = [index for index, record in enumerate(records) if record.link is not None and store.owner(index) == index]
     indices = file_order(records) + untied
@@ -46,7 +60,9 @@ def verify_store(store: Store, progress: bool = False) -> None:
 
     damaged.update(store.faults)
     faults = store.structure_faults()
-    faults.update({record.path: damaged[store.owner(i)] for i, record in enumerate(records) if store.owner(i) in damaged})
+    faults.update(
+        {record.path: damaged[store.owner(i)] for i, record in enumerate(records) if store.owner(i) in damaged}
+    )
     if faults:
         lines = "".join(f"\n  {fault}" if path == "/" else f"\n  {path!r} {fault}" for path, fault in faults.items())
         raise CorruptCheckpointError(

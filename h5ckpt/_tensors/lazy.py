@@ -16,7 +16,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.backing import Backing, saved_strides
 from h5ckpt._tensors.operators import behaviour_of
-from h5ckpt._tensors.raw import CPU, allocate, can_read_into, copy_sign_bits, dtype_of, has_memory, is_channels_last, on_storage
+from h5ckpt._tensors.raw import (
+    CPU,
+    allocate,
+    can_read_into,
+    copy_sign_bits,
+    dtype_of,
+    has_memory,
+    is_channels_last,
+    on_storage,
+)
 from h5ckpt._tensors.reading import Request, read_into
 
 _aten = torch.ops.aten
@@ -154,7 +163,7 @@ class LazyTensor(torch.Tensor):
         if value:
             torch.utils.swap_tensors(self, torch.nn.Parameter(self._promoted(), self.requires_grad))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         store, state = self._backing.store, "on disk" if self._backing.resident is None else "in memory"
         path = store.records[self._backing.index].path
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {path!r} of {store.name!r}, {state})"
@@ -293,7 +302,7 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _install_hooks() -> torch.library.Library:
     """Catch the three ways into a module that skip dispatch. They leave ordinary tensors alone."""
 
-    def promote_member(module: torch.nn.Module, name: str, tensor: Any) -> torch.Tensor | None:
+    def promote_member(module: torch.nn.Module, name: str, tensor: Any) -> Any:
         return copy.copy(tensor) if isinstance(tensor, LazyTensor) else None
 
     def before_data_assignment(keys: Any, target: torch.Tensor, source: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -96,7 +96,9 @@ class StoredPayload(Payload):
 
     def fill(self, start: int, out: memoryview) -> None:
         stored = TORCH_DTYPES[self._store.records[self._index].dtype]
-        raw = out if stored is self._dtype else memoryview(bytearray(len(out) // self._dtype.itemsize * stored.itemsize))
+        raw = (
+            out if stored is self._dtype else memoryview(bytearray(len(out) // self._dtype.itemsize * stored.itemsize))
+        )
         self._store.read([Piece(self._index, (self._first + start // self._dtype.itemsize) * stored.itemsize, raw)])
         if raw is not out:
             TensorPayload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out)
@@ -139,8 +141,13 @@ def payload_for(tensor: torch.Tensor, dtype: torch.dtype, pinned_transfer: bool)
 class PayloadStore(Store):
     """Offers the CPU payloads of an encoded tree as if they had been saved."""
 
-    def __init__(self, name: str, records: list[Record], payloads: dict[int, Payload]) -> None:
-        self.name, self.records, self._payloads = name, records, payloads
+    def __init__(
+        self, name: str, records: list[Record], payloads: dict[int, Payload], close: Callable[[], None] = lambda: None
+    ) -> None:
+        self.name, self.records, self._payloads, self._close = name, records, payloads, close
+
+    def close(self) -> None:
+        self._close()
 
     def read(self, pieces: Sequence[Piece]) -> None:
         for index, start, out in pieces:

@@ -29,6 +29,11 @@ def dtype_of(record: Record, file: str) -> torch.dtype:
         ) from None
 
 
+def can_cast(dtype: torch.dtype) -> bool:
+    """Tell the floating-point types that torch converts between from those that pack two values in one."""
+    return dtype.is_floating_point and not DTYPE_NAMES[dtype].endswith("_x2")
+
+
 def is_channels_last(tensor: torch.Tensor) -> bool:
     form = _CHANNELS_LAST.get(tensor.dim())
     return form is not None and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=form)

@@ -13,7 +13,7 @@ from h5ckpt._tree import registry
 
 _HEAP_TYPE = 1 << 9  # set on classes written in Python
 
-FACTORIES = {
+FACTORIES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (list, dict, set, frozenset, tuple, int, float, complex, bool, str, bytes, OrderedDict, Counter, deque)
 }

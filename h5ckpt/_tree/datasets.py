@@ -13,9 +13,10 @@ from h5ckpt._format.codecs import Codec
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.names import BARE_VALUE, RESERVED_GROUP
 from h5ckpt._format.records import Record
+from h5ckpt._stores.base import Store
 from h5ckpt._tensors.lazy import LazyTensor
-from h5ckpt._tensors.payloads import ArrayPayload, BytesPayload, Payload, payload_for
-from h5ckpt._tensors.raw import DTYPE_NAMES, has_memory, is_channels_last
+from h5ckpt._tensors.payloads import ArrayPayload, BytesPayload, Payload, StoredPayload, payload_for
+from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast, dtype_of, has_memory, is_channels_last
 
 # Below this, a chunk index and a filter list take more room than compression could save.
 _COMPRESS_FROM_BYTES = 4096
@@ -79,7 +80,7 @@ class Datasets:
     def add_tensor(self, tensor: torch.Tensor, path: str | None) -> int:
         path = self._path(path)
         storage, dtype, shape = self._storage_for(path), tensor.dtype, tuple(tensor.shape)
-        if storage.dtype is not None and self._casting and dtype.is_floating_point:
+        if storage.dtype is not None and self._casting and can_cast(dtype):
             dtype = storage.dtype
         device = tensor.device
         if 0 not in shape:
@@ -104,6 +105,17 @@ class Datasets:
                 "Save the wrapper's state_dict() instead of its parameters."
             )
         return tensor.data_ptr()
+
+    def add_stored(self, store: Store, index: int, path: str | None, *, cast: bool) -> int:
+        """Add a record of another file."""
+        path, old = self._path(path), store.records[index]
+        storage, dtype = self._storage_for(path), dtype_of(old, store.name)
+        if storage.dtype is not None and cast and old.device is not None and can_cast(dtype):
+            dtype = storage.dtype
+        if not self._link(path, (store, store.owner(index), dtype)):
+            record = Record(path, DTYPE_NAMES[dtype], old.shape, old.device, old.channels_last)
+            self._add(record, StoredPayload(store, index, 0, dtype), storage)
+        return len(self.records) - 1
 
     def add_array(self, array: np.ndarray, path: str | None, original: object = None) -> int:
         """Add an array of a plain numeric type. Arrays made from one `original` are tied."""

@@ -38,8 +38,12 @@ class Contents(Protocol):
     def tied(self, index: int, other: int) -> bool: ...
 
 
+class RankValues(list[Any]):
+    """The values of a `PerRank`, by rank, for those who must tell them from a saved list."""
+
+
 class Decoder:
-    def __init__(self, file: str, contents: Contents, *, allow_pickle: bool) -> None:
+    def __init__(self, file: str, contents: Contents, *, allow_pickle: bool, mark_ranks: bool = False) -> None:
         self._file, self._contents, self._allow_pickle = file, contents, allow_pickle
         self._root = ""
         # The keys, or None for positions, and the current position, of each container being decoded.
@@ -53,6 +57,7 @@ class Decoder:
             "bytes": self._blob,
             "bytearray": lambda node: bytearray(self._blob(node)),
             "list": self._items,
+            "per_rank": lambda node: (RankValues if mark_ranks else list)(self._items(node)),
             "tuple": lambda node: tuple(self._items(node)),
             "set": lambda node: set(self._hashables(node["items"])),
             "frozenset": lambda node: frozenset(self._hashables(node["items"])),
@@ -231,7 +236,9 @@ class Decoder:
             return tuple.__new__(cls, members.values())
         if len(members) > 255:  # making a class is slow
             return self._stand_in(node["class"], tuple(members.values()), "a tuple")
-        return self._stand_in(node["class"], _plain_named_tuple(tuple(members))(*members.values()), "a plain named tuple")
+        return self._stand_in(
+            node["class"], _plain_named_tuple(tuple(members))(*members.values()), "a plain named tuple"
+        )
 
     def _dataclass(self, node: Node) -> Any:
         state, cls = self._members(node), classes.find_class(node["class"])

@@ -7,7 +7,7 @@ import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,13 +31,19 @@ _INLINE_NUMBERS = 4096
 _MAX_WARNINGS = 20
 
 
+class Reference(NamedTuple):
+    """Stands in a tree for a value that is stored elsewhere, and gives its node once its path is known."""
+
+    node_at: Callable[[str], Node]
+
+
 class Encoder:
-    def __init__(self, file: str, datasets: Datasets, *, allow_pickle: bool) -> None:
+    def __init__(self, file: str, datasets: Datasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         self._file, self._datasets, self._allow_pickle = file, datasets, allow_pickle
         self._tensors = TensorEncoder(file, datasets, self.encode, self.members)
         self._ancestors: dict[int, Path] = {}
         self._named_path = ""
-        self._items = self._warnings = 0
+        self._items, self._warnings = 0, _MAX_WARNINGS if quiet else 0
         self._inline = 0  # positive inside keys and sets, whose nodes are compared and so must hold their data
         self._containers: dict[type, Callable[[Any, Path], Node]] = {
             dict: lambda value, path: {"type": "dict", **self.members(value, path)},
@@ -54,6 +60,7 @@ class Encoder:
             types.SimpleNamespace: lambda value, path: {"type": "simple_namespace", **self.members(vars(value), path)},
             np.ndarray: self._array,
             np.memmap: self._array,
+            Reference: lambda value, path: value.node_at(path),
         }
 
     def encode_tree(self, value: Any, path: str = "", *, inline: bool = False) -> Node:
@@ -138,7 +145,7 @@ class Encoder:
 
     def _list(self, values: list[Any], path: Path) -> Node:
         fields = self._sequence(values, path)
-        return fields["items"] if "items" in fields else {"type": "list", **fields}
+        return {"type": "list", **fields} if "dataset" in fields else fields["items"]
 
     def _set(self, values: set[Any] | frozenset[Any], path: Path) -> Node:
         self._count(len(values))
@@ -168,7 +175,7 @@ class Encoder:
 
     def _array(self, array: np.ndarray, path: Path) -> Node:
         dtype, plain = array.dtype, np.asarray(array)
-        if dtype == object:
+        if dtype.kind == "O":
             self._count(array.size)
             items = self._children(plain.reshape(-1), range(array.size), path)
             return {"type": "object_array", "shape": list(array.shape), "items": items}
@@ -180,7 +187,9 @@ class Encoder:
         else:
             raw = np.frombuffer(plain.tobytes(), np.uint8)
             whole_word = dtype.itemsize in (1, 2, 4, 8)
-            stored = raw.view(f"u{dtype.itemsize}").reshape(array.shape) if whole_word else raw.reshape(-1, dtype.itemsize)
+            stored = (
+                raw.view(f"u{dtype.itemsize}").reshape(array.shape) if whole_word else raw.reshape(-1, dtype.itemsize)
+            )
         index = self._datasets.add_array(stored, path, array)
         return {"type": "array", "dataset": index, "descr": descr, "shape": list(array.shape)}
 

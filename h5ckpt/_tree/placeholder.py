@@ -30,7 +30,9 @@ class Placeholder:
     __hash__ = object.__hash__
 
 
-_REFUSED = "call bool len iter contains getitem setitem int float index array fspath eq ne lt le gt ge neg abs str format"
+_REFUSED = (
+    "call bool len iter contains getitem setitem int float index array fspath eq ne lt le gt ge neg abs str format"
+)
 _REFUSED_BOTH_WAYS = "add sub mul truediv floordiv mod pow matmul and or xor"
 for _name in (*_REFUSED.split(), *(side + name for name in _REFUSED_BOTH_WAYS.split() for side in ("", "r"))):
     setattr(Placeholder, f"__{_name}__", Placeholder._refuse)

@@ -80,7 +80,9 @@ class TensorEncoder:
         values = tensor
         if type(tensor) not in _ORDINARY_CLASSES:
             self._refuse_sharded(tensor, path)
-            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(
+                tensor
+            ):
                 return None
             with torch._C.DisableTorchFunctionSubclass():
                 values = tensor.detach().as_subclass(torch.Tensor)
@@ -89,7 +91,12 @@ class TensorEncoder:
         if values.is_nested or values.dim() > MAX_RANK:
             return None
         if values.is_meta and values.layout is torch.strided:
-            return {"type": "meta", "dtype": _name(values.dtype), "shape": list(values.shape), "strides": list(values.stride())}
+            return {
+                "type": "meta",
+                "dtype": _name(values.dtype),
+                "shape": list(values.shape),
+                "strides": list(values.stride()),
+            }
         if values.is_quantized:
             return self._quantized(values, path)
         if not values.is_meta and (values.layout is torch.sparse_coo or values.layout in _COMPRESSED_PARTS):
@@ -134,7 +141,12 @@ class TensorEncoder:
             scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
             parts.update(scales=scales, zero_points=zero_points, axis=tensor.q_per_channel_axis())
         with self._datasets.without_casts():
-            return {"type": "quantized", "dtype": _name(tensor.dtype), "shape": list(tensor.shape), **self._members(parts, path)}
+            return {
+                "type": "quantized",
+                "dtype": _name(tensor.dtype),
+                "shape": list(tensor.shape),
+                **self._members(parts, path),
+            }
 
     def _wrapper(self, tensor: Any, path: Path) -> Node | None:
         names, context = tensor.__tensor_flatten__()

@@ -1,0 +1,125 @@
+"""A checkpoint as the commands see it: named entries, found without decoding."""
+
+import base64
+import fnmatch
+import struct
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from h5ckpt._errors import malformed
+from h5ckpt._format.manifest import MAX_DEPTH, too_deep
+from h5ckpt._format.names import BARE_VALUE, join
+from h5ckpt._format.nodes import children
+from h5ckpt._io.files import locate
+from h5ckpt._readers.opening import open_checkpoint
+from h5ckpt._stores.base import Checkpoint
+
+
+def open_argument(file: str, options: Namespace, *, tolerant: bool = False) -> Checkpoint:
+    return open_checkpoint(locate(file, options.storage_options), allow_pickle=options.allow_pickle, tolerant=tolerant)
+
+
+@dataclass
+class Entry:
+    path: str
+    node: Any
+    children: "list[Entry] | None"
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def kind(self) -> str:
+        node = self.node
+        if isinstance(node, dict):
+            return str(node.get("class") or (node["name"] if node["type"] == "registered" else node["type"]))
+        return "list" if isinstance(node, list) else type(node).__name__
+
+    @property
+    def dataset(self) -> int | None:
+        node = bare(self.node)
+        return node.get("dataset") if isinstance(node, dict) else None
+
+    def walk(self) -> Iterator["Entry"]:
+        yield self
+        for child in self.children or ():
+            yield from child.walk()
+
+
+def bare(node: Any) -> Any:
+    while isinstance(node, dict) and node["type"] == "registered":
+        node = node["value"]
+    return node
+
+
+def entries_of(checkpoint: Checkpoint) -> Entry:
+    def build(node: Any, path: str, depth: int) -> Entry:
+        if depth > MAX_DEPTH:
+            raise too_deep(checkpoint.name)
+        below = children(node)
+        if below is None:
+            entry = Entry(path or BARE_VALUE, node, None)
+            if entry.dataset is not None and not 0 <= entry.dataset < len(checkpoint.store.records):
+                raise ValueError(f"{path!r} refers to no dataset")
+            return entry
+        return Entry(path, node, [build(child, join(path, name), depth + 1) for name, child in below])
+
+    with malformed(checkpoint.name, "the tree"):
+        return build(checkpoint.manifest.tree, "", 0)
+
+
+def matching(entry: Entry, globs: Sequence[str]) -> Entry | None:
+    """Keep the entries that match, everything below them, and the branches that lead to them."""
+    if entry.path and any(entry.path == glob or fnmatch.fnmatchcase(entry.path, glob.strip("/")) for glob in globs):
+        return entry
+    kept = [found for child in entry.children or () if (found := matching(child, globs)) is not None]
+    return Entry(entry.path, entry.node, kept) if kept else None
+
+
+def value_text(node: Any) -> str:
+    """Spell a value roughly as Python would."""
+    node = bare(node)
+    if isinstance(node, list):
+        return f"[{', '.join(map(value_text, node))}]"
+    if not isinstance(node, dict):
+        return repr(node)
+    kind = node["type"]
+    if "keys" in node:
+        pairs = zip(node["keys"], node["values"], strict=True)
+        return "{" + ", ".join(f"{value_text(key)}: {value_text(value)}" for key, value in pairs) + "}"
+    if "items" in node:
+        inner = ", ".join(map(value_text, node["items"]))
+        return f"({inner})" if kind == "tuple" else f"{kind}({inner})"
+    if "dataset" in node or kind not in _SPELLINGS:
+        return f"<{kind}{': ' + str(node['class']) if 'class' in node else ''}>"
+    return str(_SPELLINGS[kind](node))
+
+
+def _numpy_scalar_text(node: Any) -> str:
+    descr, data = node["descr"], base64.b64decode(node["data"])
+    plain = isinstance(descr, str) and data and not np.dtype(descr).hasobject
+    return str(np.frombuffer(data, descr)[0]) if plain else "<numpy scalar>"
+
+
+_SPELLINGS = {
+    "int": lambda node: int(node["hex"], 16) if len(node["hex"]) < 1000 else f"0x{node['hex']}",
+    "float": lambda node: struct.unpack(">d", bytes.fromhex(node["bits"]))[0],
+    "complex": lambda node: f"complex({value_text(node['real'])}, {value_text(node['imag'])})",
+    "str": lambda node: repr(base64.b64decode(node["data"]).decode("utf-8", "surrogatepass")),
+    "bytes": lambda node: base64.b64decode(node["data"]),
+    "bytearray": lambda node: bytearray(base64.b64decode(node["data"])),
+    "range": lambda node: f"range({', '.join(map(value_text, node['bounds']))})",
+    "path": lambda node: f"Path({value_text(node['text'])})",
+    "torch": lambda node: f"torch.{node['name']}",
+    "device": lambda node: f"device({node['name']!r})",
+    "size": lambda node: f"Size({value_text(node['sizes'])})",
+    "meta": lambda node: f"<meta {node['dtype']} {node['shape']}>",
+    "enum": lambda node: f"{node['class'].rpartition(':')[2]}.{node['name'] or value_text(node['value'])}",
+    "numpy_dtype": lambda node: f"dtype({node['descr']!r})",
+    "numpy_scalar": _numpy_scalar_text,
+}

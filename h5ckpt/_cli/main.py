@@ -1,0 +1,103 @@
+"""Arguments, dispatch and exit codes."""
+
+import argparse
+import io
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+import h5ckpt
+from h5ckpt._cli.output import TROUBLE, complain, report
+
+_INTERRUPTED = 130
+_CLOSED_PIPE = 141
+
+
+def _json_object(text: str) -> dict[str, object]:
+    options = json.loads(text)
+    if not isinstance(options, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    return options
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="h5ckpt",
+        description="Look into, check, compare and convert PyTorch checkpoints. Reads h5ckpt, torch.save, "
+        "safetensors and Cerebras files and sharded folders, from paths and URIs.",
+    )
+    parser.add_argument("--version", action="version", version=f"h5ckpt {h5ckpt.__version__}")
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument(
+        "--allow-pickle",
+        action="store_true",
+        help="open torch.save files that hold more than weights; this can run code",
+    )
+    shared.add_argument("--storage-options", type=_json_object, metavar="JSON", help="fsspec's options for URIs")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+        added = commands.add_parser(name, parents=[shared], help=summary, description=f"{summary.capitalize()}. {more}")
+        added.set_defaults(module=module)
+        return added
+
+    ls = command("ls", "listing", "show the tree with shapes, dtypes, sizes and small values")
+    ls.add_argument("file", metavar="FILE")
+    ls.add_argument("glob", metavar="GLOB", nargs="?", help="show only matching paths, and what is below them")
+    ls.add_argument("--depth", type=_positive, metavar="N", help="show N levels")
+    ls.add_argument("--json", action="store_true", help="print JSON")
+    ls.add_argument("--stats", action="store_true", help="read each tensor for its min, max, mean, NaNs and infinities")
+
+    verify = command(
+        "verify", "verifying", "read everything, and name each damaged tensor", "Exits 1 if any is damaged."
+    )
+    verify.add_argument("files", metavar="FILE", nargs="+")
+
+    diff = command("diff", "comparing", "show what differs between two checkpoints", "Exits 0 if nothing, else 1.")
+    diff.add_argument("first", metavar="A")
+    diff.add_argument("second", metavar="B")
+
+    convert = command("convert", "converting", "write a checkpoint, or part of it, in another format")
+    convert.add_argument("source", metavar="SRC")
+    convert.add_argument("destination", metavar="DST")
+    convert.add_argument(
+        "--to",
+        choices=["h5ckpt", "torch", "safetensors"],
+        help="the format to write; by default torch for .pt, .pth, .bin and .ckpt, safetensors for .safetensors, "
+        "and otherwise h5ckpt",
+    )
+    convert.add_argument("--select", action="append", metavar="GLOB", help="keep only matching paths; may be repeated")
+    convert.add_argument("--root", metavar="PATH", help="make this branch the top level, as in --root model")
+    convert.add_argument("--dtype", help="cast floating-point tensors, as in --dtype bfloat16")
+    convert.add_argument("--compression", choices=["zstd"], help="compress an h5ckpt file")
+    convert.add_argument("--force", action="store_true", help="overwrite DST")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            status: int = import_module(f"h5ckpt._cli.{options.module}").run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+        return _CLOSED_PIPE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        report(error)
+        return TROUBLE

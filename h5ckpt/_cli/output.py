@@ -1,0 +1,33 @@
+"""What every command prints through."""
+
+import re
+import sys
+
+TROUBLE = 2
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escaped(text: str) -> str:
+    """Keep a file's keys from moving the cursor or faking a line."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(line: str) -> None:
+    print(escaped(line))
+
+
+def complain(message: str) -> None:
+    print("h5ckpt: " + escaped(re.sub(r"\s*\n\s*", " ", message)), file=sys.stderr)
+
+
+def report(error: Exception) -> None:
+    if isinstance(error, OSError) and error.filename is not None:
+        complain(f"{error.filename}: {error.strerror}")
+    else:
+        message = str(error) or type(error).__name__
+        complain(message.replace("pass allow_pickle=True", "pass --allow-pickle"))
+
+
+def shows_progress() -> bool:
+    return sys.stderr.isatty()

@@ -1,0 +1,7 @@
+"""Sharded checkpoints for many ranks, on torch.distributed.checkpoint."""
+
+from h5ckpt._distributed.calls import async_save, load, save
+from h5ckpt._distributed.storage import H5StorageReader, H5StorageWriter
+from h5ckpt._state.per_rank import PerRank
+
+__all__ = ["H5StorageReader", "H5StorageWriter", "PerRank", "async_save", "load", "save"]
