@@ -1,7 +1,6 @@
 """Has HDF5 plan a file in memory: where each dataset goes, and the metadata around them."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,14 +9,17 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5g, h5p, h5s, h5t
 
 from h5ckpt._format.codecs import Codec
-from h5ckpt._format.dtypes import OPAQUE_TYPES, hdf5_type
+from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
 from h5ckpt._format.recorder import Recorder
 from h5ckpt._format.records import Record
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH, TABLE_ROW_BYTES
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH
 
 _PAGE_BYTES = 4096
 _ALIGN_FROM_BYTES = 1 << 16
-_HDF5_DEFAULT_META_BLOCK = 2048
+_ZEROS = np.zeros(max(ITEMSIZE.values()), np.uint8)
+
+# Adds HDF5 objects that only other programs read.
+Decoration = Callable[[h5py.File], None]
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,6 @@ class Layout:
     table_offset: int
     offsets: dict[int, int]  # of each uncompressed record that has bytes of its own
     extents: list[tuple[int, bytes]]  # all HDF5 metadata
-
-
-@dataclass(frozen=True)
-class Decoration:
-    """HDF5 objects that only other programs read, and the room their metadata needs."""
-
-    add_to: Callable[[h5py.File], None]
-    metadata_bytes: int
 
 
 def spec_capacity(nbytes: int) -> int:
@@ -57,69 +51,81 @@ def file_order(records: Sequence[Record]) -> list[int]:
 
 
 class Planner:
-    """Lays out one file. Uncompressed datasets are placed at once, compressed chunks as they come."""
+    """Lays out one file. Uncompressed datasets are placed at once, compressed chunks as they come.
+
+    On a file object HDF5 allocates strictly in order of request. So every object is created before any gets its
+    storage, which puts all metadata in one run at the front.
+    """
 
     def __init__(
-        self, records: Sequence[Record], spec_bytes: int, codecs: Mapping[int, Codec], extra: Decoration | None = None
+        self,
+        records: Sequence[Record],
+        spec_bytes: int,
+        codecs: Mapping[int, Codec],
+        decorate: Decoration | None = None,
     ) -> None:
-        self._records, self._codecs, self._extra = records, codecs, extra
+        self._records = records
         self._recorder = Recorder()
         self._spans: list[tuple[int, int]] = []
         self._groups: dict[str, h5g.GroupID] = {}
         self._chunked: tuple[int, h5d.DatasetID] | None = None
         self._link_options = h5p.create(h5p.LINK_CREATE)
         self._link_options.set_char_encoding(h5t.CSET_UTF8)
-        self._group_options = _timeless(h5p.GROUP_CREATE)
-        self._contiguous = _dataset_options()
-        self._contiguous.set_alloc_time(h5d.ALLOC_TIME_EARLY)
-        self._space = functools.cache(h5s.create_simple)
+        self._group_options, self._contiguous = _timeless(h5p.GROUP_CREATE), _dataset_options()
+        self._space = functools.cache(_space_with_first_element_selected)
         self.offsets: dict[int, int] = {}
-
-        # The index goes in first, with HDF5's small default metadata block, so that the seal is near the start.
-        access = self._access(_HDF5_DEFAULT_META_BLOCK, aligned=False)
-        self._file = h5f.create(self._name(), h5f.ACC_TRUNC, _timeless(h5p.FILE_CREATE), access)
+        name = f"h5ckpt layout {id(self)}".encode()
+        self._file = h5f.create(name, h5f.ACC_TRUNC, _timeless(h5p.FILE_CREATE), self._access(bool(codecs)))
         try:
-            rows = sum(record.table_rows for record in records)
-            self._index_offsets = [
-                self._allocate(Record(SEAL_PATH, "uint64", (SEAL_BYTES // 8,))),
-                self._allocate(Record(SPEC_PATH, "uint8", (spec_bytes,))),
-                self._allocate(Record(TABLE_PATH, "uint64", (rows, TABLE_COLUMNS))),
-            ]
-            self.close()
-            # Padding between compressed chunks would undo some of the saving.
-            access = self._access(self._metadata_estimate(), aligned=not codecs)
-            self._file = h5f.open(self._name(), h5f.ACC_RDWR, access)
-            for index in file_order(records):
-                if index not in codecs:
-                    offset = self._allocate(records[index])
-                    if records[index].nbytes:
-                        self.offsets[index] = offset
+            self._plan(spec_bytes, codecs, decorate)
         except BaseException:
             self.close()
             raise
 
-    def place_chunk(self, index: int, number: int, skipped_filters: int, chunk: bytes) -> int:
-        """Give the offset of a compressed block. Each record's blocks must come together."""
-        record = self._records[index]
-        if self._chunked is None or self._chunked[0] != index:
-            options = _dataset_options()
-            options.set_chunk(record.grid.chunk_shape)
-            self._codecs[index].declare(options)
-            self._chunked = index, self._create(record, options)
-        self._recorder.await_chunk(chunk)
-        self._chunked[1].write_direct_chunk(record.grid.chunk_corner(number), chunk, skipped_filters)
-        offset = self._recorder.chunk_offset()
-        self._spans.append((offset, offset + len(chunk)))
-        return offset
+    def _access(self, compressed: bool) -> h5p.PropFAID:
+        access = h5p.create(h5p.FILE_ACCESS)
+        access.set_fileobj_driver(h5fd.fileobj_driver, self._recorder)
+        # Nothing newer than HDF5 1.10, whose tools fail on later formats. Its chunk index is small and never grows.
+        access.set_libver_bounds(h5f.LIBVER_V110 if compressed else h5f.LIBVER_V18, h5f.LIBVER_V110)
+        if not compressed:  # padding between chunks would undo some of the saving
+            access.set_alignment(_ALIGN_FROM_BYTES, _PAGE_BYTES)
+        return access
 
-    def finish(self) -> Layout:
-        for record in self._records:
+    def _plan(self, spec_bytes: int, codecs: Mapping[int, Codec], decorate: Decoration | None) -> None:
+        records, order = self._records, file_order(self._records)
+        seal = Record(SEAL_PATH, "uint64", (SEAL_BYTES // 8,))
+        self._index_offsets = [self._allocate(self._create(seal, self._contiguous), seal)]
+        spec = Record(SPEC_PATH, "uint8", (spec_bytes,))
+        table = Record(TABLE_PATH, "uint64", (sum(record.table_rows for record in records), TABLE_COLUMNS))
+        index_datasets = [(self._create(record, self._contiguous), record) for record in (spec, table)]
+        for index in order:
+            if index in codecs:
+                self._create_chunked(records[index], codecs[index])
+            else:
+                self._create(records[index], self._contiguous)
+        for record in records:
             if record.link is not None:
                 parent, name = self._parent_of(record.path)
-                target = self._records[record.link].path.encode()
+                target = records[record.link].path.encode()
                 parent.links.create_hard(name, self._group(""), target, lcpl=self._link_options)
-        if self._extra is not None:
-            self._extra.add_to(h5py.File(self._file))
+        if decorate is not None:
+            decorate(h5py.File(self._file))
+        h5f.flush(self._file)  # the heaps of large groups get their places only when written
+        self._index_offsets += [self._allocate(*pair) for pair in index_datasets]
+        for index in order:
+            if index not in codecs and records[index].nbytes:
+                self.offsets[index] = self._allocate(self._open(records[index]), records[index])
+
+    def place_chunk(self, index: int, number: int, skipped_filters: int, chunk: bytes) -> int:
+        """Give the offset of a compressed block."""
+        record = self._records[index]
+        if self._chunked is None or self._chunked[0] != index:
+            self._chunked = index, self._open(record)
+        self._recorder.await_data(chunk)
+        self._chunked[1].write_direct_chunk(record.grid.chunk_corner(number), chunk, skipped_filters)
+        return self._placed(len(chunk))
+
+    def finish(self) -> Layout:
         self.close()
         seal, spec, table = self._index_offsets
         return Layout(self._recorder.size, seal, spec, table, self.offsets, self._recorder.extents(self._spans))
@@ -130,44 +136,12 @@ class Planner:
         if self._file.valid:
             h5py.File(self._file).close()  # also closes objects that a traceback keeps alive
 
-    def _name(self) -> bytes:
-        return f"h5ckpt layout {id(self)}".encode()
-
-    def _access(self, meta_block_bytes: int, *, aligned: bool) -> h5p.PropFAID:
-        access = h5p.create(h5p.FILE_ACCESS)
-        access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_V110)  # the newest that HDF5 1.10's tools read
-        access.set_fileobj_driver(h5fd.fileobj_driver, self._recorder)
-        access.set_meta_block_size(meta_block_bytes)
-        if aligned:
-            access.set_alignment(_ALIGN_FROM_BYTES, _PAGE_BYTES)
-        return access
-
-    def _metadata_estimate(self) -> int:
-        """Guess the size of all metadata, so that it lies in one run. A low guess only adds a run."""
-        members: Counter[str] = Counter()
-        total = 1024 + (self._extra.metadata_bytes if self._extra else 0)
-        for record in self._records:
-            total += 300 + (3000 + 3 * TABLE_ROW_BYTES * record.table_rows if record.compression else 0)
-            path = record.path
-            while path:
-                path, _, name = path.rpartition("/")
-                total += 40 + 2 * len(name)
-                members[path] += 1
-                if members[path] > 1:
-                    break
-        # Past eight members, a group gets a heap and a B-tree.
-        return total + sum(2500 if count > 8 else 150 for count in members.values())
-
     def _group(self, path: str) -> h5g.GroupID:
         if path not in self._groups:
-            if not path:
-                self._groups[path] = h5g.open(self._file, b"/")
+            if path:
+                self._groups[path] = h5g.create(*self._parent_of(path), self._link_options, self._group_options)
             else:
-                parent, name = self._parent_of(path)
-                if "/" not in path and parent.links.exists(name):
-                    self._groups[path] = h5g.open(parent, name)
-                else:
-                    self._groups[path] = h5g.create(parent, name, self._link_options, self._group_options)
+                self._groups[path] = h5g.open(self._file, b"/")
         return self._groups[path]
 
     def _parent_of(self, path: str) -> tuple[h5g.GroupID, bytes]:
@@ -181,13 +155,37 @@ class Planner:
         label_dtype(dataset, record.dtype)
         return dataset
 
-    def _allocate(self, record: Record) -> int:
-        dataset = self._create(record, self._contiguous)
+    def _create_chunked(self, record: Record, codec: Codec) -> None:
+        options, grid = _dataset_options(), record.grid
+        options.set_chunk(grid.chunk_shape)
+        codec.declare(options)
+        dataset = self._create(record, options)
+        if grid.count > 1:  # a stand-in for the first chunk makes HDF5 allocate the chunk index now
+            dataset.write_direct_chunk(grid.chunk_corner(0), b"\0")
+
+    def _open(self, record: Record) -> h5d.DatasetID:
+        """Datasets are not kept open, at 13 kB each."""
+        return h5d.open(*self._parent_of(record.path))
+
+    def _allocate(self, dataset: h5d.DatasetID, record: Record) -> int:
+        """Writing one element makes HDF5 allocate the whole dataset."""
         if not record.nbytes:
             return 0
-        offset: int = dataset.get_offset()
-        self._spans.append((offset, offset + record.nbytes))
+        self._recorder.await_data(bytes(ITEMSIZE[record.dtype]))
+        dataset.write(self._space(()), self._space(record.hdf5_shape), _ZEROS, mtype=hdf5_type(record.dtype))
+        return self._placed(record.nbytes)
+
+    def _placed(self, nbytes: int) -> int:
+        offset = self._recorder.data_offset()
+        self._spans.append((offset, offset + nbytes))
         return offset
+
+
+def _space_with_first_element_selected(shape: tuple[int, ...]) -> h5s.SpaceID:
+    space = h5s.create_simple(shape)
+    if shape and all(shape):
+        space.select_hyperslab((0,) * len(shape), (1,) * len(shape))
+    return space
 
 
 def label_dtype(dataset: h5d.DatasetID, dtype: str) -> None:

@@ -48,13 +48,13 @@ class Recorder:
         self._position += size
         return self._bytes_at(self._position - size, size)
 
-    def await_chunk(self, chunk: bytes) -> None:
-        """Drop the coming write of `chunk`, keeping only where it goes."""
-        self._awaited, self._awaited_offset = chunk, None
+    def await_data(self, data: bytes) -> None:
+        """Drop the coming write of `data`, keeping only where it goes."""
+        self._awaited, self._awaited_offset = data, None
 
-    def chunk_offset(self) -> int:
+    def data_offset(self) -> int:
         if self._awaited_offset is None:
-            raise RuntimeError("libhdf5 did not write a chunk in one piece")
+            raise RuntimeError("libhdf5 did not write the data in one piece")
         return self._awaited_offset
 
     def extents(self, data_spans: list[tuple[int, int]]) -> list[tuple[int, bytes]]:

@@ -95,8 +95,7 @@ def virtual_datasets(tensors: Sequence[ShardedTensor], save_id: str) -> Decorati
             dataset = h5d.create(file.id, record.path.encode(), hdf5_type(record.dtype), space, options, links)
             label_dtype(dataset, record.dtype)
 
-    mappings = sum(len(chunk.path) + 120 + 32 * len(chunk.sizes) for tensor in tensors for chunk in tensor.chunks)
-    return Decoration(add_to, mappings + sum(1200 + 2 * len(tensor.record.path) for tensor in tensors))
+    return add_to
 
 
 def _mappings(tensor: ShardedTensor, save_id: str) -> h5p.PropDCID:

@@ -231,13 +231,13 @@ class Engine:
 
     def close(self, abort: bool = False) -> None:
         self._adopt_process()
-        self._closed = True
         if abort:
             for snapshot in list(self._snapshots):
                 snapshot.aborted.set()
             for future in self.futures[:]:
                 future.cancel()
         self._worker.wait_until_idle()
+        self._closed = True
         self._worker.stop()
         self._stager.drop_memory()
         while self._stager.overlapped:

@@ -15,7 +15,7 @@ from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_by
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.table import BlockTable
 
-# Enough for the small tensors of most checkpoints, which follow the metadata.
+# Enough for the small tensors of most checkpoints, which follow the block table.
 _READ_AHEAD_BYTES = 1 << 18
 _MAX_TABLE_BYTES = 1 << 31
 
@@ -47,11 +47,7 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
 def _is_intact(source: Source, seal: Seal) -> bool:
     if seal.file_size != source.size or not seal.extents or sum(size for _, size in seal.extents) > source.size:
         return False
-    front = seal.table_offset + seal.table_size
-    for offset, size in seal.extents:
-        if offset <= front + _READ_AHEAD_BYTES:
-            front = max(front, offset + size)
-    source.prefetch(front + _READ_AHEAD_BYTES)
+    source.prefetch(seal.table_offset + seal.table_size + _READ_AHEAD_BYTES)
     digest = xxhash.xxh3_64()
     for offset, size in seal.extents:
         for start in range(offset, offset + size, 1 << 24):

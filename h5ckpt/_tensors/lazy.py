@@ -7,6 +7,7 @@ to them, first promotes the backing to memory, so no write is lost and the file 
 import copy
 import functools
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -188,7 +189,9 @@ class LazyTensor(torch.Tensor):
         return _dressed_like(self, self._promoted(), attributes_of(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _dressed_like(self, self._values(), attributes_of(self)).__reduce_ex__(protocol)
+        # A process being spawned gets a handle to shared memory, which must outlive this call.
+        values = self._values() if get_spawning_popen() is None else self._promoted()
+        return _dressed_like(self, values, attributes_of(self)).__reduce_ex__(protocol)
 
 
 def lazy_tensor(backing: Backing) -> LazyTensor:

@@ -117,7 +117,7 @@ def factory_name(factory: Any) -> str | None:
     """Name a `defaultdict` factory, if it is one that loading may call."""
     if not isinstance(factory, type):
         return None
-    if FACTORIES.get(factory.__name__) is factory:
+    if factory in FACTORIES.values():
         return factory.__name__
     return f"registered:{registry.by_class[factory].name}" if factory in registry.by_class else None
 

@@ -144,7 +144,15 @@ class Decoder:
 
     def _members(self, node: Node) -> dict[Any, Any]:
         keys = self._hashables(node["keys"])
-        return dict(zip(keys, self._children(node["values"], node["keys"]), strict=True))
+        members = dict(zip(keys, self._children(node["values"], node["keys"]), strict=True))
+        if len(members) < len(keys):
+            if not self._warned:
+                raise ValueError(f"{self._where()} has a key twice")
+            raise CheckpointError(
+                f"{self._file}: the stand-ins for two keys of {self._where()} are equal, so an entry would be lost. "
+                "Import the classes of its keys before loading."
+            )
+        return members
 
     def _blob(self, node: Node) -> bytes:
         return scalars.from_base64(node["data"]) if "data" in node else self._contents.array(node["dataset"]).tobytes()

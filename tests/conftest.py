@@ -1,0 +1,58 @@
+import os
+import threading
+
+import hypothesis
+import pytest
+
+import h5ckpt
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[None, "cache", "cpu"], ids=str)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def path(tmp_path):
+    return str(tmp_path / "ckpt.h5")
+
+
+@pytest.fixture
+def trip(mode, path):
+    def trip(obj, **options):
+        h5ckpt.save(obj, path, **options)
+        return h5ckpt.load(path, map_location=mode)
+
+    return trip
+
+
+class SlowDisk:
+    """Holds every write until `release`, so that tests decide what happens during a flush."""
+
+    def __init__(self):
+        self.reached, self.released = threading.Event(), threading.Event()
+
+    def release(self):
+        self.released.set()
+
+    def release_soon(self):
+        threading.Timer(0.2, self.release).start()
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    disk, pwrite = SlowDisk(), os.pwrite
+
+    def held(*args):
+        disk.reached.set()
+        assert disk.released.wait(60)
+        return pwrite(*args)
+
+    monkeypatch.setattr(os, "pwrite", held)
+    yield disk
+    disk.release()

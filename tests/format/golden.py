@@ -1,0 +1,119 @@
+"""What the golden files hold. Files and states are only ever added: run this to write those that are missing."""
+
+import argparse
+import dataclasses
+import enum
+import fractions
+import importlib
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import hdf5plugin
+import numpy as np
+import torch
+from helpers import run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import h5ckpt
+from h5ckpt.distributed import PerRank
+
+FOLDER = Path(__file__).parent / "golden_files"
+
+
+class Span(NamedTuple):
+    low: int
+    high: int
+
+
+@dataclasses.dataclass
+class Settings:
+    span: Span
+    rate: float
+
+
+class Phase(enum.Enum):
+    WARM_UP = 1
+
+
+def pattern(dtype, *shape):
+    """Values that depend on no random generator."""
+    count = int(np.prod(shape)) * dtype.itemsize
+    return (torch.arange(count) * 7 % (2 if dtype is torch.bool else 61)).to(torch.uint8).view(dtype).view(shape)
+
+
+def tensors_v1():
+    weight = pattern(torch.float32, 5, 33, 20)
+    return {
+        "dtypes": {name: pattern(getattr(torch, name), 2, 3) for name in V1_DTYPES},
+        "weight": weight,
+        "tied": weight.detach(),
+        "half": pattern(torch.bfloat16, 3001),
+        "parameter": torch.nn.Parameter(pattern(torch.float64, 4)),
+        "channels_last": pattern(torch.int16, 2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+        "scalar": torch.tensor(7.0),
+        "empty": torch.empty(0, 3),
+        "flat": pattern(torch.uint8, 2, *[1] * 32, 3),
+        "sparse": torch.eye(3).to_sparse(),
+        "names": {0: torch.ones(1), "0": torch.zeros(1), "a/b%": torch.ones(2), "": torch.ones(3)},
+    }
+
+
+def values_v1():
+    ordered = OrderedDict(a=1)
+    ordered._metadata = {"": {"version": 1}}
+    return {
+        "scalars": [None, True, 3, -(2**70), 0.1, float("inf"), 1j, "é", "\udc80", b"\0", bytearray(b"a"), ...],
+        "containers": [ordered, defaultdict(list, a=[1]), Counter(a=2), (1,), {1, "a"}, deque([1], 2), frozenset()],
+        "others": [range(1, 9, 2), slice(1, None), PurePosixPath("/a"), argparse.Namespace(a=1), {(1, None): 2}],
+        "torch": [torch.float16, torch.device("cuda:1"), torch.Size([1, 2])],
+        "numpy": [np.arange(6).reshape(2, 3), np.arange(2, dtype=">f4"), np.array(["ab", "c"]), np.float32(2)],
+        "long": [list(range(4100)), bytes(5000)],
+        "classes": [Settings(Span(1, 2), 0.5), Phase.WARM_UP],
+        "pickled": fractions.Fraction(1, 3),
+    }
+
+
+def sharded_v1():
+    whole = pattern(torch.float32, 5, 7)
+    return {
+        "rows": whole,
+        "columns": whole.bfloat16(),
+        "tied": whole,
+        "values": {1: np.arange(3), 2: ()},
+        "own": [0, 10],
+    }
+
+
+def write_sharded_v1(rank, folder):
+    state, mesh = sharded_v1(), init_device_mesh("cpu", (2,))
+    state["rows"] = state["tied"] = distribute_tensor(state["rows"], mesh, [Shard(0)])
+    state["columns"] = distribute_tensor(state["columns"], mesh, [Shard(1)])
+    h5ckpt.distributed.save({**state, "own": PerRank(10 * rank)}, folder)
+
+
+V1_DTYPES = """
+    bfloat16 bits16 bits1x8 bits2x4 bits4x2 bits8 bool complex128 complex32 complex64 float16 float32
+    float4_e2m1fn_x2 float64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu int1 int16
+    int2 int3 int32 int4 int5 int6 int64 int7 int8 uint1 uint16 uint2 uint3 uint32 uint4 uint5 uint6 uint64 uint7
+    uint8
+""".split()  # noqa: SIM905
+_SMALL_BLOCKS = h5ckpt.SaveArgs(chunk_byte_size=1000)
+FILES = {
+    "v1-tensors.h5": (tensors_v1, {"args": _SMALL_BLOCKS, "metadata": {"note": "golden"}}),
+    "v1-zstd.h5": (tensors_v1, {"args": _SMALL_BLOCKS, "compression": "zstd"}),
+    "v1-lz4.h5": (tensors_v1, {"compression": hdf5plugin.LZ4(), "checksum": False}),
+    "v1-values.h5": (values_v1, {}),
+    "v1-sharded": (sharded_v1, write_sharded_v1),
+}
+
+
+def write_missing():
+    for name, (state, how) in FILES.items():
+        if not (FOLDER / name).exists():
+            run_ranks(2, how, FOLDER / name) if callable(how) else h5ckpt.save(state(), FOLDER / name, **how)
+
+
+if __name__ == "__main__":
+    importlib.import_module("golden").write_missing()  # so that the classes are saved under this module's name

@@ -1,0 +1,117 @@
+import re
+from pathlib import Path
+
+import golden
+import h5py
+import pytest
+import reference_reader
+import torch
+from helpers import ROOT, assert_same, bits, hdf5_tool, weights
+from reference_reader import Data
+
+import h5ckpt
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.seal import find_seal
+from h5ckpt._tree.decoding import Decoder
+
+pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore::h5ckpt.PickleWarning")
+
+
+def as_data(tree):
+    if isinstance(tree, dict):
+        return {key: as_data(value) for key, value in tree.items()}
+    if tree.is_sparse:
+        return as_data({"indices": tree.indices(), "values": tree.values()})
+    return Data(str(tree.dtype).removeprefix("torch."), tuple(tree.shape), bits(tree))
+
+
+@pytest.mark.parametrize("name", golden.FILES)
+def test_golden_files_open_whole(name, mode):
+    assert_same(h5ckpt.load(golden.FOLDER / name, mode, allow_pickle=True), golden.FILES[name][0]())
+    h5ckpt.verify(golden.FOLDER / name)
+
+
+@pytest.fixture(params=["golden", "fresh"])
+def file_named(request, tmp_path):
+    def file_named(name):
+        state, options = golden.FILES[name]
+        return (
+            golden.FOLDER / name if request.param == "golden" else h5ckpt.save(state(), tmp_path / name, **options).file
+        )
+
+    return file_named
+
+
+@pytest.mark.parametrize("name", ["v1-tensors.h5", "v1-zstd.h5", "v1-lz4.h5"])
+def test_the_spec_is_enough_to_read_tensors(file_named, name):
+    assert reference_reader.read(file_named(name)) == as_data(golden.tensors_v1())
+
+
+def test_the_spec_is_enough_to_read_values(file_named):
+    tree, expected = reference_reader.read(file_named("v1-values.h5")), golden.values_v1()
+    assert tree["scalars"] == [*expected["scalars"][:-1], "ellipsis"]
+    assert tree["containers"] == [{"a": 1}, {"a": [1]}, {"a": 2}, (1,), ("a", 1), (1,), ()]
+    assert tree["others"] == [range(1, 9, 2), (1, None, None), "/a", {"a": 1}, {(1, None): 2}]
+    assert tree["torch"] == ["float16", "cuda:1", (1, 2)]
+    assert tree["numpy"][1] == Data("float32", (2,), bits(torch.arange(2.0)))
+    assert tree["long"] == [tuple(range(4100)), bytes(5000)]
+    assert tree["classes"] == [{"span": {"low": 1, "high": 2}, "rate": 0.5}, 1]
+
+
+def test_the_spec_is_enough_to_read_a_sharded_folder():
+    expected = {name: value for name, value in golden.sharded_v1().items() if isinstance(value, torch.Tensor)}
+    values = {1: Data("int64", (3,), bits(torch.arange(3))), 2: ()}
+    assert reference_reader.read_folder(golden.FOLDER / "v1-sharded") == {
+        **as_data(expected),
+        "values": values,
+        "own": (0, 10),
+    }
+
+
+def test_the_spec_names_every_node_type_and_dtype():
+    named = set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in (ROOT / "spec").glob("*.md"))))
+    assert {*Decoder("", None, allow_pickle=False)._decoders, *ITEMSIZE} <= named
+
+
+@pytest.mark.parametrize("name", ["v1-tensors.h5", "v1-zstd.h5"])
+def test_hdf5_tools_list_and_dump_everything(file_named, name):
+    listing = hdf5_tool("h5ls", "-r", file_named(name))
+    for line in (
+        r"/weight +Dataset(, same as /tied| \{5, 33, 20\})",
+        r"/names/a%2Fb%25 +Dataset \{2\}",
+        "/dtypes/bool ",
+    ):
+        assert re.search(line, listing), listing
+    assert "ERROR" not in listing and '"float8_e4m3fn"' in hdf5_tool("h5dump", "-A", file_named(name))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2, torch.float16])
+def test_other_programs_see_true_numbers(path, dtype):
+    h5ckpt.save({"x": torch.tensor([1.5, -0.375, 448.0, float("inf")]).to(dtype)}, path)
+    assert "1.5, -0.375, 448, inf" in hdf5_tool("h5dump", "-d", "/x", path)
+    with h5py.File(path) as file:
+        assert file["x"][()].tolist() == [1.5, -0.375, 448.0, float("inf")]
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_metadata_lies_together_so_that_loading_needs_no_libhdf5(path, compression, monkeypatch):
+    tree = {
+        str(number): {"step": torch.tensor(1.0), "m": torch.ones(333), "v": torch.ones(17_001)} for number in range(300)
+    }
+    h5ckpt.save(tree, path, compression=compression, args=h5ckpt.SaveArgs(chunk_byte_size=30_000))
+    seal = find_seal(Path(path).read_bytes())
+    assert len(seal.extents) == 2 and sum(seal.extents[1]) <= seal.spec_offset
+    monkeypatch.setattr(h5py, "File", None)
+    assert_same(h5ckpt.load(path, "cpu"), tree)
+
+
+def test_large_datasets_are_page_aligned(path):
+    h5ckpt.save(weights(), path)
+    with h5py.File(path) as file:
+        assert file["model/big"].id.get_offset() % 4096 == 0
+
+
+def test_a_hundred_thousand_tensors(path):
+    h5ckpt.save(list(torch.arange(200_000).view(-1, 2)), path, fsync=False)
+    loaded = h5ckpt.load(path)
+    assert len(loaded) == 100_000 and loaded[-1].tolist() == [199_998, 199_999]

@@ -1,0 +1,212 @@
+import dataclasses
+import datetime
+import json
+import multiprocessing
+import os
+import struct
+import subprocess
+import sys
+import tempfile
+import textwrap
+import traceback
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+ROOT = Path(__file__).parent.parent
+MB = 1 << 20
+ALL_DTYPES = sorted(
+    {d for d in vars(torch).values() if isinstance(d, torch.dtype) and "qint" not in str(d).replace("quint", "qint")},
+    key=str,
+)
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def bits(tensor):
+    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    if tensor.element_size() <= 8:
+        tensor = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
+    return flat.numpy().tobytes()
+
+
+def random_tensor(dtype, shape, seed=0):
+    """Random bit patterns, so NaNs with payloads too."""
+    count = int(np.prod(shape, dtype=object))
+    raw = np.random.default_rng(seed).integers(0, 2 if dtype is torch.bool else 256, count * dtype.itemsize, np.uint8)
+    return torch.from_numpy(raw).clone().view(dtype).view(shape) if count else torch.empty(shape, dtype=dtype)
+
+
+def assert_same(got, want, at="root"):
+    """Equal in type, order and every bit."""
+    if isinstance(want, torch.Tensor):
+        assert isinstance(got, torch.Tensor), at
+        flags = [(t.dtype, t.shape, t.layout, t.requires_grad, isinstance(t, torch.nn.Parameter)) for t in (got, want)]
+        assert flags[0] == flags[1], at
+        if want.layout is not torch.strided:
+            got, want = got.to_dense(), want.to_dense()
+        assert bits(got) == bits(want), at
+        return
+    assert type(got) is type(want), f"{at}: {type(got)} is not {type(want)}"
+    if isinstance(want, np.ndarray | np.generic):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), at
+        if want.dtype.hasobject:
+            assert_same(got.tolist(), want.tolist(), at)
+        else:
+            assert got.tobytes() == want.tobytes() or (want.dtype.names and np.array_equal(got, want)), at
+    elif isinstance(want, Mapping):
+        assert_same(list(got), list(want), f"{at} keys")
+        for (key, ours), theirs in zip(got.items(), want.values(), strict=True):
+            assert_same(ours, theirs, f"{at}/{key!r:.40}")
+        if isinstance(want, defaultdict):
+            assert got.default_factory is want.default_factory, at
+        if isinstance(want, OrderedDict):
+            assert_same(vars(got), vars(want), f"{at} attributes")
+    elif isinstance(want, list | tuple | deque):
+        assert (len(got), getattr(got, "maxlen", None)) == (len(want), getattr(want, "maxlen", None)), at
+        for place, pair in enumerate(zip(got, want, strict=True)):
+            assert_same(*pair, f"{at}/{place}")
+    elif dataclasses.is_dataclass(want):
+        for field in dataclasses.fields(want):
+            assert_same(getattr(got, field.name), getattr(want, field.name), f"{at}/{field.name}")
+    elif isinstance(want, float | complex):
+        assert struct.pack("dd", got.real, got.imag) == struct.pack("dd", want.real, want.imag), at
+    else:
+        assert got == want, at
+
+
+def weights(seed=0):
+    """A small state with tensors of one block, of several, and of the kind that loads at once."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "model": {
+            "big": torch.randn(700, 1000, generator=generator),
+            "small": torch.randn(30, 10, generator=generator),
+        },
+        "other": torch.randn(100, 300, generator=generator).bfloat16(),
+        "step": torch.tensor(float(seed)),
+        "epoch": seed,
+    }
+
+
+def run_python(code, *args, check=True, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def hdf5_tool(*command, plugins=False):
+    environment = {name: value for name, value in os.environ.items() if name != "HDF5_PLUGIN_PATH"}
+    if plugins:
+        environment["HDF5_PLUGIN_PATH"] = hdf5plugin.PLUGIN_PATH
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, env=environment).stdout
+
+
+# Real processes that start quickly: each is forked from a server that has imported torch and done nothing else.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["torch", "torch._dynamo", "h5ckpt._loading", "h5ckpt.distributed"])
+
+
+def _report(function, args, pipe):
+    try:
+        pipe.send((function(*args), None))
+    except BaseException:
+        pipe.send((None, traceback.format_exc()))
+
+
+def in_process(function, *args, timeout=120):
+    """Call a module-level function in a fresh process."""
+    ours, theirs = processes.Pipe()
+    child = processes.Process(target=_report, args=(function, args, theirs))
+    child.start()
+    theirs.close()
+    try:
+        assert ours.poll(timeout), "the process hangs"
+        result, failure = ours.recv()
+    finally:
+        child.join(10)
+        child.kill()
+    assert failure is None, failure
+    return result
+
+
+def _as_rank(rank, world_size, rendezvous, timeout, function, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    options = {"rank": rank, "world_size": world_size}
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", datetime.timedelta(seconds=timeout), **options)
+    result = function(rank, *args)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    return result
+
+
+def run_ranks(world_size, function, *args, timeout=60):
+    """Call `function(rank, *args)` in each process of a gloo group, and give the results by rank."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(world_size) as pool:
+        shared = world_size, os.path.join(folder, "rendezvous"), timeout, function, args
+        futures = [pool.submit(in_process, _as_rank, rank, *shared) for rank in range(world_size)]
+        failures = [str(future.exception()) for future in futures if future.exception()]
+        assert not failures, "\n".join(failures)
+        return [future.result() for future in futures]
+
+
+def peak_growth(action):
+    """Give how far the resident memory of this process rose during `action`."""
+
+    def status(field):
+        return next(
+            int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line
+        )
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    action()
+    return (status("VmHWM") - before) * 1024
+
+
+def data_offset(path, name):
+    with h5py.File(path) as file:
+        dataset = file[name].id
+        return dataset.get_offset() if file[name].chunks is None else dataset.get_chunk_info(0).byte_offset
+
+
+def flip(path, offset, bit=0):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1 << bit]))
+
+
+def damage(path, name, at=0):
+    flip(path, data_offset(path, name) + at)
+
+
+def read_spec(path):
+    with h5py.File(path) as file:
+        return json.loads(file[".h5ckpt/spec"][()].tobytes())
+
+
+def forge(path, spec=None, table=None):
+    """Append a new spec or block table and point a valid seal at it, as a file's author could."""
+    data = bytearray(Path(path).read_bytes())
+    at = data.index(b"\x89h5ckpt\n")
+    words = list(struct.unpack_from("<128Q", data, at))
+    for first, raw in ((2, json.dumps(spec).encode() if isinstance(spec, dict) else spec), (5, table)):
+        if raw is not None:
+            words[first : first + 3] = len(data), len(raw), xxhash.xxh3_64_intdigest(raw)
+            data += raw
+    words[1] = len(data)
+    words[127] = xxhash.xxh3_64_intdigest(struct.pack("<127Q", *words[:127]))
+    struct.pack_into("<128Q", data, at, *words)
+    Path(path).write_bytes(data)
