@@ -6,6 +6,16 @@ import pytest
 
 import h5ckpt
 
+# The cloud clients must reach nothing but the servers that the tests start. Even with anonymous credentials,
+# gcsfs would otherwise probe for a metadata service, and open a gRPC channel.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+)
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )

@@ -70,5 +70,7 @@ def difference(first: tuple[Store, int], second: tuple[Store, int], advance: Adv
             count += int(unequal.sum())
             if numeric:
                 gap = float((_widened(ours)[unequal] - _widened(theirs)[unequal]).abs().max())
+                if ours.dtype is theirs.dtype is torch.int64 and gap < 1 << 53:  # float64 rounds these
+                    gap = float((ours - theirs).abs().max())
                 largest = math.nan if math.isnan(gap) or math.isnan(largest) else max(largest, gap)
     return count, largest if numeric else None

@@ -12,10 +12,10 @@ from h5ckpt._io.memory import copy_from
 from h5ckpt._stores.base import Piece, Store
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import LazyTensor, file_run
-from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, dense_bytes, is_dense, slabs
+from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, copy_exactly, dense_bytes, host_bytes, is_dense, slabs
 
-# Casting or gathering on a GPU needs a temporary, which this keeps small.
-_MAX_TEMPORARY_BYTES = 16 << 20
+# Casting or gathering needs a temporary, which this keeps small.
+_MAX_TEMPORARY_BYTES = 4 << 20
 
 
 class Payload(ABC):
@@ -73,6 +73,13 @@ class TensorPayload(Payload):
         """Like `fill`, into flat bytes on any device."""
         itemsize = self.dtype.itemsize
         first, stop = start // itemsize, (start + out.numel()) // itemsize
+        if self.tensor.is_cpu and not out.data_ptr() % itemsize:
+            # With no temporary, which glibc's threaded allocator would be slow to reuse.
+            flat = torch.frombuffer(host_bytes(out), dtype=self.dtype)
+            for slab in slabs(self.tensor, first, stop):
+                copy_exactly(slab, flat[: slab.numel()].view(slab.shape))
+                flat = flat[slab.numel() :]
+            return
         step = stop - first if self.is_verbatim else _MAX_TEMPORARY_BYTES // itemsize
         done = 0
         for low in range(first, stop, step):
@@ -95,13 +102,17 @@ class StoredPayload(Payload):
         self._store, self._index, self._first, self._dtype = store, index, first, dtype
 
     def fill(self, start: int, out: memoryview) -> None:
-        stored = TORCH_DTYPES[self._store.records[self._index].dtype]
-        raw = (
-            out if stored is self._dtype else memoryview(bytearray(len(out) // self._dtype.itemsize * stored.itemsize))
-        )
-        self._store.read([Piece(self._index, (self._first + start // self._dtype.itemsize) * stored.itemsize, raw)])
-        if raw is not out:
-            TensorPayload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out)
+        record, itemsize = self._store.records[self._index], self._dtype.itemsize
+        stored = TORCH_DTYPES[record.dtype]
+        first = (self._first + start // itemsize) * stored.itemsize
+        if stored is self._dtype:
+            self._store.read([Piece(self._index, first, out)])
+            return
+        for low, high in record.grid.cut(first, first + len(out) // itemsize * stored.itemsize, _MAX_TEMPORARY_BYTES):
+            raw, nbytes = memoryview(bytearray(high - low)), (high - low) // stored.itemsize * itemsize
+            self._store.read([Piece(self._index, low, raw)])
+            TensorPayload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out[:nbytes])
+            out = out[nbytes:]
 
 
 class ScatteredPayload(Payload):

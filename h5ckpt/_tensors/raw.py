@@ -89,6 +89,13 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_SAME_SIZE_INTEGER.get(tensor.element_size(), tensor.dtype))
 
 
+def copy_exactly(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Copy bit for bit, or cast if the dtypes differ. To a GPU this only enqueues the copy."""
+    if source.dtype is target.dtype and not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):
+        source, target = as_bits(source), as_bits(target)
+    target.copy_(source, non_blocking=target.is_cuda)
+
+
 def dense_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Give a tensor's values, cast to `dtype`, as flat bytes on its own device. Copies only if it must."""
     flat = as_bits(tensor.resolve_conj().resolve_neg().to(dtype)).contiguous()

@@ -11,7 +11,7 @@ from h5ckpt._io.threads import run_parallel
 from h5ckpt._stores.base import Piece, Store, batches
 from h5ckpt._tensors import cuda
 from h5ckpt._tensors.lanes import Lanes
-from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, as_bits, dtype_of, host_bytes, is_dense, slabs
+from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, copy_exactly, dtype_of, host_bytes, is_dense, slabs
 
 _ALIGNMENT = 64
 
@@ -69,7 +69,7 @@ def _parts(store: Store, request: Request) -> Iterator[_Part]:
     straight = target.is_cpu and target.dtype is dtype_of(record, store.name) and is_dense(target)
     memory = host_bytes(target) if straight else None
     if nbytes <= store.job_bytes:
-        yield _Part(request, first, nbytes, memory) if nbytes else _Part(request, first, 0, memoryview(b""))
+        yield _Part(request, first, nbytes, memory if nbytes else memoryview(b""))
         return
     for start, stop in record.grid.cut(first, first + nbytes, store.job_bytes):
         yield _Part(request, start, stop - start, None if memory is None else memory[start - first : stop - first])
@@ -79,10 +79,8 @@ def _copy_to_target(store: Store, part: _Part, raw: memoryview) -> None:
     target = part.request.target.detach()
     values = torch.frombuffer(raw, dtype=TORCH_DTYPES[store.records[part.request.record].dtype])
     first = part.start // values.element_size() - part.request.first
-    if values.dtype is target.dtype and not (target.is_conj() or target.is_neg()):
-        values, target = as_bits(values), as_bits(target)
     for slab in slabs(target, first, first + len(values)):
-        slab.copy_(values[: slab.numel()].view(slab.shape), non_blocking=slab.is_cuda)
+        copy_exactly(values[: slab.numel()].view(slab.shape), slab)
         values = values[slab.numel() :]
 
 

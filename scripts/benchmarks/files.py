@@ -1,0 +1,126 @@
+"""Saving and loading single files."""
+
+import importlib.util
+import mmap
+import os
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+
+import h5ckpt
+from benchmarks.harness import Bench, evict, remove, sync, warm
+from benchmarks.states import Training, holder
+
+_RAW_BYTES = 8 << 20
+_RAW_THREADS = 4
+
+
+def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> None:
+    """Move `nbytes` between a file and one reused buffer for each thread: no tensors, no checksums, no format."""
+    fd = os.open(path, flags, 0o666)
+    writing = bool(flags & os.O_WRONLY)
+    if writing:
+        os.posix_fallocate(fd, 0, nbytes)
+
+    def work(first: int) -> None:
+        buffer = mmap.mmap(-1, _RAW_BYTES)
+        if writing:
+            buffer.write(os.urandom(1 << 16) * (_RAW_BYTES >> 16))
+        for offset in range(first * _RAW_BYTES, nbytes, _RAW_THREADS * _RAW_BYTES):
+            call(fd, [buffer], offset)
+
+    with ThreadPoolExecutor(_RAW_THREADS) as pool:
+        list(pool.map(work, range(_RAW_THREADS)))
+    os.close(fd)
+
+
+def large_state(bench: Bench) -> None:
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    tensors = {name.replace(".", "_"): tensor for name, tensor in Training(bench).tensors().items()}
+    nbytes = sum(tensor.nbytes for tensor in tensors.values())
+    print(f"\n{nbytes / 1e9:.2f} GB in {len(tensors)} tensors")
+
+    def at(name: str) -> Path:
+        return bench.folder / name.split(",")[0]
+
+    def raw_write(name: str, flags: int) -> None:
+        _raw_io(at(name), nbytes, os.O_WRONLY | os.O_CREAT | flags, os.pwritev)
+        sync(at(name))
+
+    savers = {
+        "h5ckpt": lambda: h5ckpt.save(tensors, at("h5ckpt")),
+        "h5ckpt direct": lambda: h5ckpt.Saver(writer="direct").save(tensors, at("h5ckpt direct")),
+        "h5ckpt buffered": lambda: h5ckpt.Saver(writer="buffered").save(tensors, at("h5ckpt buffered")),
+        "safetensors": lambda: (save_file(tensors, at("safetensors")), sync(at("safetensors"))),
+        "torch.save": lambda: (torch.save(tensors, at("torch.save")), sync(at("torch.save"))),
+        "DCP": lambda: (dcp.save(tensors, checkpoint_id=at("DCP")), sync(at("DCP"))),
+        "raw disk direct": lambda: raw_write("raw disk direct", os.O_DIRECT),
+        "raw disk": lambda: raw_write("raw disk", 0),
+    }
+    bench.report("Durable save", bench.time(savers, lambda name: remove(at(name))))
+
+    device, model = bench.device, holder(tensors)
+    for name in ("h5ckpt", "safetensors", "torch.save", "DCP"):
+        warm(at(name))
+    loaders = {
+        "h5ckpt": lambda: h5ckpt.load(at("h5ckpt"), device),
+        "torch.load": lambda: torch.load(at("torch.save"), device),
+        "safetensors": lambda: _owned(load_file(at("safetensors"), str(device))),
+    }
+    if device.type == "cuda" and importlib.util.find_spec("fastsafetensors"):
+        loaders["fastsafetensors"] = lambda: _fastsafetensors(at("safetensors"), device)
+    bench.report("Eager load, warm", bench.time(loaders))
+
+    restorers = {
+        "h5ckpt": lambda: h5ckpt.load_into(model, at("h5ckpt")),
+        "h5ckpt, load_state_dict(lazy)": lambda: model.load_state_dict(h5ckpt.load(at("h5ckpt"))),
+        "torch.load": lambda: model.load_state_dict(torch.load(at("torch.save"), device)),
+        "torch.load(mmap=True)": lambda: model.load_state_dict(torch.load(at("torch.save"), "cpu", mmap=True)),
+        "safetensors": lambda: model.load_state_dict(load_file(at("safetensors"))),
+        "DCP": lambda: dcp.load(model.state_dict(), checkpoint_id=at("DCP")),
+    }
+    bench.report("Restore into a model, warm", bench.time(restorers))
+
+    loaders["raw disk"] = lambda: _raw_io(at("raw disk"), nbytes, os.O_RDONLY, os.preadv)
+    files = {"torch.load": "torch.save", "fastsafetensors": "safetensors"}
+    bench.report("Eager load, cold", bench.time(loaders, lambda name: evict(at(files.get(name, name)))))
+
+
+def _owned(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """On a CPU safetensors only maps its file. An eager load has read the bytes, and no longer needs the file."""
+    return {name: tensor.clone() if tensor.is_cpu else tensor for name, tensor in tensors.items()}
+
+
+def _fastsafetensors(path: Path, device: torch.device) -> object:
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open(filenames=[str(path)], nogds=True, device=f"cuda:{device.index or 0}") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def many(count: int, elements: int = 256) -> dict[str, torch.Tensor]:
+    return {f"layers.{number}.weight": torch.randn(elements) for number in range(count)}
+
+
+def small_tensors(bench: Bench) -> None:
+    tensors, at = many(100 if bench.tiny else 10_000), bench.folder.joinpath
+    savers = {
+        "h5ckpt": lambda: h5ckpt.save(tensors, at("h5ckpt")),
+        "h5ckpt, first save": lambda: h5ckpt.Saver().save(tensors, at("h5ckpt, first save")),
+        "torch.save": lambda: (torch.save(tensors, at("torch.save")), sync(at("torch.save"))),
+        "safetensors": lambda: (save_file(tensors, at("safetensors")), sync(at("safetensors"))),
+    }
+    bench.report(
+        f"Repeated save of {len(tensors):,} tensors of 1 kB", bench.time(savers, lambda name: remove(at(name)))
+    )
+    openers = {
+        "h5ckpt": lambda: h5ckpt.load(at("h5ckpt")),
+        "torch.load(mmap=True)": lambda: torch.load(at("torch.save"), mmap=True),
+        "safetensors": lambda: load_file(at("safetensors")),
+    }
+    bench.report(f"Lazy open of {len(tensors):,} tensors", bench.time(openers))

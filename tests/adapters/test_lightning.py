@@ -1,0 +1,78 @@
+import os
+import pickle
+
+import pytest
+import torch
+from helpers import assert_same
+
+import h5ckpt
+
+pl = pytest.importorskip("lightning.pytorch")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::h5ckpt.PickleWarning")
+
+
+class Model(pl.LightningModule):
+    def __init__(self, seed, rate=0.01):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(seed)
+        self.net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+
+    def training_step(self, batch, index):
+        self.log("score", [1.0, 4.0, 2.0, 3.0, 0.0][self.current_epoch])
+        return (self.net(batch) - batch).square().mean()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.rate)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def fit(folder, seed, epochs, resume=None, plugin=True):
+    keeper = pl.callbacks.ModelCheckpoint(folder, "{epoch}", monitor="score", mode="max", save_top_k=2, save_last=True)
+    plugins = [h5ckpt.lightning.H5CheckpointIO()] if plugin else []
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(max_epochs=epochs, accelerator="cpu", plugins=plugins, callbacks=[keeper], **quiet)
+    model = Model(seed)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(128.0).view(16, 8).sin(), 8), ckpt_path=resume)
+    return model
+
+
+def test_top_k_and_last(tmp_path):
+    model = fit(tmp_path, 0, 4)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    assert h5ckpt.inspect(tmp_path / "last.ckpt").format == "h5ckpt"
+    loaded = h5ckpt.lightning.load_from_checkpoint(Model, tmp_path / "last.ckpt", rate=0.5)
+    assert dict(loaded.hparams) == {"seed": 0, "rate": 0.5}
+    assert_same(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("plugin", [True, False], ids=["h5ckpt", "old torch file"])
+def test_resuming_is_exact(tmp_path, plugin):
+    fit(tmp_path / "a", 0, 2, plugin=plugin)
+    assert h5ckpt.lightning.load_from_checkpoint(Model, tmp_path / "a/last.ckpt").hparams.seed == 0
+    resumed = fit(tmp_path / "a", 1, 5, tmp_path / "a/last.ckpt")
+    assert_same(resumed.state_dict(), fit(tmp_path / "b", 0, 5).state_dict())
+
+
+def test_removals_and_loads_wait_for_commits(tmp_path, request):
+    plugin = pickle.loads(pickle.dumps(h5ckpt.lightning.H5CheckpointIO(compression="zstd")))
+    plugin.save_checkpoint({"n": 1}, tmp_path / "old")
+    plugin.teardown()
+    disk = request.getfixturevalue("slow_disk")
+    plugin.save_checkpoint({"n": 2}, tmp_path / "new")
+    plugin.remove_checkpoint(tmp_path / "old")
+    disk.reached.wait()
+    assert (tmp_path / "old").exists()
+    disk.release_soon()
+    assert plugin.load_checkpoint(tmp_path / "new", weights_only=None) == {"n": 2}
+    assert os.listdir(tmp_path) == ["new"]
+
+
+def test_the_old_file_stays_if_its_successor_fails(tmp_path):
+    plugin = h5ckpt.lightning.H5CheckpointIO()
+    plugin.save_checkpoint({"n": 1}, tmp_path / "old")
+    plugin.save_checkpoint({"n": 2}, "/proc/no-such-folder/new")
+    plugin.remove_checkpoint(tmp_path / "old")
+    with pytest.raises(OSError):
+        plugin.teardown()
+    assert os.listdir(tmp_path) == ["old"]

@@ -1,0 +1,89 @@
+"""S3 and GCS emulators on loopback, behind a proxy that counts requests and injects faults."""
+
+import http.client
+import socket
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+class Forwarder(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, headers, reply = proxy.intercept(self.command, self.path, len(body)), [], b""
+        if self.command == "DELETE" and "upload_id" in self.path:
+            status = 499  # GCS's answer to cancelling an upload, which the emulator lacks
+        if status is None:
+            upstream = http.client.HTTPConnection(LOOPBACK, proxy.upstream_port, timeout=60)
+            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            response = upstream.getresponse()
+            status, headers, reply = response.status, response.getheaders(), response.read()
+            upstream.close()
+        proxy.log.append((self.command, self.path, len(body), len(reply)))
+        self.send_response_only(status)
+        own = {"connection", "transfer-encoding"} | (set() if self.command == "HEAD" else {"content-length"})
+        for name, value in headers:
+            if name.lower() not in own:
+                self.send_header(name, value)
+        if self.command != "HEAD":
+            self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_PATCH = forward
+
+    def log_message(self, *args):
+        pass
+
+
+class Proxy(ThreadingHTTPServer):
+    def __init__(self, upstream_port):
+        super().__init__((LOOPBACK, 0), Forwarder)
+        self.upstream_port, self.url = upstream_port, f"http://{LOOPBACK}:{self.server_port}"
+        self.reset()
+
+    def reset(self):
+        self.log = []  # method, path, bytes sent, bytes received
+        self.intercept = lambda method, path, nbytes: None  # gives a status to answer with instead
+
+    def handle_error(self, *args):
+        """Clients hang up on requests that they no longer need."""
+
+
+@contextmanager
+def object_store(scheme):
+    """Give the proxy and the storage options of a store with a bucket named "bucket"."""
+    import fsspec
+
+    port = free_port()
+    if scheme == "s3":
+        from moto.server import ThreadedMotoServer
+
+        server = ThreadedMotoServer(LOOPBACK, port, verbose=False)
+    else:
+        from gcp_storage_emulator.server import create_server
+
+        server = create_server(LOOPBACK, port, in_memory=True, default_bucket="bucket")
+    server.start()
+    proxy = Proxy(port)
+    threading.Thread(target=proxy.serve_forever, daemon=True).start()
+    credentials = {"key": "dummy", "secret": "dummy"} if scheme == "s3" else {"token": "anon", "project": "tests"}
+    options = {"endpoint_url": proxy.url, **credentials}
+    if scheme == "s3":
+        fsspec.filesystem("s3", **options).mkdir("bucket")
+    try:
+        yield proxy, options
+    finally:
+        proxy.shutdown()
+        server.stop()

@@ -1,0 +1,279 @@
+"""One suite for every kind of location."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import uuid
+from dataclasses import dataclass
+
+import fsspec
+import pytest
+import torch
+from helpers import MB, assert_same, in_process, run_python, run_ranks, weights
+from servers import object_store
+
+import h5ckpt
+from h5ckpt._cli.main import main
+from h5ckpt._io import remote
+
+
+@dataclass
+class Folder:
+    uri: str
+    options: dict
+    proxy: object = None
+
+    def __call__(self, name):
+        return f"{self.uri}/{name}"
+
+    @property
+    def system(self):
+        system = fsspec.core.url_to_fs(self.uri, **self.options)[0]
+        system.invalidate_cache()
+        return system
+
+    def names(self):
+        return sorted(path.split(self.uri[-12:] + "/")[1] for path in self.system.find(self.uri))
+
+    def save(self, obj, name="a.h5", **options):
+        return h5ckpt.save(obj, self(name), storage_options=self.options, **options)
+
+    def load(self, name="a.h5", *args, **options):
+        return h5ckpt.load(self(name), *args, storage_options=self.options, **options)
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with object_store("s3") as store:
+        yield store
+
+
+@pytest.fixture(scope="module")
+def gs():
+    with object_store("gs") as store:
+        yield store
+
+
+def folder_on(scheme, request, tmp_path):
+    name = uuid.uuid4().hex[:12]
+    if scheme in ("local", "memory"):
+        return Folder(str(tmp_path / name) if scheme == "local" else f"memory://{name}", {})
+    proxy, options = request.getfixturevalue(scheme)
+    proxy.reset()
+    return Folder(f"{scheme}://bucket/{name}", options, proxy)
+
+
+@pytest.fixture(params=["local", "memory", "s3", "gs"])
+def folder(request, tmp_path):
+    return folder_on(request.param, request, tmp_path)
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request, tmp_path, monkeypatch):
+    """An object store, with small parts and a spool folder of its own."""
+    monkeypatch.setattr(remote, "PART_BYTES", 5 * MB)
+    monkeypatch.setattr(remote, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return folder_on(request.param, request, tmp_path)
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_every_call(folder, compression):
+    name, options = "run 1/é 100%.h5", {"storage_options": folder.options}
+    result = h5ckpt.async_save(weights(), folder(name), compression=compression, metadata=1, **options).result()
+    assert (result.file, folder.names(), folder.system.size(folder(name))) == (folder(name), [name], result.nbytes)
+    for mode in (None, "cache", "cpu"):
+        assert_same(folder.load(name, mode), weights())
+    target = weights(1)
+    h5ckpt.load_into(target, folder(name), **options)
+    assert_same(target, weights())
+    assert h5ckpt.inspect(folder(name), **options).metadata == 1
+    h5ckpt.verify(folder(name), **options)
+    folder.save(folder.load(name), name)
+    assert_same(folder.load(name, "cpu"), weights())
+
+
+def test_missing_and_foreign_files(folder):
+    folder.save(1)
+    with pytest.raises(FileNotFoundError, match="nothing.h5"):
+        folder.load("nothing.h5")
+    with folder.system.open(folder("old.pt"), "wb") as file:
+        torch.save(weights(), file)
+    assert_same(folder.load("old.pt"), weights())
+
+
+def test_a_load_waits_for_the_pending_save(folder):
+    h5ckpt.async_save(weights(3), folder("a.h5"), storage_options=folder.options)
+    assert folder.load()["epoch"] == 3
+
+
+@pytest.mark.parametrize("checksum", [True, False])
+@pytest.mark.parametrize("successor", [weights(2), "tiny"], ids=["same size", "smaller"])
+def test_a_replaced_file_gives_the_old_data_or_an_error(folder, checksum, successor):
+    folder.save(weights(1), checksum=checksum)
+    lazy = folder.load()["model"]["big"]
+    folder.save(successor, checksum=checksum)
+    if "://" in folder.uri:
+        with pytest.raises(h5ckpt.CorruptCheckpointError, match="replaced after it was opened"):
+            lazy.clone()
+    else:
+        assert_same(lazy, weights(1)["model"]["big"])
+
+
+def test_the_manager(folder):
+    with h5ckpt.CheckpointManager(folder.uri, keep_last=2, storage_options=folder.options) as manager:
+        assert manager.load_latest() is None
+        for step in range(4):
+            manager.save(step, weights(step))
+    assert folder.names() == ["step-2.h5", "step-3.h5"]
+    folder.system.pipe_file(folder("step-3.h5"), folder.system.cat_file(folder("step-3.h5"))[:-9])
+    with pytest.warns(UserWarning, match="Skipping step 3"):
+        assert_same(h5ckpt.CheckpointManager(folder.uri, storage_options=folder.options).load_latest(), (2, weights(2)))
+
+
+def test_sharded_folders(folder):
+    with h5ckpt.CheckpointManager(folder.uri, keep_last=1, sharded=True, storage_options=folder.options) as manager:
+        for step, seed in ((1, 1), (2, 5), (2, 2)):
+            manager.save(step, weights(seed))
+        assert_same(manager.load_latest(into=weights()), (2, weights(2)))
+    assert [name[:17] for name in folder.names()] == ["step-2/index.h5", "step-2/rank-00000"]
+    assert_same(folder.load("step-2"), weights(2))
+
+
+def test_the_command_line(folder, capsys):
+    folder.save(weights())
+    options = ["--storage-options", json.dumps(folder.options)]
+    assert main(["convert", folder("a.h5"), folder("m.safetensors"), "--root", "model", *options]) == 0
+    assert main(["convert", folder("a.h5"), folder("a.pt"), *options]) == 0
+    assert main(["diff", folder("a.h5"), folder("a.pt"), *options]) == 0
+    assert main(["verify", folder("a.h5"), *options]) == main(["ls", folder("m.safetensors"), *options]) == 0
+    assert "float32 [700, 1000]" in capsys.readouterr().out
+
+
+def test_opening_a_thousand_tensors_and_reading_one_takes_few_requests(bucket):
+    model = {f"h.{number}.weight": torch.randn(100, 100) for number in range(250)}
+    moments = {n: {"step": torch.tensor(1.0), "m": w + 1, "v": w + 2} for n, w in enumerate(model.values())}
+    nbytes = bucket.save({"model": model, "optimizer": {"state": moments}, "rng": torch.get_rng_state()}).nbytes
+    bucket.proxy.reset()
+    assert_same(bucket.load()["optimizer"]["state"][200]["v"].clone(), moments[200]["v"])
+    assert len(bucket.proxy.log) <= 8 and sum(received for *_, received in bucket.proxy.log) < nbytes / 20
+    bucket.proxy.reset()
+    bucket.load("a.h5", "cpu")
+    assert len(bucket.proxy.log) <= 12
+
+
+def large():
+    return torch.arange(4 * MB, dtype=torch.float32)
+
+
+def assert_left_nothing(bucket, tmp_path):
+    log = bucket.proxy.log
+    bucket.proxy.reset()
+    assert bucket.names() == ["a.h5"] and bucket.load() == "old" and not os.listdir(tmp_path)
+    if bucket.uri.startswith("s3"):
+        assert not bucket.system.list_multipart_uploads("bucket")
+    else:
+        assert any(method == "DELETE" and "upload_id" in path for method, path, *_ in log)
+
+
+def on_second_part(action):
+    parts = []
+
+    def intercept(method, path, nbytes):
+        parts.extend([path] * (nbytes > MB))
+        return action() if nbytes > MB and len(parts) == 2 else None
+
+    return intercept
+
+
+def test_uploads_go_in_bounded_parts_and_outlast_transient_errors(bucket):
+    bucket.proxy.intercept = on_second_part(lambda: 503)
+    bucket.save(large())
+    assert 4 * MB < max(sent for _, _, sent, _ in bucket.proxy.log) < 5.1 * MB
+    assert_same(bucket.load("a.h5", "cpu"), large())
+
+
+def test_we_retry_what_the_client_gives_up_on(monkeypatch):
+    system, failures = fsspec.filesystem("memory"), [ConnectionResetError(), TimeoutError()]
+    put_file = type(system).put_file
+
+    def flaky(*args, **options):
+        if failures:
+            raise failures.pop()
+        put_file(*args, **options)
+
+    monkeypatch.setattr(remote, "RETRY_DELAYS_SECONDS", (0, 0))
+    monkeypatch.setattr(type(system), "put_file", flaky)
+    h5ckpt.save(5, "memory://retried/a.h5")
+    assert h5ckpt.load("memory://retried/a.h5") == 5 and not failures
+
+
+def test_a_failed_upload_leaves_the_old_object_and_nothing_else(bucket, tmp_path):
+    bucket.save("old")
+    bucket.proxy.intercept = on_second_part(lambda: 403)
+    with pytest.raises(OSError, match="a.h5"):
+        h5ckpt.async_save(large(), bucket("a.h5"), storage_options=bucket.options).result()
+    assert_left_nothing(bucket, tmp_path)
+
+
+def test_an_aborted_upload_leaves_the_old_object_and_nothing_else(bucket, tmp_path):
+    bucket.save("old")
+    saver, reached, aborted = h5ckpt.Saver(), threading.Event(), threading.Event()
+    bucket.proxy.intercept = on_second_part(lambda: reached.set() or (aborted.wait() and None))
+    future = saver.async_save(large(), bucket("a.h5"), storage_options=bucket.options)
+    assert reached.wait(60) and not future.done()
+    threading.Timer(0.2, aborted.set).start()
+    saver.close(abort=True)
+    assert "aborted" in str(future.exception())
+    assert_left_nothing(bucket, tmp_path)
+
+
+def test_ctrl_c_during_an_upload_leaves_the_old_object_and_nothing_else(bucket, tmp_path):
+    bucket.save("old")
+    main_thread = threading.main_thread().ident
+    bucket.proxy.intercept = on_second_part(
+        lambda: signal.pthread_kill(main_thread, signal.SIGINT) or threading.Event().wait(0.3) or None
+    )
+    with pytest.raises(KeyboardInterrupt):
+        bucket.save(large())
+    assert_left_nothing(bucket, tmp_path)
+
+
+def test_a_pending_upload_finishes_at_exit(bucket):
+    code = """
+        import sys, json, torch, h5ckpt
+        h5ckpt.async_save(torch.ones(9), sys.argv[1], storage_options=json.loads(sys.argv[2]))
+    """
+    run_python(code, bucket("a.h5"), json.dumps(bucket.options))
+    assert bucket.load().sum() == 9
+
+
+def read_in_a_forked_worker(uri, options):
+    data = torch.utils.data.TensorDataset(h5ckpt.load(uri, storage_options=options)["model"]["big"][None])
+    (batch,) = next(iter(torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork", timeout=30)))
+    assert_same(batch[0], weights()["model"]["big"])
+
+
+def test_remote_lazy_tensors_work_after_a_fork(bucket):
+    bucket.save(weights())
+    in_process(read_in_a_forked_worker, bucket("a.h5"), bucket.options)
+
+
+def save_on_ranks(rank, uri, options):
+    state = {**weights(), "own": h5ckpt.distributed.PerRank(rank)}
+    h5ckpt.distributed.async_save(state, uri, storage_options=options).result()
+
+
+def test_two_ranks(bucket):
+    run_ranks(2, save_on_ranks, bucket("run"), bucket.options)
+    assert_same(bucket.load("run"), {**weights(), "own": [0, 1]})
+
+
+@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "s3fs", "s3"), ("gs", "gcsfs", "gcs")])
+def test_a_missing_extra_gives_the_install_command(monkeypatch, scheme, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)
+    with pytest.raises(ImportError, match=rf"pip install {package}.*h5ckpt\[{extra}\]"):
+        h5ckpt.save(1, f"{scheme}://bucket/a.h5")
