@@ -26,9 +26,9 @@ from h5ckpt._load.info import decode_plain
 from h5ckpt._load.tree import build_tree
 from h5ckpt._readers.safetensors import DTYPES, import_safetensors
 from h5ckpt._save.contents import Contents
-from h5ckpt._save.copying import copied_contents
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveArgs, SaveOptions
+from h5ckpt._save.restreaming import copied_contents
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.payloads import PayloadStore
 from h5ckpt._tensors.raw import TORCH_DTYPES

@@ -33,7 +33,7 @@ from h5ckpt._save.engine import Around, Engine
 from h5ckpt._save.job import SaveResult
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.saver import Saver, engine_of
-from h5ckpt._save.staging import Snapshot
+from h5ckpt._save.snapshot import Snapshot
 from h5ckpt._tensors.shards import Corner, Transfer, is_sharded
 
 

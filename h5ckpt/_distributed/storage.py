@@ -23,7 +23,8 @@ from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.tree import build_tree
 from h5ckpt._readers.opening import open_checkpoint
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.staging import Snapshot, Stager
+from h5ckpt._save.snapshot import Snapshot
+from h5ckpt._save.staging import Stager
 from h5ckpt._state.app import WITH_STATE
 from h5ckpt._tensors.shards import is_sharded
 

@@ -27,8 +27,20 @@ def key_text(key: Any) -> str:
     return str(key["type"])
 
 
+def _are_names_already(keys: Sequence[Any]) -> bool:
+    return (
+        set(map(type, keys)) == {str}
+        and max(map(len, keys)) <= MAX_NAME_BYTES // 4
+        and _RESERVED.isdisjoint(keys)
+        and len(set(keys)) == len(keys)
+        and not _UNSAFE.search("".join(keys))
+    )
+
+
 def names_for(keys: Sequence[Any]) -> list[str]:
     """Give each encoded key of one container a distinct, legal name."""
+    if _are_names_already(keys):
+        return list(keys)
     names: dict[str, None] = {}
     last_suffix: dict[str, int] = {}
     for key in keys:

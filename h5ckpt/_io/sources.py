@@ -26,7 +26,7 @@ class Source(ABC):
     gather_below_bytes = 1 << 15  # smaller blocks are read together with their neighbours
     max_gap_bytes = 1 << 13  # reading across a gap this small beats another request
     job_bytes = 8 << 20
-    threads = min(16, max(4, system.usable_cores()))
+    threads = min(16, max(2, system.usable_cores()))
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int:

@@ -1,9 +1,11 @@
 """Orders saves, and shares memory, layouts and a worker between them."""
 
+import gc
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +17,8 @@ from h5ckpt._save.contents import Contents
 from h5ckpt._save.job import SaveJob, SaveResult
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.overlap import OverlappedOptimizer
-from h5ckpt._save.staging import SaveAborted, Snapshot, Stager
+from h5ckpt._save.snapshot import SaveAborted, Snapshot
+from h5ckpt._save.staging import Stager
 from h5ckpt._save.worker import TrackedFuture, Worker
 from h5ckpt._save.writing import Layouts, Tuning
 from h5ckpt._tensors import cuda
@@ -23,6 +26,18 @@ from h5ckpt._tensors import cuda
 Result = TypeVar("Result")
 # Runs on the worker around the write that it is given, to do more before the save counts as done.
 Around = Callable[[Callable[[], SaveResult]], SaveResult]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Capturing makes thousands of short-lived objects. Promoting them brings on full collections of 100 ms."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Engine:
@@ -108,7 +123,8 @@ class Engine:
         self._stager.wait_until_free()
         self.raise_unseen_failure()
         staging_at = time.perf_counter()
-        job = SaveJob(flatten(), location, options, self._writer, called_at)
+        with _collector_paused():
+            job = SaveJob(flatten(), location, options, self._writer, called_at)
 
         def write() -> SaveResult:
             job.claim.runner = threading.current_thread()
@@ -122,7 +138,8 @@ class Engine:
             self._snapshots.discard(job.snapshot)
 
         try:
-            self._stager.stage(job.contents, job.snapshot)
+            with _collector_paused():
+                self._stager.stage(job.contents, job.snapshot)
             job.staging_seconds = time.perf_counter() - staging_at
             if not job.snapshot.live_bytes:
                 job.snapshot.free_caller()

@@ -11,7 +11,7 @@ from h5ckpt._io.progress import progress_bar
 from h5ckpt._io.sinks import MockSink, WriteMode
 from h5ckpt._save.contents import Contents
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.staging import Snapshot
+from h5ckpt._save.snapshot import Snapshot
 from h5ckpt._save.writing import FileWriter, Layouts, Tuning
 
 
@@ -37,7 +37,7 @@ class SaveResult:
 
 
 class SaveJob:
-    """Does at once all that can fail because of the caller's input. `run` does the I/O; `release` must follow."""
+    """Checks the destination at once. `run` does the I/O; `release` must follow."""
 
     def __init__(
         self, contents: Contents, location: Location, options: SaveOptions, writer: str, called_at: float
@@ -46,7 +46,6 @@ class SaveJob:
         self.snapshot = Snapshot()
         self.staging_seconds = time.perf_counter() - called_at
         self._options, self._called_at = options, called_at
-        self._spec = contents.manifest.to_bytes(location.name)
         sink = location.sink(WriteMode(writer, options.fsync))
         self._sink = MockSink() if writer == "mock" else sink
         self.claim = Claim(location.identity)
@@ -83,10 +82,11 @@ class SaveJob:
         contents, snapshot = self.contents, self.snapshot
         check = functools.partial(snapshot.check, self.name)
         check()
+        spec = contents.manifest.to_bytes(self.name)
         total = sum(contents.manifest.records[index].nbytes for index in contents.payloads)
         with progress_bar(self._options.progress, "Saving", total) as advance:
             writer = FileWriter(
-                contents, self._spec, self._sink, tuning, snapshot.live_marks, check, snapshot.on_copied, advance
+                contents, spec, self._sink, tuning, snapshot.live_marks, check, snapshot.on_copied, advance
             )
             nbytes = writer.write(layouts)
         self._release_memory()  # the next save can stage while this one syncs

@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._tensors import cuda
@@ -75,9 +74,12 @@ class OverlappedOptimizer:
     def tensors_by_storage(self) -> dict[Hashable, list[torch.Tensor]]:
         """Give the tensors that only this optimizer should write."""
         optimizer = self.optimizer()
-        owned: list[Any] = [] if optimizer is None else [group["params"] for group in optimizer.param_groups]
+        if optimizer is None:
+            return {}
+        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        owned += [value for entry in optimizer.state.values() if isinstance(entry, dict) for value in entry.values()]
         found: dict[Hashable, list[torch.Tensor]] = {}
-        for tensor in tree_leaves([owned, [] if optimizer is None else list(optimizer.state.values())]):
+        for tensor in owned:
             local = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
             ordinary = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
             if ordinary and not local.is_inference():  # those have no version counter

@@ -14,7 +14,7 @@ from h5ckpt._io.progress import Advance
 from h5ckpt._io.sinks import PAGE_BYTES, Check, Sink
 from h5ckpt._io.threads import InOrder, run_parallel
 from h5ckpt._save.contents import Contents
-from h5ckpt._stores.base import batches
+from h5ckpt._stores.base import Span, batches
 from h5ckpt._tensors.cuda import Marks
 from h5ckpt._tensors.lanes import Lane, Lanes
 
@@ -27,14 +27,6 @@ _LAYOUTS_KEPT = 4
 class Tuning:
     threads: int | None = None
     buffer_bytes: int | None = None
-
-
-class Span(NamedTuple):
-    """Whole blocks of one record."""
-
-    record: int
-    start: int
-    stop: int
 
 
 class _Segment(NamedTuple):

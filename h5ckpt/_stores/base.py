@@ -22,6 +22,14 @@ class Piece(NamedTuple):
     out: memoryview
 
 
+class Span(NamedTuple):
+    """Whole blocks of one record."""
+
+    record: int
+    start: int
+    stop: int
+
+
 class Store(ABC):
     name: str
     records: list[Record]

@@ -4,9 +4,7 @@ from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.layout import file_order
 from h5ckpt._io.progress import progress_bar
 from h5ckpt._io.threads import run_parallel
-from h5ckpt._stores.base import Piece, Store, UnreadableRecord, batches
-
-Span = tuple[int, int, int]  # record, start, stop
+from h5ckpt._stores.base import Piece, Span, Store, UnreadableRecord, batches
 
 
 def verify_store(store: Store, progress: bool = False, share: slice = slice(None)) -> None:
@@ -50,7 +48,7 @@ def _verify_file(store: Store, progress: bool) -> None:
             advance(sum(stop - start for _, start, stop in spans))
 
         sized = (
-            (stop - start, (index, start, stop))
+            (stop - start, Span(index, start, stop))
             for index in indices
             for start, stop in (
                 records[index].grid.cut(0, records[index].nbytes, store.job_bytes) if index not in store.faults else ()

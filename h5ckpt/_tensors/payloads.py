@@ -12,7 +12,7 @@ from h5ckpt._io.memory import copy_from
 from h5ckpt._stores.base import Piece, Store
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import LazyTensor, file_run
-from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, copy_exactly, dense_bytes, host_bytes, is_dense, slabs
+from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, copy_exactly, dense_bytes, flat_bytes, host_bytes, is_dense, slabs
 
 # Casting or gathering needs a temporary, which this keeps small.
 _MAX_TEMPORARY_BYTES = 4 << 20
@@ -51,26 +51,26 @@ class ArrayPayload(Payload):
 
 
 class TensorPayload(Payload):
-    __slots__ = ("_in_host_order", "device", "dtype", "pinned_transfer", "tensor")
+    __slots__ = ("device", "dtype", "is_verbatim", "pinned_transfer", "tensor")
 
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype, pinned_transfer: bool = True) -> None:
         self.tensor, self.dtype, self.device = tensor, dtype, tensor.device
         self.pinned_transfer = pinned_transfer
-        self._in_host_order = tensor.is_cpu and self.is_verbatim
-
-    @property
-    def is_verbatim(self) -> bool:
-        """Whether the tensor's memory is, byte for byte, what the file will hold."""
-        return self.tensor.dtype is self.dtype and is_dense(self.tensor)
+        # Whether the tensor's memory is, byte for byte, what the file will hold.
+        self.is_verbatim = tensor.dtype is dtype and is_dense(tensor)
 
     def fill(self, start: int, out: memoryview) -> None:
-        if self._in_host_order:
+        if self.is_verbatim and self.tensor.is_cpu:
             copy_from(self.tensor.data_ptr() + start, out)
         else:
             self.fill_tensor(start, torch.frombuffer(out, dtype=torch.uint8))
 
     def fill_tensor(self, start: int, out: torch.Tensor) -> None:
         """Like `fill`, into flat bytes on any device."""
+        if self.is_verbatim:
+            raw = flat_bytes(self.tensor)
+            out.copy_(raw if len(raw) == len(out) else raw[start : start + len(out)], non_blocking=raw.is_cuda)
+            return
         itemsize = self.dtype.itemsize
         first, stop = start // itemsize, (start + out.numel()) // itemsize
         if self.tensor.is_cpu and not out.data_ptr() % itemsize:
@@ -80,7 +80,7 @@ class TensorPayload(Payload):
                 copy_exactly(slab, flat[: slab.numel()].view(slab.shape))
                 flat = flat[slab.numel() :]
             return
-        step = stop - first if self.is_verbatim else _MAX_TEMPORARY_BYTES // itemsize
+        step = _MAX_TEMPORARY_BYTES // itemsize
         done = 0
         for low in range(first, stop, step):
             for slab in slabs(self.tensor, low, min(low + step, stop)):

@@ -98,8 +98,11 @@ def copy_exactly(source: torch.Tensor, target: torch.Tensor) -> None:
 
 def dense_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Give a tensor's values, cast to `dtype`, as flat bytes on its own device. Copies only if it must."""
-    flat = as_bits(tensor.resolve_conj().resolve_neg().to(dtype)).contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    return flat_bytes(as_bits(tensor.resolve_conj().resolve_neg().to(dtype)).contiguous())
+
+
+def flat_bytes(dense: torch.Tensor) -> torch.Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def slabs(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:

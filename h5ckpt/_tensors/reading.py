@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._io.memory import padded
 from h5ckpt._io.progress import Advance, no_progress
 from h5ckpt._io.threads import run_parallel
 from h5ckpt._stores.base import Piece, Store, batches
 from h5ckpt._tensors import cuda
 from h5ckpt._tensors.lanes import Lanes
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, copy_exactly, dtype_of, host_bytes, is_dense, slabs
-
-_ALIGNMENT = 64
 
 
 class Request(NamedTuple):
@@ -42,24 +41,20 @@ def read_into(store: Store, requests: Sequence[Request], advance: Advance = no_p
         if not staged:
             store.read(pieces)
         else:
-            with lanes.borrow(sum(_padded(part.nbytes) for part in staged)) as lane:
+            with lanes.borrow(sum(padded(part.nbytes) for part in staged)) as lane:
                 free, views = lane.buffer.view, []
                 for part in staged:
                     views.append(free[: part.nbytes])
                     pieces.append(Piece(part.request.record, part.start, views[-1]))
-                    free = free[_padded(part.nbytes) :]
+                    free = free[padded(part.nbytes) :]
                 store.read(pieces)
                 with lane.copying(marks), torch.inference_mode():
                     for part, view in zip(staged, views, strict=True):
                         _copy_to_target(store, part, view)
         advance(sum(part.nbytes for part in parts))
 
-    sized = ((_padded(part.nbytes), part) for request in requests for part in _parts(store, request))
+    sized = ((padded(part.nbytes), part) for request in requests for part in _parts(store, request))
     run_parallel(work, batches(sized, store.job_bytes), store.threads)
-
-
-def _padded(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def _parts(store: Store, request: Request) -> Iterator[_Part]:

@@ -29,7 +29,7 @@ def is_sharded(value: Any) -> bool:
 def local_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
     """Give the parts held here, by their corners in the whole tensor. Empty parts are left out."""
     if not is_sharded(tensor):
-        return {(0,) * tensor.dim(): tensor.detach()} if tensor.numel() else {}
+        return {(0,) * tensor.dim(): tensor.detach() if tensor.requires_grad else tensor} if tensor.numel() else {}
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
     if hasattr(tensor, "device_mesh") and tensor.device_mesh.get_coordinate() is None:

@@ -56,7 +56,7 @@ class TensorEncoder:
 
     def encode_ordinary(self, tensor: torch.Tensor, path: Path) -> Node | None:
         """The quick way for nearly all tensors. Gives None for the others."""
-        if tensor.requires_grad or vars(tensor) or not _is_strided(tensor):
+        if tensor.requires_grad or tensor.__dict__ or not _is_strided(tensor):
             return None
         return self._dense(tensor, tensor, path)
 

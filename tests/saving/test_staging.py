@@ -124,7 +124,7 @@ def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
 @pytest.mark.parametrize("spare", [0, 100_000, 10**9, "refused"])
 def test_device_staging_takes_what_fits(path, monkeypatch, spare):
     """With the CPU standing in for the device."""
-    snapshots, copy_on_device = [], staging._copy_on_device
+    snapshots, copy_on_device = [], staging.copy_on_device
 
     def spy(copies, device):
         if spare == "refused":
@@ -133,7 +133,7 @@ def test_device_staging_takes_what_fits(path, monkeypatch, spare):
         return copy_on_device(copies, device)
 
     monkeypatch.setattr(cuda, "spare_bytes", lambda device, cached: 10**9 if spare == "refused" else spare)
-    monkeypatch.setattr(staging, "_copy_on_device", spy)
+    monkeypatch.setattr(staging, "copy_on_device", spy)
     state = {**weights(), "strided": torch.arange(12).view(3, 4).t()}
     expected = copy.deepcopy(state)
     with h5ckpt.Saver(staging="device") as saver:
@@ -155,14 +155,14 @@ def test_a_failure_to_pin_warns_and_leaves_usable_memory(monkeypatch):
 @pytest.fixture
 def late_copies(monkeypatch):
     """Deferred copies start late, so that training runs ahead of them unless something holds it back."""
-    copy_now = staging._copy_now
+    copy_now = staging.copy_now
 
     def late(copies):
         if threading.current_thread() is not threading.main_thread():
             time.sleep(0.3)
         copy_now(copies)
 
-    monkeypatch.setattr(staging, "_copy_now", late)
+    monkeypatch.setattr(staging, "copy_now", late)
 
 
 def trained(max_norm=None):
