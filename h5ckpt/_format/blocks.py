@@ -7,6 +7,7 @@ import xxhash
 
 DEFAULT_BLOCK_BYTES = 1 << 20
 MAX_BLOCK_BYTES = 1 << 30
+PAGE_BYTES = 4096
 
 
 def checksum(data: bytes | bytearray | memoryview) -> int:
@@ -26,8 +27,12 @@ def choose_block(shape: Sequence[int], itemsize: int, most_bytes: int) -> tuple[
         row_bytes //= rows
         if row_bytes <= most_bytes or axis == len(shape) - 1:
             break
-    count = -(-rows // max(1, most_bytes // row_bytes))
-    return axis, -(-rows // count)
+    most_rows = max(1, most_bytes // row_bytes)
+    # Blocks of whole pages spare direct I/O a small write at each cut, so prefer them where they cost little.
+    unit = PAGE_BYTES // math.gcd(row_bytes, PAGE_BYTES)
+    unit = unit if unit <= most_rows // 8 else 1
+    count = -(-rows // (most_rows // unit * unit))
+    return axis, min(rows, -(-rows // (count * unit)) * unit)
 
 
 class Grid:

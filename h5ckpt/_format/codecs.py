@@ -69,8 +69,10 @@ class Zstd:
         planes = np.empty((itemsize, len(raw) // itemsize), np.uint8)
         for byte in range(itemsize):
             planes[byte] = raw[byte::itemsize]
-        compressor = _contexts.floats if "float" in record.dtype else _contexts.others
-        packed = compressor.compress(planes.data.cast("B"))
+        frame, parts = (_contexts.floats if "float" in record.dtype else _contexts.others).compressobj(len(raw)), []
+        for plane in planes:  # each in Zstandard blocks of its own, as one code for two planes suits neither
+            parts += frame.compress(plane.data), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        packed = b"".join([*parts, frame.flush()])
         return (0, packed) if len(packed) < len(raw) else (_ALL_FILTERS_SKIPPED, raw.tobytes())
 
 

@@ -8,13 +8,13 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5g, h5p, h5s, h5t
 
+from h5ckpt._format.blocks import PAGE_BYTES
 from h5ckpt._format.codecs import Codec
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
 from h5ckpt._format.recorder import Recorder
 from h5ckpt._format.records import Record
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH
 
-_PAGE_BYTES = 4096
 _ALIGN_FROM_BYTES = 1 << 16
 _ZEROS = np.zeros(max(ITEMSIZE.values()), np.uint8)
 
@@ -88,7 +88,7 @@ class Planner:
         # Nothing newer than HDF5 1.10, whose tools fail on later formats. Its chunk index is small and never grows.
         access.set_libver_bounds(h5f.LIBVER_V110 if compressed else h5f.LIBVER_V18, h5f.LIBVER_V110)
         if not compressed:  # padding between chunks would undo some of the saving
-            access.set_alignment(_ALIGN_FROM_BYTES, _PAGE_BYTES)
+            access.set_alignment(_ALIGN_FROM_BYTES, PAGE_BYTES)
         return access
 
     def _plan(self, spec_bytes: int, codecs: Mapping[int, Codec], decorate: Decoration | None) -> None:

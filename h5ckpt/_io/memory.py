@@ -1,10 +1,11 @@
 """Host memory: how much there is, and raw access to it."""
 
 import ctypes
+import gc
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -41,14 +42,32 @@ def copy_from(address: int, out: memoryview) -> None:
         ctypes.memmove(address_of(out), address, len(out))
 
 
-def page_aligned(nbytes: int) -> memoryview:
+def mapped(nbytes: int) -> memoryview:
     """Map fresh memory, which goes back to the system when the last view of it dies."""
     nbytes = max(nbytes, 1)
     private = hasattr(mmap, "MAP_PRIVATE")
     view = memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) if private else mmap.mmap(-1, nbytes))
     system.prefer_huge_pages(address_of(view), nbytes)
-    system.hide_from_forks(address_of(view), nbytes)
     return view
+
+
+def page_aligned(nbytes: int) -> memoryview:
+    """Map a buffer for direct I/O or a GPU. A forked child finds it zeroed."""
+    view = mapped(nbytes)
+    system.hide_from_forks(address_of(view), len(view))
+    return view
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making thousands of objects without cycles, which would bring on full collections of 100 ms each."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def resident_bytes() -> int:

@@ -8,6 +8,7 @@ from h5ckpt._errors import UnsupportedTypeError
 from h5ckpt._format.codecs import Codec
 from h5ckpt._format.layout import Decoration
 from h5ckpt._format.manifest import Manifest
+from h5ckpt._io.memory import collector_paused
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._tensors.payloads import Payload
 from h5ckpt._tree.datasets import Datasets
@@ -22,6 +23,7 @@ class Contents:
     decoration: Decoration | None = None
 
 
+@collector_paused()
 def flatten(
     obj: Any,
     file: str,

@@ -1,17 +1,16 @@
 """Orders saves, and shares memory, layouts and a worker between them."""
 
-import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io.locations import Location
+from h5ckpt._io.memory import collector_paused
 from h5ckpt._io.pending import Claim
 from h5ckpt._save.contents import Contents
 from h5ckpt._save.job import SaveJob, SaveResult
@@ -26,18 +25,6 @@ from h5ckpt._tensors import cuda
 Result = TypeVar("Result")
 # Runs on the worker around the write that it is given, to do more before the save counts as done.
 Around = Callable[[Callable[[], SaveResult]], SaveResult]
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Capturing makes thousands of short-lived objects. Promoting them brings on full collections of 100 ms."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Engine:
@@ -123,8 +110,7 @@ class Engine:
         self._stager.wait_until_free()
         self.raise_unseen_failure()
         staging_at = time.perf_counter()
-        with _collector_paused():
-            job = SaveJob(flatten(), location, options, self._writer, called_at)
+        job = SaveJob(flatten(), location, options, self._writer, called_at)
 
         def write() -> SaveResult:
             job.claim.runner = threading.current_thread()
@@ -138,7 +124,7 @@ class Engine:
             self._snapshots.discard(job.snapshot)
 
         try:
-            with _collector_paused():
+            with collector_paused():
                 self._stager.stage(job.contents, job.snapshot)
             job.staging_seconds = time.perf_counter() - staging_at
             if not job.snapshot.live_bytes:

@@ -9,6 +9,7 @@ from h5ckpt._format.blocks import checksum
 from h5ckpt._format.manifest import Manifest, check_spec_size, parse_manifest
 from h5ckpt._format.names import RESERVED_GROUP
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SEAL_WITHIN_BYTES, SPEC_PATH, TABLE_PATH, Seal, find_seal
+from h5ckpt._io.memory import collector_paused
 from h5ckpt._io.sources import Source, replaced
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
@@ -71,6 +72,7 @@ def _check_index_sizes(source: Source, seal: Seal) -> None:
         raise CheckpointError(f"{source.name}: its block table is over the limit of {_MAX_TABLE_BYTES} bytes.")
 
 
+@collector_paused()
 def _parse_index(source: Source, seal: Seal, spec: bytes, table: bytes) -> tuple[Manifest, BlockTable]:
     for part, raw, expected in (("spec", spec, seal.spec_checksum), ("block table", table, seal.table_checksum)):
         if checksum(raw) != expected:

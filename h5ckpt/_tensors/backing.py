@@ -8,7 +8,7 @@ import torch
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._io import system
 from h5ckpt._stores.base import Store
-from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, is_dense, on_storage, reach
+from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_transient, is_dense, on_storage, reach
 from h5ckpt._tensors.reading import Request, read_into, read_tensor
 
 # Shared by many backings, so that a fork can replace them all.
@@ -57,9 +57,8 @@ class Backing:
         row_bytes = math.prod(row_shape) * ITEMSIZE[record.dtype]
         unit = math.lcm(row_bytes, view.element_size())
         start, stop = start // unit * unit, min(record.nbytes, -(-stop // unit) * unit)
-        span = allocate(
-            ((stop - start) // row_bytes, *row_shape), TORCH_DTYPES[record.dtype], channels_last=record.channels_last
-        )
+        shape = ((stop - start) // row_bytes, *row_shape)
+        span = allocate_transient(shape, TORCH_DTYPES[record.dtype], record.channels_last)
         read_into(self.store, [Request(self.index, span, start // ITEMSIZE[record.dtype])])
         return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
 

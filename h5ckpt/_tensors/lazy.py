@@ -107,7 +107,8 @@ class LazyTensor(torch.Tensor):
         return self.to(CPU, memory_format=memory_format)
 
     def _plain(self) -> torch.Tensor:
-        return self.clone() if self.requires_grad and torch.is_grad_enabled() else self._values()
+        in_memory = self._backing.keep or self._backing.resident is not None
+        return self._values() if in_memory and not (self.requires_grad and torch.is_grad_enabled()) else self.clone()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         array = self._values().requires_grad_(self.requires_grad).numpy(force=force)

@@ -1,5 +1,6 @@
 """Tensors as bytes."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,13 @@ from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.records import Record
 from h5ckpt._io import system
-from h5ckpt._io.memory import view_at
+from h5ckpt._io.memory import mapped, view_at
 
 CPU = torch.device("cpu")
 TORCH_DTYPES: dict[str, torch.dtype] = {name: vars(torch)[name] for name in ITEMSIZE if name in vars(torch)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
+_MAP_FROM_BYTES = 1 << 16
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -51,6 +53,15 @@ def allocate(
     if tensor.is_cpu:
         system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
+
+
+def allocate_transient(shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+    """Like `allocate`, for what is dropped at once. glibc would keep the memory of each, and reuse little of it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _MAP_FROM_BYTES:
+        return allocate(shape, dtype, CPU, channels_last)
+    flat = torch.frombuffer(mapped(nbytes), dtype=dtype)
+    return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(shape)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

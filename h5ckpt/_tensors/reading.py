@@ -34,6 +34,9 @@ def read_into(store: Store, requests: Sequence[Request], advance: Advance = no_p
     """Fill the targets, and return once they hold their values. A failure leaves them partly written."""
     marks = cuda.mark({request.target.device for request in requests})
     lanes = Lanes(marks, store.job_bytes)
+    # `load_state_dict` asks for one tensor at a time, and even that should keep every thread busy.
+    share = sum(request.target.nbytes for request in requests) // store.threads
+    job_bytes = min(store.job_bytes, max(share, store.job_bytes // 8))
 
     def work(parts: list[_Part]) -> None:
         pieces = [Piece(part.request.record, part.start, part.in_place) for part in parts if part.in_place is not None]
@@ -53,20 +56,20 @@ def read_into(store: Store, requests: Sequence[Request], advance: Advance = no_p
                         _copy_to_target(store, part, view)
         advance(sum(part.nbytes for part in parts))
 
-    sized = ((padded(part.nbytes), part) for request in requests for part in _parts(store, request))
-    run_parallel(work, batches(sized, store.job_bytes), store.threads)
+    sized = ((padded(part.nbytes), part) for request in requests for part in _parts(store, request, job_bytes))
+    run_parallel(work, batches(sized, job_bytes), store.threads)
 
 
-def _parts(store: Store, request: Request) -> Iterator[_Part]:
+def _parts(store: Store, request: Request, job_bytes: int) -> Iterator[_Part]:
     record, target = store.records[request.record], request.target
     itemsize = ITEMSIZE[record.dtype]
     first, nbytes = request.first * itemsize, target.numel() * itemsize
     straight = target.is_cpu and target.dtype is dtype_of(record, store.name) and is_dense(target)
     memory = host_bytes(target) if straight else None
-    if nbytes <= store.job_bytes:
+    if nbytes <= job_bytes:
         yield _Part(request, first, nbytes, memory if nbytes else memoryview(b""))
         return
-    for start, stop in record.grid.cut(first, first + nbytes, store.job_bytes):
+    for start, stop in record.grid.cut(first, first + nbytes, job_bytes):
         yield _Part(request, start, stop - start, None if memory is None else memory[start - first : stop - first])
 
 

@@ -18,6 +18,7 @@ from benchmarks.states import Training, holder
 
 _RAW_BYTES = 8 << 20
 _RAW_THREADS = 4
+_NOISE = os.urandom(_RAW_BYTES)
 
 
 def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> None:
@@ -28,9 +29,10 @@ def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> No
         os.posix_fallocate(fd, 0, nbytes)
 
     def work(first: int) -> None:
-        buffer = mmap.mmap(-1, _RAW_BYTES)
+        buffer = mmap.mmap(-1, _RAW_BYTES, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
         if writing:
-            buffer.write(os.urandom(1 << 16) * (_RAW_BYTES >> 16))
+            buffer.write(_NOISE)
         for offset in range(first * _RAW_BYTES, nbytes, _RAW_THREADS * _RAW_BYTES):
             call(fd, [buffer], offset)
 

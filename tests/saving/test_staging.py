@@ -45,7 +45,7 @@ def test_the_call_blocks_only_until_the_rest_fits(path, monkeypatch):
 
 
 def memory_use(path):
-    state = {str(number): torch.ones(16 * MB) for number in range(6)}  # 384 MiB
+    state = {str(number): torch.ones(2 * MB + number) for number in range(48)}  # 384 MiB, in sizes that malloc keeps
     h5ckpt.save({"w": torch.ones(99)}, path)
     h5ckpt.load(path)["w"].sum()
 

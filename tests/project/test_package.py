@@ -1,0 +1,33 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+from helpers import ROOT, run_python
+
+LAYERS = [
+    *["_errors", "_format", "_io", "_stores", "_tensors", "_tree", "_save", "_load", "_readers", "_loading", "_state"],
+    *["_distributed", "_manager", "_lightning", "_cli", "distributed", "lightning", "__main__", "__init__"],
+]
+
+
+def test_imports_run_one_way():
+    for file in (ROOT / "h5ckpt").rglob("*.py"):
+        layer = LAYERS.index(file.relative_to(ROOT / "h5ckpt").parts[0].removesuffix(".py"))
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("h5ckpt."):
+                assert LAYERS.index(node.module.split(".")[1]) <= layer, f"{file} imports {node.module}"
+
+
+def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "h5ckpt", source / "h5ckpt")
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    code = "from h5ckpt import *; import h5ckpt; save([1], 'a.h5'); print(h5ckpt.__file__, load('a.h5'))"
+    assert run_python(code, cwd=tmp_path, env=environment).stdout == f"{site}/h5ckpt/__init__.py [1]\n"
+    assert (site / "h5ckpt/py.typed").exists()
+    assert subprocess.run([site / "bin/h5ckpt", "verify", "a.h5"], cwd=tmp_path, env=environment).returncode == 0

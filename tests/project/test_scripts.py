@@ -1,0 +1,68 @@
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import torch
+from helpers import ROOT, assert_same, linux
+
+import h5ckpt
+
+
+def command(name, *args):
+    return [sys.executable, str(ROOT / "scripts" / name), *map(str, args)]
+
+
+def run_script(name, *args):
+    done = subprocess.run(command(name, *args), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_quickstart(path):
+    assert run_script("quickstart.py", path).count("resumed bit for bit") == 3
+
+
+def test_the_resumable_example_survives_kills_and_preemption(tmp_path):
+    steps, chance, starts = ["--steps", 300, "--save-every", 3], random.Random(0), []
+    unbroken = run_script("resumable_training.py", tmp_path / "a", *steps).splitlines()[-1]
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+        with subprocess.Popen(command("resumable_training.py", tmp_path / "b", *steps), stdout=subprocess.PIPE) as run:
+            starts.append(int(run.stdout.readline().split()[-1]))
+            while run.poll() is None and all(int(f.stem[5:]) <= starts[-1] for f in tmp_path.glob("b/step-*")):
+                time.sleep(0.001)
+            time.sleep(chance.uniform(0, 0.02))
+            run.send_signal(number)
+            assert run.wait() == (-9 if number == signal.SIGKILL else 0)
+    assert starts == sorted(set(starts))
+    assert run_script("resumable_training.py", tmp_path / "b", *steps).splitlines()[-1] == unbroken
+    assert "finished" in unbroken and not list(tmp_path.glob("b/.*"))
+
+
+def test_average(tmp_path):
+    def state(value, step):
+        return {"model": {"w": torch.full((300, 9), value).bfloat16(), "count": torch.tensor(step)}, "step": step}
+
+    h5ckpt.save(state(1.0, 1), tmp_path / "a")
+    torch.save(state(4.0, 2), tmp_path / "b")
+    run_script("average.py", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "mean.h5")
+    assert_same(h5ckpt.load(tmp_path / "mean.h5"), state(2.5, 2))
+
+
+def test_a_short_kill_soak(tmp_path):
+    assert "12 kills, none lost" in run_script("kill_soak.py", "--kills", 12, "--directory", tmp_path)
+
+
+@linux
+def test_a_short_fuzz():
+    report = run_script("fuzz.py", "--inputs", 1500)
+    assert "accepted" in report and "refused" in report
+
+
+@linux
+def test_the_benchmark_runs(tmp_path):
+    report = run_script(
+        "benchmark.py", "files", "small", "scaling", "stall", "--tiny", "--repeats", 1, "--directory", tmp_path
+    )
+    assert all(title in report for title in ("Durable save", "Lazy open", "Ten times", "Training time lost"))
