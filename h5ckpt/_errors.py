@@ -1,15 +1,15 @@
 """Exceptions, warnings and the logger."""
 
+import contextlib
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 logger = logging.getLogger("h5ckpt")
 
-_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+_OWN_FRAMES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
 class CheckpointError(RuntimeError):
@@ -39,7 +39,7 @@ class PickleWarning(UserWarning):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the nearest line outside this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
@@ -63,7 +63,7 @@ def is_system_error(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno is not None)
 
 
-@contextmanager
+@contextlib.contextmanager
 def malformed(file: str, part: str) -> Iterator[None]:
     """Turn whatever a parser raises on bad content into `CorruptCheckpointError`."""
     try:

@@ -1,12 +1,16 @@
 """The Lightning plugin."""
 
+import copy
 import inspect
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 
 from h5ckpt._errors import logger
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
+from h5ckpt._io.locations import LocalPath
+from h5ckpt._io.sinks import make_folders
 from h5ckpt._loading import load
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
@@ -48,6 +52,9 @@ class H5CheckpointIO(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         arguments = request(checkpoint, path, self._options, storage_options or self._storage_options)
+        if isinstance(arguments[1], LocalPath):
+            with suppress(OSError):  # the save itself reports this
+                make_folders(arguments[1].parent().path, sync=self._options.fsync)  # Lightning may link to it at once
         self._last_save = self._engine.async_save(*arguments)
 
     def load_checkpoint(
@@ -105,7 +112,8 @@ def load_from_checkpoint(
     if hparams_file is not None:
         is_csv = str(hparams_file).lower().endswith(".csv")
         checkpoint[key] = (saving.load_hparams_from_tags_csv if is_csv else saving.load_hparams_from_yaml)(hparams_file)  # type: ignore[arg-type]
-    checkpoint.setdefault(key, {}).update(kwargs)
+    checkpoint[key] = copy.deepcopy(checkpoint.get(key, {}))  # with plain tensors for lazy ones
+    checkpoint[key].update(kwargs)
     built: Any = saving._load_state(cls, checkpoint, strict=strict, **kwargs)
     if isinstance(built, pl.LightningModule):
         tensors = (value for value in checkpoint["state_dict"].values() if isinstance(value, torch.Tensor))

@@ -14,8 +14,8 @@ from typing import IO, Any
 import torch
 
 from h5ckpt._cli.entries import Entry, bare, entries_of, matching, open_argument
-from h5ckpt._cli.output import complain, say, shows_progress
-from h5ckpt._errors import CheckpointError, listed, size_text
+from h5ckpt._cli.output import complain, counted, say, shows_progress
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, size_text
 from h5ckpt._format.manifest import Manifest
 from h5ckpt._format.names import key_text
 from h5ckpt._format.nodes import select
@@ -46,6 +46,8 @@ def run(options: Namespace) -> int:
         raise CheckpointError(f"{destination.name} exists. Pass --force to overwrite it.")
     settings = SaveOptions(options.compression, SaveArgs(dtype=_dtype(options.dtype)), progress=shows_progress())
     source = open_argument(options.source, options)
+    if source.format == "torch" and (faults := source.store.structure_faults()):  # or new checksums would bless it
+        raise CorruptCheckpointError(f"{source.name} is damaged in {listed(list(faults))}. Use another copy of it.")
     root = (options.root or "").strip("/")
     tree = select(_selected(source, options.select), root, source.name)
     contents = copied_contents(source, tree, root, settings)
@@ -55,7 +57,7 @@ def run(options: Namespace) -> int:
         view = _as_checkpoint(contents, source)
         export = _for_torch(view, options.allow_pickle) if target == "torch" else _for_safetensors(view)
         nbytes = _write(destination, export)
-    say(f"{destination.name}: {target}, {len(contents.manifest.records)} tensors, {size_text(nbytes)}")
+    say(f"{destination.name}: {target}, {counted(len(contents.manifest.records), 'tensor')}, {size_text(nbytes)}")
     return 0
 
 
@@ -137,6 +139,7 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
             entry.kind == "tensor"
             and view.store.records[node["dataset"]].dtype in DTYPES.values()
             and name not in names
+            and name != "__metadata__"
         ):
             names[name] = entry
         else:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from h5ckpt._cli.entries import Entry, bare, entries_of, matching, open_argument, value_text
-from h5ckpt._cli.output import escaped, say, shows_progress
+from h5ckpt._cli.output import counted, escaped, say, shows_progress
 from h5ckpt._errors import CheckpointError, listed, malformed, size_text
 from h5ckpt._io.progress import progress_bar
 from h5ckpt._stores.base import Store
@@ -50,7 +50,7 @@ def _totals(entry: Entry, store: Store) -> Row:
 
 
 def _totals_text(totals: Row) -> str:
-    return f"{totals['tensors']} tensor{'' if totals['tensors'] == 1 else 's'}, {size_text(totals['bytes'])}"
+    return f"{counted(totals['tensors'], 'tensor')}, {size_text(totals['bytes'])}"
 
 
 def _is_one_value(entry: Entry) -> bool:
@@ -102,7 +102,7 @@ def _print_rows(rows: list[Row]) -> None:
         if "dtype" in row:
             text = f"{types[id(row)]:<{type_width}}  {size_text(row['bytes']):>8}{_notes(row)}"
         elif "items" in row:
-            text = _totals_text(row) if row["tensors"] else f"{row['items']} item{'' if row['items'] == 1 else 's'}"
+            text = _totals_text(row) if row["tensors"] else counted(row["items"], "item")
         else:
             text = row["_text"] if len(row["_text"]) <= _VALUE_WIDTH else row["_text"][: _VALUE_WIDTH - 3] + "..."
         say(f"{name:<{width}}  {text}")

@@ -64,13 +64,18 @@ def difference(first: tuple[Store, int], second: tuple[Store, int], advance: Adv
                 for v in (ours, theirs)
             )
             unequal = torch.ne(*words).any(dim=1)
+        elif numeric:
+            wide = _widened(ours), _widened(theirs)
+            unequal = (wide[0] != wide[1]) & ~(wide[0].isnan() & wide[1].isnan())
         else:
-            unequal = _widened(ours) != _widened(theirs) if numeric else torch.ones(len(ours), dtype=torch.bool)
+            unequal = torch.ones(len(ours), dtype=torch.bool)
         if unequal.any():
             count += int(unequal.sum())
             if numeric:
-                gap = float((_widened(ours)[unequal] - _widened(theirs)[unequal]).abs().max())
+                gap = float(
+                    (_widened(ours)[unequal] - _widened(theirs)[unequal]).abs().nan_to_num(math.inf, math.inf).max()
+                )
                 if ours.dtype is theirs.dtype is torch.int64 and gap < 1 << 53:  # float64 rounds these
                     gap = float((ours - theirs).abs().max())
-                largest = math.nan if math.isnan(gap) or math.isnan(largest) else max(largest, gap)
+                largest = max(largest, gap)
     return count, largest if numeric else None

@@ -22,9 +22,8 @@ def _verify(file: str, options: Namespace) -> int:
         for line in str(error).split("\n"):
             say(line)
         return 1
-    except (CheckpointError, OSError) as error:
+    except (CheckpointError, OSError, ValueError, ImportError) as error:
         report(error)
         return TROUBLE
-    checked = checkpoint.manifest.checksums or checkpoint.format == "torch"
-    say(f"{file}: OK" if checked else f"{file}: readable, but it has no checksums to verify")
+    say(f"{file}: OK" if checkpoint.manifest.checksums else f"{file}: readable, but it has no checksums to verify")
     return 0

@@ -1,6 +1,8 @@
 """Sharded saves and loads in one call, with or without a process group."""
 
 import dataclasses
+import itertools
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -18,8 +20,9 @@ from h5ckpt._distributed import index
 from h5ckpt._distributed.outline import Items, Value, snapshot_of
 from h5ckpt._distributed.parts import make_parts, parts_to_save, split_replicated
 from h5ckpt._distributed.reader import ItemReader
-from h5ckpt._distributed.writer import ShardWriter
+from h5ckpt._distributed.writer import Call, ShardWriter
 from h5ckpt._errors import CheckpointError
+from h5ckpt._format.names import join
 from h5ckpt._io import pending
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
@@ -52,7 +55,7 @@ def save(
     A checkpoint already in the folder stays whole until the new one is committed.
 
     Args:
-        state: An `AppState`, or any tree that `h5ckpt.save` takes, DTensors included.
+        state: An `AppState`, or any tree that `h5ckpt.save` takes, with DTensors in its dicts, lists and tuples.
         directory: A folder that all ranks share, or an fsspec URI.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
         saver: Whose settings and staging memory to use. By default, the shared one.
@@ -87,16 +90,28 @@ class ShardedSave:
         self._called_at = time.perf_counter()
         self._folder, self._options, self._engine = folder, options, engine
         self._group = groups.private_group(engine, group)
+        self._stamp = groups.count_call(self._group), os.path.basename(folder.name.rstrip("/"))
         rank, self._world_size = groups.rank_and_size(group)
-        encode_metadata(options.metadata, folder.name)  # so that bad metadata fails at the call
-        items = Items(folder.name, rank)
+        self._failure: Exception | None = None
+        try:
+            encode_metadata(options.metadata, folder.name)
+            self._take(state, rank)
+        except Exception as error:
+            if self._world_size == 1:
+                raise
+            # The other ranks are on their way to this save, and would otherwise meet our next one.
+            self._failure = error
+            self._take({}, rank)
+
+    def _take(self, state: Any, rank: int) -> None:
+        items = Items(self._folder.name, rank)
         self._outline = items.take(state)
         self._values, self._paths = items.values, items.paths
         self._wholes = {name: (tuple(t.shape), t.dtype, is_sharded(t)) for name, t in items.tensors.items()}
         self.parts = {
             (name, corner): part
             for name, tensor in items.tensors.items()
-            for corner, part in parts_to_save(tensor, folder.name, self._paths[name]).items()
+            for corner, part in parts_to_save(tensor, self._folder.name, self._paths[name]).items()
         }
 
     def start(self, around: Around = lambda write: write()) -> Future[SaveResult]:
@@ -122,9 +137,8 @@ class ShardedSave:
     def run(self, parts: dict[tuple[str, Corner], torch.Tensor], snapshot: Snapshot | None) -> SaveResult:
         name, staged_at = self._folder.name, time.perf_counter()
         check: Callable[[], None] | None = None if snapshot is None else lambda: snapshot.check_before_commit(name)
-        writer = ShardWriter(
-            self._folder, self._options, self._engine, outline=self._outline, paths=self._paths, check=check
-        )
+        call = Call(self._stamp, self._outline, self._paths, self._failure, check)
+        writer = ShardWriter(self._folder, self._options, self._engine, call)
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         try:
             metadata = _save_state_dict(
@@ -188,15 +202,26 @@ def load(
     rank, world_size = groups.rank_and_size(group)
     filling = Filling(place.name, rank, world_size, skip_per_rank)
 
-    def plan() -> None:
+    def plan() -> list[str]:
         checkpoint = open_checkpoint(place, verify=verify, allow_pickle=allow_pickle, rank=rank)
         saved = build_tree(checkpoint, key=key, allow_pickle=allow_pickle, mark_ranks=True)
         filling.plan(state, saved, (key or "").strip("/"))
-        filling.refuse_misfits(strict)
+        return filling.unexpected
 
-    groups.on_every_rank(plan, group)
+    # What one pipeline stage does not expect, another may.
+    filling.unexpected = _unexpected_everywhere(groups.on_every_rank(plan, group))
+    groups.on_every_rank(lambda: filling.refuse_misfits(strict), group)
     groups.on_every_rank(lambda: filling.run(progress, _read_through_dcp), group)
     return IncompatibleKeys(filling.missing, filling.unexpected + filling.skipped)
+
+
+def _unexpected_everywhere(by_rank: list[list[str]]) -> list[str]:
+    def with_ancestors(path: str) -> set[str]:
+        return set(itertools.accumulate(path.split("/"), join))
+
+    distinct = set(map(frozenset, by_rank))
+    paths = dict.fromkeys(itertools.chain.from_iterable(by_rank))
+    return [path for path in paths if not any(with_ancestors(path).isdisjoint(others) for others in distinct)]
 
 
 def _read_through_dcp(transfers: Sequence[Transfer], advance: Advance) -> None:

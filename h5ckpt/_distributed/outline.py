@@ -1,16 +1,17 @@
 """Splits a nested state into the flat items that DCP plans, and an outline that puts them together again."""
 
 import copy
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from h5ckpt._distributed.parts import is_chunkable
-from h5ckpt._errors import CheckpointError
+from h5ckpt._errors import CheckpointError, UnsupportedTypeError
 from h5ckpt._format.manifest import MAX_DEPTH, too_deep
 from h5ckpt._format.names import join
 from h5ckpt._state.app import AppState
@@ -18,7 +19,9 @@ from h5ckpt._state.per_rank import PerRank, RNGState
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.shards import is_sharded
 from h5ckpt._tree import registry
-from h5ckpt._tree.classes import is_stateful
+from h5ckpt._tree.classes import is_stateful, members_of
+
+_PLAIN_KEY = re.compile(r"[\w.-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Slot:
     name: str
     tied_to: str | None = None
     per_rank: bool = False
+    form: tuple[tuple[int, ...], str] | None = None  # a tensor's shape and dtype, which all ranks must agree on
 
 
 @dataclass(frozen=True)
@@ -50,39 +54,40 @@ class Items:
     paths: dict[str, str] = field(default_factory=dict)  # the tensor path of each name
     _owners: dict[Hashable, str] = field(default_factory=dict)
 
-    def take(self, value: Any, path: str = "", depth: int = 0) -> Any:
+    def take(self, value: Any, keys: tuple[Any, ...] = (), depth: int = 0) -> Any:
         """Move the leaves of `value` here, and give its outline."""
         if depth >= MAX_DEPTH - 2:
-            raise too_deep(self.file, path)
+            raise too_deep(self.file, _path(keys))
         if isinstance(value, PerRank | RNGState):
-            name = self._name(path)
+            name = self._name(keys)
             self.values[per_rank_name(name, self.rank)] = value.state_dict()
             return Slot(name, per_rank=True)
         if is_chunkable(value):
-            return self._take_tensor(value, path)
+            return self._take_tensor(value, self._name(keys))
         if is_stateful(value) and type(value) not in registry.by_class:
-            return self.take(value._parts() if isinstance(value, AppState) else value.state_dict(), path, depth + 1)
+            return self.take(value._parts() if isinstance(value, AppState) else value.state_dict(), keys, depth + 1)
         # Dicts always, so that keys which only some ranks have are all kept.
-        if type(value) in (dict, OrderedDict) or (isinstance(value, Mapping) and _needs_planning(value, depth)):
-            members = {key: self.take(member, join(path, str(key)), depth + 1) for key, member in value.items()}
-            return _like(value, members)
-        if type(value) in (list, tuple) and _needs_planning(value, depth):
-            return type(value)(
-                self.take(member, join(path, str(place)), depth + 1) for place, member in enumerate(value)
+        if type(value) in (dict, OrderedDict) or (isinstance(value, Mapping) and _holds(value, _is_planned)):
+            return _like(value, {key: self.take(member, (*keys, key), depth + 1) for key, member in value.items()})
+        if type(value) in (list, tuple) and _holds(value, _is_planned):
+            return type(value)(self.take(member, (*keys, place), depth + 1) for place, member in enumerate(value))
+        if _holds(value, _differs_by_rank):
+            raise UnsupportedTypeError(
+                f"{self.file}: {_path(keys)!r} is a {type(value).__name__}, which one rank saves whole, but holds "
+                "state that differs from rank to rank. Keep DTensors, PerRank and RNGState in dicts, lists and tuples."
             )
-        name = self._name(path)
+        name = self._name(keys)
         self.values[name] = value
         return Slot(name)
 
-    def _name(self, path: str) -> str:
-        name = (path.replace("/", ".") or "value").encode(errors="backslashreplace").decode()
-        while name in self.paths:
-            name += "~"
-        self.paths[name] = path
+    def _name(self, keys: tuple[Any, ...]) -> str:
+        """Spell the keys so that no other keys, on any rank, are spelled the same."""
+        name = "|".join(key if type(key) is str and _PLAIN_KEY.fullmatch(key) else f"<{key!a}>" for key in keys)
+        self.paths[name] = _path(keys)
         return name
 
-    def _take_tensor(self, tensor: Any, path: str) -> Slot:
-        name = self._name(path)
+    def _take_tensor(self, tensor: Any, name: str) -> Slot:
+        slot = Slot(name, form=(tuple(tensor.shape), str(tensor.dtype)))
         local = getattr(tensor, "_local_tensor", tensor)
         if tensor.numel() and not is_sharded(local):
             # By storage rather than address, which all empty shards have in common.
@@ -97,22 +102,28 @@ class Items:
             )
             owner = self._owners.setdefault((storage, *geometry, getattr(tensor, "placements", None)), name)
             if owner != name:
-                return Slot(name, tied_to=owner)
+                return replace(slot, tied_to=owner)
         self.tensors[name] = tensor
-        return Slot(name)
+        return slot
 
 
-def _needs_planning(container: Any, depth: int) -> bool:
+def _path(keys: tuple[Any, ...]) -> str:
+    return "/".join(map(str, keys))
+
+
+def _is_planned(value: Any) -> bool:
+    return is_chunkable(value) or is_stateful(value)
+
+
+def _differs_by_rank(value: Any) -> bool:
+    return is_sharded(value) or isinstance(value, PerRank | RNGState)
+
+
+def _holds(container: Any, wanted: Callable[[Any], bool], depth: int = 0) -> bool:
     if depth >= MAX_DEPTH:
         return False  # then saving it whole says what is wrong
-    for member in container.values() if isinstance(container, Mapping) else container:
-        if isinstance(member, int | float | str):
-            continue
-        if is_chunkable(member) or is_stateful(member):
-            return True
-        if (isinstance(member, Mapping) or type(member) in (list, tuple)) and _needs_planning(member, depth + 1):
-            return True
-    return False
+    members = (member for member in (members_of(container) or {}).values() if not isinstance(member, int | float | str))
+    return any(wanted(member) or _holds(member, wanted, depth + 1) for member in members)
 
 
 def _like(original: Mapping[Any, Any], members: dict[Any, Any]) -> dict[Any, Any]:
@@ -144,13 +155,9 @@ def merged(first: Any, second: Any, file: str, path: str = "") -> Any:
     if isinstance(first, list | tuple) and type(first) is type(second) and len(first) == len(second):
         pairs = enumerate(zip(first, second, strict=True))
         return type(first)(merged(*pair, file, join(path, str(place))) for place, pair in pairs)
-    if (
-        isinstance(first, Slot)
-        and isinstance(second, Slot)
-        and (first.name, first.per_rank) == (second.name, second.per_rank)
-    ):
-        return first if first.tied_to == second.tied_to else Slot(first.name)
-    raise CheckpointError(f"{file}: {path!r} has different structures on different ranks. Wrap it in PerRank.")
+    if isinstance(first, Slot) and isinstance(second, Slot) and replace(first, tied_to=second.tied_to) == second:
+        return first if second.tied_to is not None else second
+    raise CheckpointError(f"{file}: {path!r} differs in structure, shape or dtype between ranks. Wrap it in PerRank.")
 
 
 def from_paths(paths: Mapping[str, tuple[str | int, ...]]) -> Any:

@@ -22,11 +22,13 @@ from h5ckpt._io import system
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.tree import build_tree
 from h5ckpt._readers.opening import open_checkpoint
+from h5ckpt._save.groups import rank_and_size
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.snapshot import Snapshot
 from h5ckpt._save.staging import Stager
 from h5ckpt._state.app import WITH_STATE
 from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tree.decoding import RankValues
 
 # DCP has no hook to say that a save has died, and a kept exception can hold its state for ever.
 _PATIENCE_SECONDS = 10.0
@@ -145,14 +147,21 @@ class H5StorageReader(ItemReader):
 
     def _open(self) -> None:
         place = locate_place(self._directory, self._storage_options)
-        checkpoint = open_checkpoint(place, verify=self._verify, allow_pickle=self._allow_pickle)
-        self._tree = build_tree(checkpoint, allow_pickle=self._allow_pickle)
+        rank, world_size = rank_and_size(None)
+        checkpoint = open_checkpoint(place, verify=self._verify, allow_pickle=self._allow_pickle, rank=rank)
+        tree = build_tree(checkpoint, allow_pickle=self._allow_pickle, mark_ranks=True)
+        self._tree = _for_rank(tree, rank, world_size)
         if not isinstance(self._tree, dict):
             raise CheckpointError(
                 f"{place.name} holds a {type(self._tree).__name__}, and DCP loads only dicts. Use h5ckpt.load."
             )
         nested = (checkpoint.manifest.shards or {}).get("nested", True)
-        items, self._steps = flatten_state_dict(self._tree) if nested else (self._tree, {})
+        try:
+            items, self._steps = flatten_state_dict(self._tree) if nested else (self._tree, {})
+        except ValueError as error:
+            raise CheckpointError(
+                f"{place.name} has keys that DCP cannot tell apart ({error}). Use h5ckpt.distributed.load."
+            ) from error
         self._offer(items)
         self._metadata.planner_data = self._steps
 
@@ -176,3 +185,14 @@ class H5StorageReader(ItemReader):
         """Hand an `AppState` the state that its fresh optimizer had no keys for. It takes its shards from these."""
         saved, wanted = (functools.reduce(operator.getitem, steps, tree) for tree in (self._tree, target))
         wanted["state"] = {**saved.get("state", {}), **wanted.get("state", {})}  # type: ignore[union-attr, index]
+
+
+def _for_rank(tree: Any, rank: int, world_size: int) -> Any:
+    """Take this rank's own of each per-rank value. For another number of ranks, DCP finds its keys missing."""
+
+    def own(leaf: Any) -> Any:
+        if not isinstance(leaf, RankValues):
+            return leaf
+        return leaf[rank] if len(leaf) == world_size else {}
+
+    return map_leaves(tree, own)

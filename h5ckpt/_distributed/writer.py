@@ -36,21 +36,24 @@ def finished_future(value: Any) -> "torch.futures.Future[Any]":
     return future
 
 
+@dataclass(frozen=True)
+class Call:
+    """What `h5ckpt.distributed` knows of a save, and DCP's own calls do not."""
+
+    stamp: tuple[int, str]  # the call's number and its folder's name
+    outline: Any
+    paths: dict[str, str]
+    failure: Exception | None
+    check: Callable[[], None] | None
+
+
 class ShardWriter(StorageWriter):
-    """Serves one save at a time. `outline` and `paths` replace the nesting that DCP's flattening records."""
+    """Serves one save at a time."""
 
     def __init__(
-        self,
-        folder: Place | None,
-        options: SaveOptions,
-        engine: Engine | None = None,
-        *,
-        outline: Any = None,
-        paths: dict[str, str] | None = None,
-        check: Callable[[], None] | None = None,
+        self, folder: Place | None, options: SaveOptions, engine: Engine | None = None, call: Call | None = None
     ) -> None:
-        self._folder, self._options, self._engine = folder, options, engine
-        self._outline, self._paths, self._check = outline, paths, check
+        self._folder, self._options, self._engine, self._call = folder, options, engine, call
         self.rank_file: SaveResult | None = None
         self.rank_file_name: str | None = None
 
@@ -75,12 +78,23 @@ class ShardWriter(StorageWriter):
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        # As bytes, so that the coordinator can skip the many that are equal.
-        return dataclasses.replace(plan, storage_data=None if self._paths is None else pickle.dumps(self._outline))
+        call = self._call
+        if call is None:
+            return plan
+        if call.failure is not None:
+            raise call.failure
+        # As bytes, so that the coordinator can skip the many outlines that are equal.
+        return dataclasses.replace(plan, storage_data=(call.stamp, pickle.dumps(call.outline)))
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        if self._paths is not None:
-            self._outline, *others = map(pickle.loads, dict.fromkeys(plan.storage_data for plan in plans))
+        if self._call is not None:
+            stamps, outlines = map(dict.fromkeys, zip(*(plan.storage_data for plan in plans), strict=True))
+            if len(stamps) > 1:
+                raise CheckpointError(
+                    f"{self.folder.name} was not saved: the ranks are in different saves, {list(stamps)[:4]} by number "
+                    "and folder. Make the same calls on every rank."
+                )
+            self._outline, *others = map(pickle.loads, outlines)
             for other in others:
                 self._outline = merged(self._outline, other, self.folder.name)
         # New names leave the previous checkpoint whole until the index is replaced.
@@ -105,15 +119,16 @@ class ShardWriter(StorageWriter):
             WriteResult(item.index, 0, None) for item in values
         ]
         self.rank_file = self._save(contents, place)
-        if self._check is not None:
-            self._check()
+        if self._call is not None and self._call.check is not None:
+            self._call.check()
         return finished_future(results)
 
     def _tensor_paths(
         self, tree: dict[str, Any], chunks: list[WriteItem], planner: SavePlanner
     ) -> Callable[[str], str]:
-        paths = self._paths
-        if paths is None:
+        if self._call is not None:
+            paths = self._call.paths
+        else:
             paths = {name: "/".join(map(str, steps)) for name, steps in getattr(planner, "mappings", {}).items()}
         names = zip(names_for(list(tree["tensors"])), chunks, strict=True)
         known = {f"tensors/{name}": paths.get(item.index.fqn, item.index.fqn) for name, item in names}
@@ -123,9 +138,10 @@ class ShardWriter(StorageWriter):
         return (self._engine or _shared_engine).save(lambda: contents, place, self._options)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        folder, nested = self.folder, self._paths is not None or bool(metadata.planner_data)
-        outline = self._outline
-        if self._paths is None:
+        folder, nested = self.folder, self._call is not None or bool(metadata.planner_data)
+        if self._call is not None:
+            outline = self._outline
+        else:
             steps = metadata.planner_data or {}
             outline = from_paths({name: steps.get(name, (name,)) for name in {**steps, **metadata.state_dict_metadata}})
         contents = index.IndexBuilder(folder.name, metadata, results).build(

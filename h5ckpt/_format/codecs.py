@@ -69,7 +69,8 @@ class Zstd:
         planes = np.empty((itemsize, len(raw) // itemsize), np.uint8)
         for byte in range(itemsize):
             planes[byte] = raw[byte::itemsize]
-        frame, parts = (_contexts.floats if "float" in record.dtype else _contexts.others).compressobj(len(raw)), []
+        frame = (_contexts.floats if "float" in record.dtype else _contexts.others).compressobj(len(raw))
+        parts: list[bytes] = []
         for plane in planes:  # each in Zstandard blocks of its own, as one code for two planes suits neither
             parts += frame.compress(plane.data), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
         packed = b"".join([*parts, frame.flush()])

@@ -100,10 +100,13 @@ class LocalPath(Place):
 
     def entries(self) -> dict[str, int | None]:
         sizes: dict[str, int | None] = {}
-        with suppress(FileNotFoundError), os.scandir(self.path) as found:
-            for entry in found:
-                with suppress(FileNotFoundError):  # removed meanwhile, or a dangling link
-                    sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        # A link to storage that is not mounted must not pass for an empty folder, or for no file.
+        if os.path.lexists(self.path.rstrip(os.sep) or os.sep):
+            with os.scandir(self.path) as found:
+                for entry in found:
+                    with suppress(FileNotFoundError):  # removed meanwhile
+                        status = entry.stat(follow_symlinks=os.path.exists(entry.path))
+                        sizes[entry.name] = None if entry.is_dir() else status.st_size
         return sizes
 
     def remove(self) -> None:

@@ -1,5 +1,6 @@
 """Which places this process is still saving to, so that later saves and loads can wait their turn."""
 
+import os
 import threading
 from collections.abc import Hashable
 
@@ -37,9 +38,10 @@ class Claim:
         self._released.set()
 
 
-def wait_for(identity: Hashable) -> None:
+def wait_for(identity: Hashable, *, and_below: bool = False) -> None:
+    below = (f"{identity}/", f"{identity}{os.sep}") if and_below else ()
     with _lock:
-        earlier = [claim for claim in _claims if claim.identity == identity]
+        earlier = [claim for claim in _claims if claim.identity == identity or str(claim.identity).startswith(below)]
     for claim in earlier:
         claim.wait()
 

@@ -1,7 +1,9 @@
 """Fills existing modules, optimizers and tensors from a lazy tree, after checking that all of it fits."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,14 +15,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
 from h5ckpt._format.names import join
 from h5ckpt._io.progress import Advance, progress_bar
-from h5ckpt._tensors.lazy import LazyTensor
+from h5ckpt._load.targets import GENERATORS, copy_generator, copy_into, holds_placeholder, is_fillable, with_key_types
+from h5ckpt._tensors.lazy import LazyTensor, attributes_of
 from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last
 from h5ckpt._tensors.shards import Transfer, is_sharded, transfer
-from h5ckpt._tree.classes import is_stateful
+from h5ckpt._tree.classes import is_stateful, members_of
 from h5ckpt._tree.decoding import RankValues
+from h5ckpt._tree.placeholder import Placeholder
 
 # These only copy, so the values may be in place before they run.
 _PLAIN_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
+# Options come and go with torch's versions, but these tell one kind of optimizer from another.
+_TELLING_OPTIONS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -43,6 +49,7 @@ class Filling:
     skipped: list[str] = field(default_factory=list)
     mismatched: list[str] = field(default_factory=list)
     _reads: dict[Any, Transfer] = field(default_factory=dict)
+    _fresh: dict[Any, torch.Tensor] = field(default_factory=dict)  # by backing, so that ties stay
     _steps: list[Callable[[], object]] = field(default_factory=list)
 
     def plan(self, target: Any, saved: Any, path: str) -> None:
@@ -50,22 +57,26 @@ class Filling:
             self._plan_per_rank(target, saved, path)
         elif isinstance(target, torch.Tensor | np.ndarray):
             if self.fits(target, saved, path) and not self._read_later(target, saved):
-                self.then(lambda: _copy_into(target, saved))
+                self.then(lambda: copy_into(target, saved))
         elif isinstance(target, nn.Module):
             self._plan_module(target, saved, path)
         elif isinstance(target, torch.optim.Optimizer):
             self.plan_optimizer(target, saved, path)
         elif is_stateful(target):
             self._plan_stateful(target, saved, path)
-        elif isinstance(target, Mapping):
-            if self.is_mapping(saved, path):
-                self.plan_members(target, saved, self.common_keys(target, saved, path), path)
-        elif isinstance(target, list | tuple):
-            if isinstance(saved, list | tuple):
-                keys = self.common_keys(dict(enumerate(target)), dict(enumerate(saved)), path)
-                self.plan_members(target, saved, keys, path)
+        elif isinstance(target, GENERATORS):
+            if type(saved) is type(target):
+                self.then(lambda: copy_generator(saved, target))
             else:
-                self.mismatch(path, "a sequence", _kind(saved))
+                self.mismatch(path, _kind(target), _kind(saved))
+        elif (members := members_of(target)) is not None:
+            saved_members = members_of(saved)
+            if saved_members is None or isinstance(target, Sequence) != isinstance(saved, Sequence):
+                self.mismatch(path, _kind(target), _kind(saved))
+            else:
+                self.plan_members(target, saved_members, self.common_keys(members, saved_members, path), path)
+        elif path:
+            self.mismatch(path, f"{_kind(target)}, which cannot be filled,", _kind(saved))
         else:
             raise TypeError(
                 f"load_into cannot fill a {type(target).__name__}. Pass a module, an optimizer, a tensor, "
@@ -83,22 +94,29 @@ class Filling:
                 "(to leave it, pass skip_per_rank=True to h5ckpt.distributed.load, or strict=False to load_into)"
             )
 
-    def plan_members(self, target: Any, saved: Any, keys: list[Any], path: str) -> None:
+    def plan_members(self, target: Any, saved: Mapping[Any, Any], keys: list[Any], path: str) -> None:
+        members = members_of(target) or {}
         for key in keys:
-            where = join(path, str(key))
-            if _has_fillable(target[key]):
-                self.plan(target[key], saved[key], where)
-            elif isinstance(target, MutableMapping | MutableSequence):
-                value = self.in_memory(list(saved[key]) if isinstance(saved[key], RankValues) else saved[key])
-                self.then(lambda key=key, value=value: target.__setitem__(key, value))  # type: ignore[misc]
+            member, value, where = members[key], saved[key], join(path, str(key))
+            if isinstance(value, Placeholder):
+                continue  # the program's own object is worth more, and loading has warned of it
+            if is_fillable(member) or (members_of(member) and holds_placeholder(value)):
+                self.plan(member, value, where)
+            elif isinstance(target, Mapping | Sequence) and not hasattr(target, "__setitem__"):
+                self.mismatch(where, f"part of an immutable {type(target).__name__}", _kind(value))
             else:
-                self.mismatch(where, f"in a {type(target).__name__}, which cannot be changed", _kind(saved[key]))
+                value = self.in_memory(list(value) if isinstance(value, RankValues) else value)
+                assign = operator.setitem if isinstance(target, Mapping | Sequence) else object.__setattr__
+                self.then(functools.partial(assign, target, key, value))
 
     def _plan_module(self, module: nn.Module, saved: Any, path: str) -> None:
         if not self.is_mapping(saved, path):
             return
         current, state = module.state_dict(keep_vars=True), copy.copy(saved)
         members = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        # Quantization observers, for one, resize their buffers as they load.
+        own_loaders = (part for part in module.modules() if type(part)._load_from_state_dict not in _PLAIN_LOADERS)
+        members -= {id(buffer) for part in own_loaders for buffer in part.buffers(recurse=False)}
         only_copies = type(module).load_state_dict is nn.Module.load_state_dict and all(
             type(part)._load_from_state_dict in _PLAIN_LOADERS and not part._load_state_dict_pre_hooks
             for part in module.modules()
@@ -124,6 +142,11 @@ class Filling:
         )
         if sizes != saved_sizes:
             self.mismatch(join(path, "param_groups"), f"groups of {sizes} parameters", f"groups of {saved_sizes}")
+            return
+        if absent := [
+            name for name in _TELLING_OPTIONS if name in optimizer.defaults and name not in saved["param_groups"][0]
+        ]:
+            self.mismatch(path, f"a {type(optimizer).__name__}", f"an optimizer without {absent[0]!r}")
             return
         parameters = {
             number: parameter
@@ -162,7 +185,7 @@ class Filling:
             if current and saved and not any(key in saved for key in current):
                 self.common_keys(current, saved, path)
                 return
-        state = self.in_memory(saved)
+        state = self.in_memory(with_key_types(saved, current))
         self.then(lambda: target.load_state_dict(state))
 
     def then(self, step: Callable[[], object]) -> None:
@@ -223,11 +246,17 @@ class Filling:
         def replace(tensor: torch.Tensor) -> torch.Tensor:
             if parameter is not None and takes_shards(tensor):
                 fresh = torch.empty_like(parameter, dtype=tensor.dtype)
+            elif (tie := getattr(tensor, "_backing", None)) in self._fresh:
+                fresh = self._fresh[tie]
             else:
                 device = CPU if parameter is None else parameter.device
                 fresh = allocate(tuple(tensor.shape), tensor.dtype, device, is_channels_last(tensor))
+                if parameter is None:
+                    self._fresh[tie] = fresh
             self._read_later(fresh, tensor)
-            return nn.Parameter(fresh, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fresh
+            fresh = nn.Parameter(fresh, False) if isinstance(tensor, nn.Parameter) else fresh.detach()
+            vars(fresh).update(attributes_of(tensor))
+            return fresh.requires_grad_(tensor.requires_grad)
 
         if not any(map(needs_memory, tree_leaves(saved))):
             return saved
@@ -268,21 +297,6 @@ class Filling:
 
 def _castable(saved: torch.Tensor, target: torch.Tensor) -> bool:
     return saved.dtype is target.dtype or torch.can_cast(saved.dtype, target.dtype)
-
-
-def _has_fillable(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray) or is_stateful(value):
-        return True
-    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return any(map(_has_fillable, members))
-
-
-def _copy_into(target: Any, saved: Any) -> None:
-    if isinstance(target, np.ndarray):
-        np.copyto(target, saved)
-    else:
-        with torch.no_grad():
-            target.copy_(saved)
 
 
 def _kind(value: Any) -> str:

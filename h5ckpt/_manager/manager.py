@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, logger, warn
+from h5ckpt._io import pending
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
 from h5ckpt._load.placement import MapLocation
@@ -72,7 +74,7 @@ class CheckpointManager:
     def save(self, step: int, obj: Any, metrics: Metrics | None = None) -> Future[SaveResult]:
         """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning."""
         step = _checked_step(step)
-        scores = {name: _as_number(value) for name, value in (metrics or {}).items()}
+        scores = tree_map(_as_number, dict(metrics or {}))
         best = self._retention.best
         if best is not None and scores and not isinstance(scores.get(best[0]), int | float):
             warn(f"Step {step} has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}.")
@@ -115,6 +117,7 @@ class CheckpointManager:
 
     def _committed(self) -> dict[int, Place]:
         self._engine.wait()
+        pending.wait_for(self._folder.place.identity, and_below=True)  # those of other managers
         return {step: place for step, (place, _) in self._folder.committed(self._sharded).items()}
 
     def steps(self) -> list[int]:

@@ -46,7 +46,7 @@ def open_torch_file(source: Source, *, allow_pickle: bool) -> Checkpoint:
     # Given a path, torch.load goes by its suffix.
     mappable = source.path is not None and not source.path.endswith(".safetensors") and _is_zip(source)
     tree = load_torch_file(source, "cpu", allow_pickle=allow_pickle, mmap=mappable)
-    contents = flatten(tree, source.name, SaveOptions(checksum=False), quiet=True)
+    contents = flatten(tree, source.name, SaveOptions(checksum=_is_zip(source)), quiet=True)
     store = _TorchFileStore(source.name, contents.manifest.records, contents.payloads, source.close)
     store.source = source
     return Checkpoint(contents.manifest, store, source.size, "torch", None)

@@ -15,7 +15,6 @@ from h5ckpt._io.pending import Claim
 from h5ckpt._save.contents import Contents
 from h5ckpt._save.job import SaveJob, SaveResult
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.overlap import OverlappedOptimizer
 from h5ckpt._save.snapshot import SaveAborted, Snapshot
 from h5ckpt._save.staging import Stager
 from h5ckpt._save.worker import TrackedFuture, Worker
@@ -202,8 +201,7 @@ class Engine:
 
     def overlap_with(self, optimizer: torch.optim.Optimizer) -> None:
         self._adopt_process()
-        if not any(known.optimizer() is optimizer for known in self._stager.overlapped):
-            self._stager.overlapped.append(OverlappedOptimizer(optimizer))
+        self._stager.overlapped.add(optimizer)
 
     def wait(self) -> None:
         self._adopt_process()
@@ -243,6 +241,4 @@ class Engine:
         self._closed = True
         self._worker.stop()
         self._stager.drop_memory()
-        while self._stager.overlapped:
-            self._stager.overlapped.pop().detach()
         self.raise_unseen_failure()

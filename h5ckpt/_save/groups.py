@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 # For each owner, the groups made for it and the groups they mirror.
 _private_groups: "weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]]" = weakref.WeakKeyDictionary()
+_calls: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -39,6 +40,14 @@ def private_group(owner: object, group: Any) -> Any:
         twin = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=len(ranks) < dist.get_world_size())
         known.append((weakref.ref(group), twin))
     return twin
+
+
+def count_call(group: Any) -> int:
+    """Number the calls made on a private group, so that ranks can tell if they are out of step."""
+    if group is None:
+        return 0
+    _calls[group] = _calls.get(group, 0) + 1
+    return _calls[group]
 
 
 def on_every_rank(task: Callable[[], Result], group: Any) -> list[Result]:

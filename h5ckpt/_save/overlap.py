@@ -1,28 +1,28 @@
 """Lets an optimizer's tensors be copied during the next forward and backward pass."""
 
+import functools
 import threading
-import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from h5ckpt._errors import CheckpointError, listed
+from h5ckpt._io import system
 from h5ckpt._tensors import cuda
 
 
 class Fence:
-    """Stands between the deferred copies of one save and the next step of one optimizer."""
+    """Stands between the deferred copies of one save and the next optimizer step."""
 
-    def __init__(self) -> None:
-        self._watched: list[tuple[str, torch.Tensor, int]] = []
+    def __init__(self, watched: list[tuple[str, torch.Tensor]]) -> None:
+        self._watched = [(path, tensor, tensor._version) for path, tensor in watched]
         self._written: list[str] = []
         self._lock = threading.Lock()
         self._enqueued = threading.Event()
         self._copied: cuda.Marks = {}
-
-    def watch(self, path: str, tensor: torch.Tensor) -> None:
-        self._watched.append((path, tensor, tensor._version))
 
     @property
     def is_watching(self) -> bool:
@@ -56,38 +56,43 @@ class Fence:
             )
 
 
-class OverlappedOptimizer:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = weakref.ref(optimizer)
-        self._fences: list[Fence] = []
-        self._hook = optimizer.register_step_pre_hook(self._before_step)
+_fences: list[Fence] = []
+system.after_fork(_fences.clear)
 
-    def _before_step(self, *_: Any) -> None:
-        while self._fences:
-            self._fences[0].cross()
-            del self._fences[0]
 
-    def new_fence(self) -> Fence:
-        self._fences[:] = [*(fence for fence in self._fences if fence.is_watching), Fence()]
-        return self._fences[-1]
+def _before_step(*_: Any) -> None:
+    for fence in _fences[:]:
+        if fence.is_watching:
+            fence.cross()
+        with suppress(ValueError):  # another thread's optimizer came first
+            _fences.remove(fence)
 
-    def tensors_by_storage(self) -> dict[Hashable, list[torch.Tensor]]:
-        """Give the tensors that only this optimizer should write."""
-        optimizer = self.optimizer()
-        if optimizer is None:
-            return {}
+
+@functools.cache
+def _install_hook() -> None:
+    """For every optimizer: another may share the parameters, and a fused step leaves no trace in their versions."""
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def raise_fence(watched: list[tuple[str, torch.Tensor]]) -> Fence:
+    _install_hook()
+    fence = Fence(watched)
+    _fences[:] = [*(older for older in _fences if older.is_watching), fence]
+    return fence
+
+
+def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[Hashable, list[torch.Tensor]]:
+    """Give the tensors that only the steps of these optimizers should write."""
+    found: dict[Hashable, list[torch.Tensor]] = {}
+    for optimizer in optimizers:
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         owned += [value for entry in optimizer.state.values() if isinstance(entry, dict) for value in entry.values()]
-        found: dict[Hashable, list[torch.Tensor]] = {}
         for tensor in owned:
             local = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
             ordinary = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
             if ordinary and not local.is_inference():  # those have no version counter
                 found.setdefault(storage_key(local), []).append(tensor)
-        return found
-
-    def detach(self) -> None:
-        self._hook.remove()
+    return found
 
 
 def storage_key(tensor: torch.Tensor) -> Hashable:

@@ -22,7 +22,7 @@ class Snapshot:
         self.live_marks: cuda.Marks = {}
         self.staged_marks: cuda.Marks = {}
         self.live_bytes: dict[int, int] = {}  # how much of the start of each record was not staged
-        self.fences: list[Fence] = []
+        self.fence: Fence | None = None
         self.copier: threading.Thread | None = None
         self.copier_error: BaseException | None = None
         self.caller_free = threading.Event()  # nothing more will be read from the caller's memory
@@ -37,8 +37,12 @@ class Snapshot:
 
     def check_before_commit(self, file: str) -> None:
         self.check(file)
-        for fence in self.fences:
-            fence.check(file)
+        if self.fence is not None:
+            self.fence.check(file)
+
+    def open_fence(self, copied: cuda.Marks) -> None:
+        if self.fence is not None:
+            self.fence.open(copied)
 
     def wait_until_staged(self) -> None:
         if self.copier is not None:
@@ -69,7 +73,6 @@ class Snapshot:
     def release(self) -> None:
         with suppress(Exception):  # a failure is reported where it is first met
             self.wait_until_staged()
-        for fence in self.fences:
-            fence.open({})
+        self.open_fence({})
         self.free_caller()
         self.released.set()

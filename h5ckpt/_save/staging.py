@@ -1,6 +1,7 @@
 """Captures the state at the time of the call, so that training can go on while it is written."""
 
 import threading
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,7 @@ from h5ckpt._io import memory
 from h5ckpt._io.memory import padded
 from h5ckpt._save.contents import Contents
 from h5ckpt._save.copies import Copy, copy_now, copy_on_device
-from h5ckpt._save.overlap import OverlappedOptimizer, storage_key
+from h5ckpt._save.overlap import raise_fence, storage_key, tensors_by_storage
 from h5ckpt._save.snapshot import Snapshot
 from h5ckpt._tensors import cuda
 from h5ckpt._tensors.lazy import plain
@@ -45,7 +46,7 @@ class Stager:
     """Owns the staging memory, which one save uses at a time."""
 
     def __init__(self, on_device: bool, max_bytes: int | None) -> None:
-        self.overlapped: list[OverlappedOptimizer] = []
+        self.overlapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._on_device, self._max_bytes = on_device, max_bytes
         self._arena: cuda.HostBuffer | None = None
         self._streams = cuda.SideStreams()
@@ -143,24 +144,20 @@ class Stager:
     def _defer_overlapped(
         self, copies: list[Copy], contents: Contents, snapshot: Snapshot
     ) -> tuple[list[Copy], list[Copy]]:
-        deferred: dict[int, Copy] = {}
-        for overlapped in self.overlapped:
-            owned, fence = overlapped.tensors_by_storage(), overlapped.new_fence()
-            snapshot.fences.append(fence)
-            for copy in copies:
-                source = copy.source
-                if not isinstance(source, TensorPayload) or source.device.type not in ("cpu", "cuda"):
-                    continue
-                if (source.tensor.is_cuda or len(copy.out) >= _DEFER_FROM_BYTES) and (
-                    owners := owned.get(storage_key(source.tensor))
-                ):
-                    deferred[copy.record] = copy
-                    for tensor in owners:
-                        fence.watch(contents.manifest.records[copy.record].path, tensor)
-        if not deferred:
-            for fence in snapshot.fences:
-                fence.open({})
-        return [copy for copy in copies if copy.record not in deferred], list(deferred.values())
+        owned, now, deferred, watched = tensors_by_storage(self.overlapped), [], [], []
+        for copy in copies:
+            source, owners = copy.source, None
+            if owned and isinstance(source, TensorPayload):
+                worthwhile = source.tensor.is_cuda or (source.tensor.is_cpu and len(copy.out) >= _DEFER_FROM_BYTES)
+                owners = owned.get(storage_key(source.tensor)) if worthwhile else None
+            if owners:
+                deferred.append(copy)
+                watched += [(contents.manifest.records[copy.record].path, tensor) for tensor in owners]
+            else:
+                now.append(copy)
+        if deferred:
+            snapshot.fence = raise_fence(watched)
+        return now, deferred
 
     def _snapshot_on_device(self, copies: list[Copy]) -> tuple[list[Copy], list[Copy]]:
         """Copy what fits into spare device memory. Gives the other copies, and those that drain the snapshots."""
@@ -188,15 +185,12 @@ class Stager:
             try:
                 with self._streams.after(marks):
                     copy_now(deferred)
-                    copied = cuda.mark(marks)
-                    for fence in snapshot.fences:
-                        fence.open(copied)
+                    snapshot.open_fence(cuda.mark(marks))
             except BaseException as error:
                 snapshot.copier_error = error
             finally:
                 deferred.clear()  # gives the device memory back
-                for fence in snapshot.fences:
-                    fence.open({})
+                snapshot.open_fence({})
 
         copier = threading.Thread(target=copy_later, name="h5ckpt-copy", daemon=True)
         try:

@@ -1,5 +1,6 @@
 """A model, its optimizer and the rest of a training state, keyed alike however the model is parallelised."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -44,25 +45,45 @@ class AppState:
     def __setattr__(self, name: str, value: Any) -> None:
         (vars(self) if name in ("model", "optimizer") else self._others)[name] = value
 
+    def _members(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            **({} if self.optimizer is None else {"optimizer": self.optimizer}),
+            **self._others,
+        }
+
     def _parts(self) -> dict[str, Any]:
-        """Give the state, with the other stateful objects still as they are."""
-        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+        """Give the state, with the stateful objects other than modules and optimizers still as they are."""
+        parts = self._members()
+        for name, part in parts.items():
+            if isinstance(part, nn.Module):
+                parts[name] = _module_state(part)
+            elif isinstance(part, torch.optim.Optimizer):
+                state = self._optimizer_state(part)
+                parts[name] = {**state, WITH_STATE: list(state["state"])}
+        return parts
 
-        parts: dict[str, Any] = {"model": get_model_state_dict(self.model)}
-        if self.optimizer is not None:
-            state = self._optimizer_state()
-            parts["optimizer"] = {**state, WITH_STATE: list(state["state"])}
-        return {**parts, **self._others}
-
-    def _optimizer_state(self) -> dict[str, Any]:
+    def _optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-        assert self.optimizer is not None
-        with _never_stepped(self.optimizer):
-            return get_optimizer_state_dict(self.model, self.optimizer)
+        optimized = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for module in self._members().values():
+            if isinstance(module, nn.Module) and optimized.issubset(map(id, module.parameters())):
+                with _never_stepped(optimizer):
+                    return get_optimizer_state_dict(module, optimizer)
+        # No one module names them all, so they go by position.
+        state = optimizer.state_dict()
+        return {
+            "state": {f"#{number}": entry for number, entry in state["state"].items()},
+            "param_groups": [
+                {**group, "params": [f"#{n}" for n in group["params"]]} for group in state["param_groups"]
+            ],
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() if is_stateful(part) else part for name, part in self._parts().items()}
+        return {
+            name: _own_dicts(part.state_dict()) if is_stateful(part) else part for name, part in self._parts().items()
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes sharded or whole tensors, lazy ones included."""
@@ -74,26 +95,18 @@ class AppState:
     def _plan_filling(self, filling: Filling, saved: Any, path: str) -> None:
         if not filling.is_mapping(saved, path):
             return
-        own = ["model"] if self.optimizer is None else ["model", "optimizer"]
-        present = filling.common_keys(dict.fromkeys([*own, *self._others]), saved, path)
-        for name, plan in zip(own, (self._plan_model, self._plan_optimizer), strict=False):
-            if name in present and filling.is_mapping(saved[name], join(path, name)):
-                plan(filling, saved[name], join(path, name))
-        filling.plan_members(self._others, saved, [name for name in present if name not in own], path)
+        members = self._members()
+        for name in filling.common_keys(members, saved, path):
+            part, where = members[name], join(path, name)
+            if not isinstance(part, nn.Module | torch.optim.Optimizer):
+                filling.plan_members(self._others, saved, [name], path)
+            elif filling.is_mapping(saved[name], where):
+                plan: Any = _plan_module if isinstance(part, nn.Module) else self._plan_optimizer
+                plan(part, filling, saved[name], where)
 
-    def _plan_model(self, filling: Filling, saved: Mapping[str, Any], path: str) -> None:
-        from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-
-        state: dict[str, Any] = get_model_state_dict(self.model)
-        for key in filling.common_keys(state, saved, path):
-            if isinstance(state[key], torch.Tensor) and not key.endswith("_extra_state"):
-                filling.plan(state[key], saved[key], join(path, key))
-            else:
-                state[key] = filling.in_memory(saved[key])
-        filling.then(lambda: set_model_state_dict(self.model, state))
-
-    def _plan_optimizer(self, filling: Filling, saved: Mapping[str, Any], path: str) -> None:
-        assert self.optimizer is not None
+    def _plan_optimizer(
+        self, optimizer: torch.optim.Optimizer, filling: Filling, saved: Mapping[str, Any], path: str
+    ) -> None:
         by_name, groups = saved.get("state", {}), saved.get("param_groups", [])
         if lost := [name for name in saved.get(WITH_STATE, ()) if name not in by_name]:
             filling.mismatched.append(
@@ -101,7 +114,7 @@ class AppState:
                 "the target has (use H5StorageReader or h5ckpt.distributed.load)"
             )
         # In this optimizer's order, since it pairs saved and present parameters by position.
-        names = [group["params"] for group in self._optimizer_state()["param_groups"]]
+        names = [group["params"] for group in self._optimizer_state(optimizer)["param_groups"]]
         saved_names = [group["params"] for group in groups]
         if [set(group) for group in names] != [set(group) for group in saved_names]:
             odd = {name for group in names for name in group} ^ {name for group in saved_names for name in group}
@@ -110,9 +123,38 @@ class AppState:
             return
         ordered = [
             {**group, "params": own, **({"param_names": present["param_names"]} if "param_names" in present else {})}
-            for group, own, present in zip(groups, names, self.optimizer.param_groups, strict=True)
+            for group, own, present in zip(groups, names, optimizer.param_groups, strict=True)
         ]
-        filling.plan_optimizer(self.optimizer, {"state": by_name, "param_groups": ordered}, path)
+        filling.plan_optimizer(optimizer, {"state": by_name, "param_groups": ordered}, path)
+
+
+def _own_dicts(state: Any) -> Any:
+    """`dcp.load` writes into the dicts that it is given, which a scheduler shares with its state dict."""
+    if not isinstance(state, dict):
+        return state
+    own = copy.copy(state)
+    for key, value in state.items():
+        own[key] = _own_dicts(value)
+    return own
+
+
+def _module_state(module: nn.Module) -> dict[str, Any]:
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    return get_model_state_dict(module, options=StateDictOptions(strict=False))  # a module may have no state
+
+
+def _plan_module(module: nn.Module, filling: Filling, saved: Mapping[str, Any], path: str) -> None:
+    from torch.distributed.checkpoint.state_dict import set_model_state_dict
+
+    state = _module_state(module)
+    for key in filling.common_keys(state, saved, path):
+        if isinstance(state[key], torch.Tensor) and not key.endswith("_extra_state"):
+            filling.plan(state[key], saved[key], join(path, key))
+        else:
+            state[key] = filling.in_memory(saved[key])
+    if state:
+        filling.then(lambda: set_model_state_dict(module, state))
 
 
 class _NeverEmpty(defaultdict[Any, Any]):

@@ -74,8 +74,16 @@ def can_read_into(target: Any) -> bool:
         type(target) in (torch.Tensor, torch.nn.Parameter)
         and target.layout is torch.strided
         and not (target.is_meta or target.is_quantized or target.is_nested)
-        and (not target.numel() or has_memory(target))
+        and (not target.numel() or is_in_memory(target))
     )
+
+
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor's address may be used. Those inside torch.func transforms have none."""
+    try:
+        return has_memory(tensor) and tensor.untyped_storage().data_ptr() != 0
+    except (NotImplementedError, RuntimeError):
+        return False
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

@@ -35,7 +35,7 @@ def read_into(store: Store, requests: Sequence[Request], advance: Advance = no_p
     marks = cuda.mark({request.target.device for request in requests})
     lanes = Lanes(marks, store.job_bytes)
     # `load_state_dict` asks for one tensor at a time, and even that should keep every thread busy.
-    share = sum(request.target.nbytes for request in requests) // store.threads
+    share = requests[0].target.nbytes // store.threads if len(requests) == 1 else store.job_bytes
     job_bytes = min(store.job_bytes, max(share, store.job_bytes // 8))
 
     def work(parts: list[_Part]) -> None:

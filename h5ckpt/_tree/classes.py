@@ -1,9 +1,11 @@
 """Finding and building the classes that a file names, without importing or running anything it chooses."""
 
+import argparse
 import dataclasses
 import sys
 import types
 from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,6 +48,17 @@ def is_stateful(value: Any) -> bool:
         return callable(value.state_dict) and callable(value.load_state_dict)
     except Exception:  # dict subclasses with attribute access raise KeyError
         return False
+
+
+def members_of(value: Any) -> Mapping[Any, Any] | None:
+    """Give the members of any container that saving looks into, by key, position or attribute; else None."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    return dataclass_state(value) if is_plain_dataclass(type(value)) else None
 
 
 def is_named_tuple(cls: type) -> bool:

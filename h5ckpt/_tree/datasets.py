@@ -16,7 +16,7 @@ from h5ckpt._format.records import Record
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.payloads import ArrayPayload, BytesPayload, Payload, StoredPayload, payload_for
-from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast, dtype_of, has_memory, is_channels_last
+from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast, dtype_of, is_channels_last, is_in_memory
 
 # Below this, a chunk index and a filter list take more room than compression could save.
 _COMPRESS_FROM_BYTES = 4096
@@ -83,6 +83,8 @@ class Datasets:
         if storage.dtype is not None and self._casting and can_cast(dtype):
             dtype = storage.dtype
         device = tensor.device
+        if tensor._is_zerotensor():  # autograd makes these, without memory
+            tensor = torch.zeros((), dtype=tensor.dtype, device=device).expand(shape)
         if 0 not in shape:
             identity = (self._address(tensor, path), device, shape, tensor.stride(), tensor.dtype)
             options = (tensor.is_conj(), tensor.is_neg(), dtype, storage.block_bytes, storage.codec)
@@ -99,10 +101,10 @@ class Datasets:
         if isinstance(tensor, LazyTensor):
             if tensor._backing.resident is None:
                 return id(tensor._backing), tensor.storage_offset()
-        elif not has_memory(tensor):
+        elif not is_in_memory(tensor):
             raise CheckpointError(
-                f"{self._file}: the storage of {path!r} has been freed, as sharding wrappers do between steps. "
-                "Save the wrapper's state_dict() instead of its parameters."
+                f"{self._file}: the storage of {path!r} has been freed, or never existed. Save a sharding "
+                "wrapper's state_dict() rather than its parameters, and save outside torch.func transforms."
             )
         return tensor.data_ptr()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import inspect
 import json
 import pickle
 import types
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError, warn
+from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError, is_system_error, warn
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.manifest import MAX_DEPTH, MAX_SPEC_ITEMS, too_deep, too_many_items
 from h5ckpt._format.names import names_for
@@ -209,7 +210,7 @@ class Encoder:
             return {"type": "registered", "name": known.name, "value": self.encode(encoded, path)}
         if isinstance(value, torch.Tensor):
             return self._tensors.encode(value, path) or NotImplemented
-        if classes.is_stateful(value):
+        if classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
             return self.encode(value.state_dict(), path)
         if isinstance(value, np.generic):
             return scalars.encode_numpy_scalar(value) or NotImplemented
@@ -250,7 +251,7 @@ class Encoder:
         try:
             data = pickle.dumps(value, protocol=4)
         except Exception as error:
-            if isinstance(error, CheckpointError | OSError | MemoryError):  # from reading a lazy tensor inside it
+            if isinstance(error, CheckpointError) or is_system_error(error):  # from reading a lazy tensor in it
                 raise
             self._warn(
                 path,
@@ -270,6 +271,16 @@ class Encoder:
             return {"type": "unsaved", "class": value._class_name}
         self._refuse_pickle(value._class_name, path)
         return {"type": "pickle", "class": value._class_name, **self._blob(value._pickled, path)}
+
+
+def _takes_no_arguments(method: Any) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return False
+    except ValueError:  # written in C, so it does not say
+        pass
+    return True
 
 
 def _packed(values: list[Any]) -> np.ndarray | None:

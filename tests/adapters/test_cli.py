@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import MB, assert_same, damage, in_process, linux, peak_growth, run_python, weights
+from helpers import MB, assert_same, damage, flip, in_process, linux, peak_growth, run_python, weights
 
 import h5ckpt
 from h5ckpt._cli.main import main
@@ -212,3 +212,11 @@ def test_progress_shows_only_on_a_terminal(path):
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, bytes([24, 0, 80, 0, 0, 0, 0, 0]))
     subprocess.run([*COMMAND, "verify", path], stderr=theirs, check=True)
     assert b"Verifying" in os.read(ours, 10_000)
+
+
+def test_damaged_torch_files_do_not_pass_as_sound(cli):
+    torch.save(weights(), "legacy.pt", _use_new_zipfile_serialization=False)
+    assert "no checksums" in cli("verify", "legacy.pt")
+    torch.save(weights(), "a.pt")
+    flip("a.pt", 1_000_000)
+    assert "a.pt is damaged" in cli("convert", "a.pt", "a.h5", status=2)

@@ -27,8 +27,10 @@ class Model(pl.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def fit(folder, seed, epochs, resume=None, plugin=True):
-    keeper = pl.callbacks.ModelCheckpoint(folder, "{epoch}", monitor="score", mode="max", save_top_k=2, save_last=True)
+def fit(folder, seed, epochs, resume=None, plugin=True, save_last=True):
+    keeper = pl.callbacks.ModelCheckpoint(
+        folder, "{epoch}", monitor="score", mode="max", save_top_k=2, save_last=save_last
+    )
     plugins = [h5ckpt.lightning.H5CheckpointIO()] if plugin else []
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(max_epochs=epochs, accelerator="cpu", plugins=plugins, callbacks=[keeper], **quiet)
@@ -76,3 +78,8 @@ def test_the_old_file_stays_if_its_successor_fails(tmp_path):
     with pytest.raises(OSError):
         plugin.teardown()
     assert os.listdir(tmp_path) == ["old"]
+
+
+def test_last_as_a_link_in_a_new_folder(tmp_path):
+    fit(tmp_path / "new", 0, 2, save_last="link")
+    assert (tmp_path / "new/last.ckpt").is_symlink() and h5ckpt.load(tmp_path / "new/last.ckpt")["epoch"] == 1

@@ -1,7 +1,10 @@
 import copy
+import dataclasses
 import errno
 import os
 import random
+from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -135,3 +138,64 @@ def test_a_failed_read_says_that_the_target_is_partly_written(path, monkeypatch)
     monkeypatch.setattr(os, "preadv", failing)
     with pytest.raises(OSError, match="partly written.*ckpt.h5"):
         h5ckpt.load_into(weights(1), path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Nets:
+    generator: nn.Module
+    step: int
+
+
+@pytest.mark.parametrize(
+    "wrap", [Nets, lambda net, step: SimpleNamespace(net=net, step=step), lambda *parts: deque(parts)]
+)
+def test_modules_inside_any_container_are_filled(path, wrap):
+    source, target = nn.Linear(3, 3), nn.Linear(3, 3)
+    h5ckpt.save({"nets": wrap(source, 7)}, path)
+    state = {"nets": wrap(target, 0)}
+    h5ckpt.load_into(state, path)
+    assert_same(target.state_dict(), source.state_dict())
+    assert state["nets"] == wrap(target, 7)
+
+
+def test_generators_are_restored_in_place(path):
+    generators = [torch.Generator(), random.Random(), np.random.RandomState(), np.random.default_rng()]
+    h5ckpt.save(generators, path)
+
+    def draw():
+        return [torch.rand(1, generator=generators[0]), *(generator.random() for generator in generators[1:])]
+
+    expected = draw()
+    h5ckpt.load_into(list(generators), path)
+    assert draw() == expected
+
+
+@pytest.mark.filterwarnings("ignore::h5ckpt.PickleWarning")
+def test_a_placeholder_never_replaces_a_live_object(path):
+    h5ckpt.save({"config": {"act": lambda: 1, "rate": 0.5}}, path)
+    state = {"config": {"act": abs, "rate": 0.0}}
+    h5ckpt.load_into(state, path)
+    assert state == {"config": {"act": abs, "rate": 0.5}}
+
+
+def test_replacing_values_keeps_ties_and_flags(path):
+    weight = torch.ones(5, requires_grad=True)
+    h5ckpt.save({"x": [weight, weight.detach()]}, path)
+    h5ckpt.load_into(state := {"x": None}, path)
+    assert_same(state["x"], [weight, weight.detach()])
+    assert type(state["x"][0]) is torch.Tensor and state["x"][0].data_ptr() == state["x"][1].data_ptr()
+
+
+def test_buffers_that_their_module_resizes(path):
+    source, target = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
+    source(torch.randn(4, 3))
+    h5ckpt.save(source, path)
+    h5ckpt.load_into(target, path)
+    assert_same(target.state_dict(), source.state_dict())
+
+
+def test_another_kind_of_optimizer_is_refused(path):
+    model = nn.Linear(1, 1)
+    h5ckpt.save(torch.optim.SGD(model.parameters()), path)
+    with pytest.raises(h5ckpt.CheckpointError, match="Adam in the target.*without 'betas'"):
+        h5ckpt.load_into(torch.optim.Adam(model.parameters()), path)

@@ -31,7 +31,7 @@ def what_readers_have():
         return loss
 
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
-    return {"torch": torch, "h5ckpt": h5ckpt, **locals()}
+    return {"__name__": "example", "torch": torch, "h5ckpt": h5ckpt, **locals()}
 
 
 def what_framework_users_have():

@@ -4,7 +4,7 @@ import re
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import wait
 
 import h5py
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from helpers import MB, assert_same, damage, forge, hdf5_tool, random_tensor, read_spec, run_ranks, weights
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -226,6 +227,7 @@ def manage(rank, folder):
         for step in (1, 2, 3):
             manager.save(step, {**weights(step), "own": PerRank(step * 10 + rank)})
         assert manager.load_latest()[0] == 3
+        dist.barrier()
         if rank == 1:
             signal.raise_signal(signal.SIGUSR1)
             os.truncate(rank_file(folder / "step-3", 0), 100_000)
@@ -239,3 +241,34 @@ def manage(rank, folder):
 def test_the_manager_on_two_ranks(tmp_path):
     run_ranks(2, manage, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["step-2", "step-3"]
+
+
+def disagree(rank, folder):
+    for save in (distributed.save, lambda *args: distributed.async_save(*args).result()):
+        with pytest.raises(h5ckpt.CheckpointError, match="'x' is a deque"):
+            save({"x": deque([PerRank(1)]) if rank else 1}, folder)
+    with pytest.raises(h5ckpt.CheckpointError, match="'w' differs in structure, shape or dtype"):
+        distributed.save({"w": torch.ones(rank + 1)}, folder)
+    with pytest.raises(h5ckpt.CheckpointError, match="in different saves"):
+        distributed.save({}, folder / str(rank))
+    assert not folder.exists()
+
+    def stage(value):
+        tensor = torch.full((2,), value)
+        return {"a": {"b": tensor}, "shared": tensor} if rank else {"a.b": tensor + 1, "z": tensor, "shared": tensor}
+
+    distributed.save({**stage(5), "own": PerRank(rank)}, folder)
+    target = {**stage(0), "own": PerRank(None)}
+    assert distributed.load(target, folder) == ([], [])
+    assert_same({**target, "own": target["own"].value}, {**stage(5), "own": rank})
+    with pytest.raises(h5ckpt.CheckpointError, match="unexpected in the file: 'own'\n"):
+        distributed.load(stage(0), folder)
+    with pytest.raises(h5ckpt.CheckpointError, match="DCP cannot tell apart"):
+        distributed.H5StorageReader(folder)
+    distributed.save({"own": PerRank(rank)}, folder)
+    dcp.load(target := {"own": PerRank(None)}, storage_reader=distributed.H5StorageReader(folder))
+    assert target["own"].value == rank
+
+
+def test_ranks_that_differ_never_commit_a_mixture(tmp_path):
+    run_ranks(2, disagree, tmp_path / "run")

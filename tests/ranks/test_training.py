@@ -144,3 +144,23 @@ def test_stock_dcp_without_flattening_and_from_a_single_file(tmp_path):
     assert_same(target, {"a": {"w": torch.arange(3.0), "n": 5}})
     with pytest.raises(FileNotFoundError):
         H5StorageReader(tmp_path / "c")
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_further_optimizers_and_key_types_survive_a_stock_save(tmp_path, stock):
+    def with_temperature(seed):
+        app = build("plain", seed)
+        app.temperature, app.loss = torch.nn.Parameter(torch.randn(2)), torch.nn.MSELoss()
+        app.second = torch.optim.Adam([app.temperature, app.model.unused.bias])
+        return app
+
+    saved, target = with_temperature(0), with_temperature(1)
+    saved.temperature.sum().backward()
+    saved.second.step()
+    dcp.save({"app": saved}, storage_writer=H5StorageWriter(tmp_path))
+    if stock:
+        dcp.load({"app": target}, storage_reader=H5StorageReader(tmp_path))
+    else:
+        assert h5ckpt.distributed.load({"app": target}, tmp_path, strict=False) == (["app/loss"], [])
+    assert_same(list(target.second.state.values()), list(saved.second.state.values()))
+    assert_same([target.temperature, target.scheduler.milestones], [saved.temperature, saved.scheduler.milestones])

@@ -162,3 +162,17 @@ def test_mistakes(tmp_path):
             manager.save(1, 1, {"los": 1.0})
         with pytest.raises(FileNotFoundError, match=r"No step 2; the latest are \[1\]"):
             manager.load(2)
+
+
+@pytest.mark.parametrize("link", ["run", "run/step-9.h5"])
+def test_a_dangling_link_does_not_pass_for_a_new_run(tmp_path, link):
+    (tmp_path / link).parent.mkdir(exist_ok=True)
+    (tmp_path / link).symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError):
+        CheckpointManager(tmp_path / "run").load_latest()
+
+
+def test_another_managers_pending_save_counts(tmp_path, slow_disk):
+    CheckpointManager(tmp_path).save(1, "state", {"by class": {"a": torch.tensor(1.0)}})
+    slow_disk.release_soon()
+    assert CheckpointManager(tmp_path).load_latest() == (1, "state")

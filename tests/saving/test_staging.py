@@ -12,7 +12,7 @@ from torch import nn
 import h5ckpt
 from h5ckpt._format import layout
 from h5ckpt._io import memory
-from h5ckpt._save import staging
+from h5ckpt._save import overlap, staging
 from h5ckpt._tensors import cuda
 
 
@@ -179,20 +179,19 @@ def trained(max_norm=None):
 
 
 @pytest.mark.parametrize("fenced", [True, False])
-def test_overlap_is_exact_because_of_the_fence(path, late_copies, fenced):
+def test_overlap_is_exact_because_of_the_fence(path, late_copies, fenced, monkeypatch):
     state, step = trained()
     expected = copy.deepcopy({name: part.state_dict() for name, part in state.items()})
     with h5ckpt.Saver() as saver:
         saver.overlap_with(state["optimizer"])
         if not fenced:
-            state["optimizer"]._optimizer_step_pre_hooks.clear()
+            monkeypatch.setattr(overlap.Fence, "cross", lambda fence: None)
         future = saver.async_save(state, path)
         step()
         if fenced:
             assert_same(h5ckpt.load(path), expected)
         else:
             assert "could have mixed two states" in str(future.exception()) and not os.path.exists(path)
-    assert not state["optimizer"]._optimizer_step_pre_hooks
 
 
 def test_a_write_before_the_fence_fails_the_save(path, late_copies):
@@ -212,3 +211,15 @@ def test_a_write_before_the_fence_fails_the_save(path, late_copies):
 def test_bad_saver_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         h5ckpt.Saver(**options)
+
+
+def test_overlap_holds_back_another_optimizer_of_the_same_parameters(path, late_copies):
+    state, _ = trained()
+    expected, other = (
+        copy.deepcopy(state["model"].state_dict()),
+        torch.optim.Adam(state["model"].parameters(), fused=True),
+    )
+    with h5ckpt.Saver().overlap_with(state["optimizer"]) as saver:
+        saver.async_save(state["model"], path)
+        other.step()
+    assert_same(h5ckpt.load(path), expected)

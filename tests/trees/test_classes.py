@@ -215,3 +215,15 @@ def test_a_pickle_whose_class_is_gone_becomes_a_placeholder(path, monkeypatch):
     monkeypatch.delitem(globals(), "Opaque")
     with pytest.warns(h5ckpt.PickleWarning, match="Unpickling it failed"):
         assert h5ckpt.load(path, allow_pickle=True)["w"].sum() == 2
+
+
+class NotQuiteStateful:
+    def state_dict(self, prefix):
+        raise NotImplementedError
+
+    load_state_dict = state_dict
+
+
+def test_a_state_dict_that_needs_arguments_does_not_cost_the_checkpoint(path):
+    with pytest.warns(h5ckpt.PickleWarning, match="'odd'.*pickled"):
+        h5ckpt.save({"odd": NotQuiteStateful()}, path)

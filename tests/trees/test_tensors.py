@@ -214,3 +214,11 @@ def test_a_default_device_does_not_matter(path, mode):
         h5ckpt.async_save(tree, path).result()
         loaded = {key: value.clone() + 0 for key, value in h5ckpt.load(path, mode).items()}
     assert_same(loaded, tree)
+
+
+def test_tensors_without_an_address(path):
+    h5ckpt.save(torch._efficientzerotensor(3), path)
+    assert_same(h5ckpt.load(path), torch.zeros(3))
+    for transform in (torch.func.functionalize, torch.func.grad):
+        with pytest.raises(h5ckpt.CheckpointError, match="'w'.*outside torch.func"):
+            transform(lambda tensor: h5ckpt.save({"w": tensor}, path))(torch.ones(3))
