@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from h5ckpt._cli.entries import Entry, bare, entries_of, open_argument, value_text
+from h5ckpt._cli.entries import Entry, entries_of, open_argument, value_text
 from h5ckpt._cli.output import say, shows_progress
 from h5ckpt._format.names import key_text
-from h5ckpt._format.nodes import rewritten
+from h5ckpt._format.nodes import bare, rewritten
 from h5ckpt._io.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint, Piece, Store
 
@@ -53,12 +53,11 @@ def _leaves(checkpoint: Checkpoint, dotted: bool) -> dict[str, _Leaf]:
     found: dict[str, _Leaf] = {}
 
     def visit(entry: Entry, keys: list[Any]) -> None:
-        leaf, node = _Leaf(entry, checkpoint.store, keys), bare(entry.node)
+        leaf = _Leaf(entry, checkpoint.store, keys)
         if not entry.children or leaf.form() not in ("mapping", "sequence"):
             name = ".".join(map(key_text, keys)) if dotted and keys else entry.path or "the top level"
             found[name if name not in found else entry.path + " (nested)"] = leaf
-        own_keys = node["keys"] if isinstance(node, dict) and "keys" in node else range(len(entry.children or ()))
-        for key, child in zip(own_keys, entry.children or (), strict=True):
+        for key, child in zip(entry.keys, entry.children or (), strict=True):
             visit(child, [*keys, key])
 
     visit(entries_of(checkpoint), [])

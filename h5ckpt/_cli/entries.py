@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from h5ckpt._errors import malformed
+from h5ckpt._errors import CheckpointError, listed, malformed
 from h5ckpt._format.manifest import MAX_DEPTH, too_deep
 from h5ckpt._format.names import BARE_VALUE, join
-from h5ckpt._format.nodes import children
+from h5ckpt._format.nodes import bare, children
 from h5ckpt._io.files import locate
 from h5ckpt._readers.opening import open_checkpoint
 from h5ckpt._stores.base import Checkpoint
@@ -45,16 +45,16 @@ class Entry:
         node = bare(self.node)
         return node.get("dataset") if isinstance(node, dict) else None
 
+    @property
+    def keys(self) -> Sequence[Any]:
+        """The encoded keys, or the positions, of the children."""
+        node = bare(self.node)
+        return node["keys"] if isinstance(node, dict) and "keys" in node else range(len(self.children or ()))
+
     def walk(self) -> Iterator["Entry"]:
         yield self
         for child in self.children or ():
             yield from child.walk()
-
-
-def bare(node: Any) -> Any:
-    while isinstance(node, dict) and node["type"] == "registered":
-        node = node["value"]
-    return node
 
 
 def entries_of(checkpoint: Checkpoint) -> Entry:
@@ -73,11 +73,19 @@ def entries_of(checkpoint: Checkpoint) -> Entry:
         return build(checkpoint.manifest.tree, "", 0)
 
 
-def matching(entry: Entry, globs: Sequence[str]) -> Entry | None:
+def selected(whole: Entry, globs: Sequence[str], file: str) -> Entry:
     """Keep the entries that match, everything below them, and the branches that lead to them."""
+    for glob in globs:
+        if _matching(whole, [glob]) is None:
+            top = listed([entry.path for entry in whole.children or [whole]])
+            raise CheckpointError(f"{file}: nothing matches {glob!r}. The top level holds {top}.")
+    return _matching(whole, globs) or whole
+
+
+def _matching(entry: Entry, globs: Sequence[str]) -> Entry | None:
     if entry.path and any(entry.path == glob or fnmatch.fnmatchcase(entry.path, glob.strip("/")) for glob in globs):
         return entry
-    kept = [found for child in entry.children or () if (found := matching(child, globs)) is not None]
+    kept = [found for child in entry.children or () if (found := _matching(child, globs)) is not None]
     return Entry(entry.path, entry.node, kept) if kept else None
 
 

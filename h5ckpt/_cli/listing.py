@@ -6,9 +6,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from h5ckpt._cli.entries import Entry, bare, entries_of, matching, open_argument, value_text
+from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected, value_text
 from h5ckpt._cli.output import counted, escaped, say, shows_progress
-from h5ckpt._errors import CheckpointError, listed, malformed, size_text
+from h5ckpt._errors import malformed, size_text
+from h5ckpt._format.nodes import bare
 from h5ckpt._io.progress import progress_bar
 from h5ckpt._stores.base import Store
 
@@ -21,10 +22,7 @@ Row = dict[str, Any]
 def run(options: Namespace) -> int:
     checkpoint = open_argument(options.file, options)
     store, whole = checkpoint.store, entries_of(checkpoint)
-    root = whole if options.glob is None else matching(whole, [options.glob])
-    if root is None:
-        top = listed([entry.path for entry in whole.children or [whole]])
-        raise CheckpointError(f"{checkpoint.name}: nothing matches {options.glob!r}. The top level holds {top}.")
+    root = selected(whole, [] if options.glob is None else [options.glob], checkpoint.name)
     with malformed(checkpoint.name, "the tree"):
         tops = [root] if root.children is None else root.children
         rows = [row for entry in tops for row in _rows(entry, store, 1, options.depth or math.inf)]

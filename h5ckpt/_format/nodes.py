@@ -7,10 +7,16 @@ from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._format.names import join, names_for
 
 
-def children(node: Any) -> list[tuple[str, Any]] | None:
-    """Give the named children of a container, or None for a leaf."""
+def bare(node: Any) -> Any:
+    """Look through registered types, whose encoded value takes their path."""
     while isinstance(node, dict) and node["type"] == "registered":
         node = node["value"]
+    return node
+
+
+def children(node: Any) -> list[tuple[str, Any]] | None:
+    """Give the named children of a container, or None for a leaf."""
+    node = bare(node)
     if isinstance(node, dict):
         if "keys" in node:
             return list(zip(names_for(node["keys"]), node["values"], strict=True))

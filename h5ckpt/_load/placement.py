@@ -9,7 +9,6 @@ import torch
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.records import Record
-from h5ckpt._io.memory import collector_paused
 from h5ckpt._io.progress import progress_bar
 from h5ckpt._stores.base import Store, UnreadableRecord
 from h5ckpt._tensors.backing import Backing
@@ -56,8 +55,7 @@ class Placement:
         if callable(self._map_location):
             self._read_through_callable(owners, self._map_location, progress)
             return
-        with collector_paused():
-            requests = [Request(index, self._allocate(store.records[index])) for index in owners]
+        requests = [Request(index, self._allocate(store.records[index])) for index in owners]
         real = [request for request in requests if not request.target.is_meta]
         with progress_bar(
             progress, "Loading", sum(store.records[request.record].nbytes for request in real)

@@ -5,11 +5,13 @@ from typing import Any
 from h5ckpt._errors import malformed
 from h5ckpt._format.names import is_under
 from h5ckpt._format.nodes import select
+from h5ckpt._io.memory import collector_paused
 from h5ckpt._load.placement import MapLocation, Placement
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.decoding import Decoder
 
 
+@collector_paused()
 def build_tree(
     checkpoint: Checkpoint,
     map_location: MapLocation = None,

@@ -17,7 +17,6 @@ from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.manifest import MAX_DEPTH, too_deep
 from h5ckpt._format.names import join, names_for
 from h5ckpt._format.records import checked_shape
-from h5ckpt._io.memory import collector_paused
 from h5ckpt._tensors.lazy import LazyTensor, plain
 from h5ckpt._tree import classes, registry, scalars
 from h5ckpt._tree.placeholder import Placeholder
@@ -89,7 +88,7 @@ class Decoder:
     def decode_tree(self, node: Node, path: str = "") -> Any:
         self._root = path
         try:
-            with malformed(self._file, "the tree"), collector_paused():
+            with malformed(self._file, "the tree"):
                 return self._decode(node)
         finally:
             self._decoders.clear()  # they refer to self, and that cycle would keep the tensors and the file

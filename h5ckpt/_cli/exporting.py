@@ -1,0 +1,139 @@
+"""Writes the formats of other libraries, naming whatever they cannot hold."""
+
+import io
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from typing import IO, Any
+
+import torch
+
+from h5ckpt._cli.entries import Entry, entries_of
+from h5ckpt._cli.output import complain, shows_progress
+from h5ckpt._errors import CheckpointError, listed
+from h5ckpt._format.manifest import Manifest
+from h5ckpt._format.names import key_text
+from h5ckpt._format.nodes import bare
+from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import Sink, WriteMode
+from h5ckpt._load.info import decode_plain
+from h5ckpt._load.tree import build_tree
+from h5ckpt._readers.safetensors import DTYPES, import_safetensors
+from h5ckpt._save.contents import Contents
+from h5ckpt._stores.base import Checkpoint
+from h5ckpt._tensors.payloads import PayloadStore
+
+
+def export(contents: Contents, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
+    """Write "torch" or "safetensors", and give the size of the file."""
+    view = Checkpoint(contents.manifest, PayloadStore(source, contents.manifest.records, contents.payloads), size=0)
+    return _commit(destination, _for_torch(view, allow_pickle) if target == "torch" else _for_safetensors(view))
+
+
+def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], None]:
+    with warnings.catch_warnings(record=True) as losses:
+        warnings.simplefilter("always")
+        tree = build_tree(view, "cpu", allow_pickle=allow_pickle, progress=shows_progress())
+    if ours := [str(loss.message) for loss in losses if str(loss.message).startswith(view.name)]:
+        raise CheckpointError(
+            "A torch.save file needs the real objects, so nothing was written. Leave these out with --select, or "
+            "convert in Python, where their classes can be imported: " + " ".join(ours)
+        )
+    if view.manifest.metadata is not None:
+        complain(
+            f"warning: a torch.save file cannot hold the metadata, {decode_plain(view.manifest.metadata, view.name)}"
+        )
+    return lambda file: torch.save(tree, file)
+
+
+def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
+    import_safetensors(view.name)
+    from safetensors.torch import save_file
+
+    names: dict[str, Entry] = {}
+    refused: list[str] = []
+
+    def visit(entry: Entry, keys: list[str]) -> None:
+        node, name = entry.node, ".".join(keys) or entry.path
+        if entry.children and entry.kind not in ("sparse", "quantized") and "context" not in bare(node):
+            for key, child in zip(entry.keys, entry.children, strict=True):
+                visit(child, [*keys, key_text(key)])
+        elif (
+            entry.kind == "tensor"
+            and view.store.records[node["dataset"]].dtype in DTYPES.values()
+            and name not in names
+            and name != "__metadata__"
+        ):
+            names[name] = entry
+        else:
+            refused.append(entry.path or "the top level")
+
+    visit(entries_of(view), [])
+    if refused:
+        raise CheckpointError(
+            f"{view.name}: safetensors holds only dense tensors of common types under distinct names, so it "
+            f"cannot hold {listed(refused, 30)}. Nothing was written. Choose the tensors with --root or --select."
+        )
+    flat = {
+        "type": "dict",
+        "keys": list(names),
+        "values": [{"type": "tensor", "dataset": e.dataset} for e in names.values()],
+    }
+    tensors = build_tree(
+        Checkpoint(Manifest(flat, view.store.records), view.store, view.size), "cpu", progress=shows_progress()
+    )
+    owners: dict[int, str] = {}
+    tied = [
+        name
+        for name, entry in names.items()
+        if owners.setdefault(view.store.owner(entry.node["dataset"]), name) != name
+    ]
+    if tied:
+        complain(f"warning: safetensors cannot hold ties, so {listed(tied)} is stored as a copy")
+    tensors = {name: tensor.clone() if name in tied else tensor for name, tensor in tensors.items()}
+    metadata = _string_metadata(decode_plain(view.manifest.metadata, view.name))
+
+    def write(file: IO[bytes]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "tensors")
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
+            with open(path, "rb") as built:
+                shutil.copyfileobj(built, file, 1 << 22)
+
+    return write
+
+
+def _string_metadata(metadata: Any) -> dict[str, str]:
+    entries = {} if metadata is None else metadata if isinstance(metadata, dict) else {"metadata": metadata}
+    texts = {
+        str(key): value if isinstance(value, str) else json.dumps(value, default=str) for key, value in entries.items()
+    }
+    return {"format": "pt", **texts}  # Transformers looks for this
+
+
+class _SinkFile(io.RawIOBase):
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self.size = sink, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        raw = memoryview(data).cast("B") if len(data) else b""
+        self._sink.write(self.size, raw)
+        self.size += len(raw)
+        return len(raw)
+
+
+def _commit(destination: Place, write: Callable[[Any], None]) -> int:
+    """Other formats get the same all-or-nothing commit as ours."""
+    with closing(destination.sink(WriteMode("buffered"))) as sink:
+        sink.open(0)
+        file = _SinkFile(sink)
+        write(file)
+        sink.commit(file.size, lambda: None)
+    return file.size
