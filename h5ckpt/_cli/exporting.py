@@ -51,7 +51,7 @@ def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], No
 
 
 def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
-    import_safetensors(view.name)
+    import_safetensors("Writing safetensors")
     from safetensors.torch import save_file
 
     names: dict[str, Entry] = {}

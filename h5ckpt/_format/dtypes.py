@@ -27,6 +27,7 @@ ITEMSIZE: dict[str, int] = {
     **{name: fields[0] for name, fields in _CUSTOM_FLOATS.items()},
     **OPAQUE_TYPES,
     "complex32": 4,
+    "bcomplex32": 4,
 }
 
 
@@ -42,7 +43,10 @@ def hdf5_type(name: str) -> h5t.TypeID:
         return custom
     if name in OPAQUE_TYPES:
         return h5t.py_create(np.dtype(f"<u{OPAQUE_TYPES[name]}"))
-    if name.startswith("complex"):
-        part = f"<f{ITEMSIZE[name] // 2}"
-        return h5t.py_create(np.dtype([("r", part), ("i", part)]))
+    if "complex" in name:
+        half = ITEMSIZE[name] // 2
+        pair, part = h5t.create(h5t.COMPOUND, 2 * half), hdf5_type(f"{name.partition('complex')[0]}float{8 * half}")
+        pair.insert(b"r", 0, part)
+        pair.insert(b"i", half, part)
+        return pair
     return h5t.py_create(np.dtype(name), logical=True)

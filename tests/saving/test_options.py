@@ -83,7 +83,7 @@ def test_hdf5plugin_filters(trip, path, plugin):
     h5ckpt.verify(path)
     assert os.path.getsize(path) < MB
     with h5py.File(path) as file:
-        assert file["a"].filter_ids == (plugin.filter_id,) and file["a"][-1] == 6
+        assert file["a"].id.get_create_plist().get_filter(0)[0] == plugin.filter_id and file["a"][-1] == 6
     damage(path, "noise", 5000)
     with pytest.raises(h5ckpt.CorruptCheckpointError, match="'noise'"):
         h5ckpt.load(path, "cpu")
