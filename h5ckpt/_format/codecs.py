@@ -20,6 +20,8 @@ KNOWN_FILTERS = frozenset(
     [h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_SZIP, h5z.FILTER_NBIT, h5z.FILTER_LZF]
     + [hdf5plugin.FILTERS[name] for name in ("blosc", "blosc2", "bshuf", "bzip2", "lz4", "zstd")]
 )
+# Some h5py releases call libhdf5 for direct chunk I/O without their own lock, and then race with other threads.
+H5PY_LOCK = h5py._objects.phil
 _ALL_FILTERS_SKIPPED = 0b11
 # Shuffled weights have skewed bytes but few repeats, so searching for matches only costs time.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
@@ -114,7 +116,7 @@ class PluginFilter:
         options.set_chunk(shape)
         self.declare(options)
         restored = np.empty_like(raw)
-        with h5py.File(io.BytesIO(), "w", rdcc_nbytes=0) as scratch:
+        with H5PY_LOCK, h5py.File(io.BytesIO(), "w", rdcc_nbytes=0) as scratch:
             dataset = h5d.create(scratch.id, b"chunk", kind, h5s.create_simple(shape), dcpl=options)
             dataset.write(h5s.ALL, h5s.ALL, raw, mtype=kind)
             dataset.read(h5s.ALL, h5s.ALL, restored, mtype=kind)

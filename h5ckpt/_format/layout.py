@@ -9,7 +9,7 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5fd, h5g, h5p, h5s, h5t
 
 from h5ckpt._format.blocks import PAGE_BYTES
-from h5ckpt._format.codecs import Codec
+from h5ckpt._format.codecs import H5PY_LOCK, Codec
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
 from h5ckpt._format.recorder import Recorder
 from h5ckpt._format.records import Record
@@ -122,7 +122,8 @@ class Planner:
         if self._chunked is None or self._chunked[0] != index:
             self._chunked = index, self._open(record)
         self._recorder.await_data(chunk)
-        self._chunked[1].write_direct_chunk(record.grid.chunk_corner(number), chunk, skipped_filters)
+        with H5PY_LOCK:
+            self._chunked[1].write_direct_chunk(record.grid.chunk_corner(number), chunk, skipped_filters)
         return self._placed(len(chunk))
 
     def finish(self) -> Layout:
@@ -161,7 +162,8 @@ class Planner:
         codec.declare(options)
         dataset = self._create(record, options)
         if grid.count > 1:  # a stand-in for the first chunk makes HDF5 allocate the chunk index now
-            dataset.write_direct_chunk(grid.chunk_corner(0), b"\0")
+            with H5PY_LOCK:
+                dataset.write_direct_chunk(grid.chunk_corner(0), b"\0")
 
     def _open(self, record: Record) -> h5d.DatasetID:
         """Datasets are not kept open, at 13 kB each."""
