@@ -16,19 +16,27 @@ class Claim:
     def __init__(self, identity: Hashable) -> None:
         self.identity = identity
         self.runner = threading.current_thread()
+        self.overtaken = False  # by a later save that has committed, and that this one must not replace
         self._released = threading.Event()
         with _lock:
             self._earlier = [claim for claim in _claims if claim.identity == identity]
             _claims.append(self)
 
     def wait_for_turn(self) -> None:
-        while self._earlier:
-            self._earlier.pop().wait()
+        """Wait for the earlier saves, up to one that this thread holds up: the rest are queued behind that."""
+        while self._earlier and self._earlier[0].wait():
+            self._earlier = self._earlier[1:]
 
-    def wait(self) -> None:
-        # A signal handler or a done-callback cannot wait for the thread that it runs on.
-        if self.runner is not threading.current_thread():
-            self._released.wait()
+    def overtake_earlier(self) -> None:
+        """Call after committing, for the saves that `wait_for_turn` could not wait for."""
+        for claim in self._earlier:
+            claim.overtaken = True
+
+    def wait(self) -> bool:
+        """Gives False at once in a signal handler or a done-callback on the thread that has yet to do the save."""
+        if self.runner is threading.current_thread():
+            return self._released.is_set()
+        return self._released.wait()
 
     def release(self) -> None:
         with _lock:

@@ -2,10 +2,11 @@
 
 import functools
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from h5ckpt._errors import logger
-from h5ckpt._io.locations import Location
+from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.pending import Claim
 from h5ckpt._io.progress import progress_bar
 from h5ckpt._io.sinks import MockSink, WriteMode
@@ -36,6 +37,10 @@ class SaveResult:
     syncing_seconds: float
 
 
+class _Overtaken(Exception):
+    """A later save is in place, just as if this one had committed before it."""
+
+
 class SaveJob:
     """Checks the destination at once. `run` does the I/O; `release` must follow."""
 
@@ -48,6 +53,7 @@ class SaveJob:
         self._options, self._called_at = options, called_at
         sink = location.sink(WriteMode(writer, options.fsync))
         self._sink = MockSink() if writer == "mock" else sink
+        self._replaces = isinstance(location, Place) and writer != "mock"  # a file object keeps every save
         self.claim = Claim(location.identity)
 
     def run(self, tuning: Tuning, layouts: Layouts, *, in_background: bool) -> SaveResult:
@@ -58,7 +64,7 @@ class SaveJob:
             writing_at = time.perf_counter()
             nbytes = self._write(tuning, layouts)
             syncing_at = time.perf_counter()
-            self._sink.commit(nbytes, lambda: self.snapshot.check_before_commit(self.name))
+            self._commit(nbytes)
         except OSError as error:
             # Name the user's file rather than our temporary one, or none.
             if error.errno is None or (error.filename is not None and "h5ckpt-tmp" not in str(error.filename)):
@@ -91,6 +97,17 @@ class SaveJob:
             nbytes = writer.write(layouts)
         self._release_memory()  # the next save can stage while this one syncs
         return nbytes
+
+    def _commit(self, nbytes: int) -> None:
+        def check() -> None:
+            self.snapshot.check_before_commit(self.name)
+            if self.claim.overtaken:
+                raise _Overtaken
+
+        with suppress(_Overtaken):
+            self._sink.commit(nbytes, check)
+        if self._replaces:
+            self.claim.overtake_earlier()
 
     def _release_memory(self) -> None:
         self.contents.payloads.clear()

@@ -1,8 +1,11 @@
+import errno
 import gc
 import os
+import signal
 import threading
 import weakref
 from concurrent.futures import Future, wait
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -179,6 +182,44 @@ def test_a_done_callback_may_load_and_save(path, slow_disk):
         future.add_done_callback(lambda _: saver.async_save(h5ckpt.load(path) + 1, path + "2"))
         slow_disk.release()
     assert h5ckpt.load(path + "2") == 2
+
+
+@pytest.mark.parametrize("other_saver", [False, True])
+def test_a_save_from_a_done_callback_outlasts_older_queued_ones(path, tmp_path, monkeypatch, other_saver):
+    queued, fsync = threading.Event(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: queued.wait(60) and fsync(fd))
+    with h5ckpt.Saver() as saver:
+        saver.async_save(0, tmp_path / "first.h5").add_done_callback(lambda _: saver.save("newest", path))
+        older = [saver.async_save("older", path)]
+        if other_saver:
+            older.append(h5ckpt.async_save("behind the older one", path))
+        queued.set()
+        assert {future.result(30).file for future in older} == {path}
+    assert h5ckpt.load(path) == "newest"
+    assert sorted(os.listdir(tmp_path)) == ["ckpt.h5", "first.h5"]
+
+
+@pytest.mark.parametrize("handler_fails", [False, True])
+def test_a_save_from_a_signal_handler_outlasts_the_one_it_interrupts(path, monkeypatch, handler_fails):
+    def on_signal(*_):
+        with suppress(OSError):
+            h5ckpt.save("newest", path)
+
+    def fsync(_):
+        calls.append(None)
+        if len(calls) == 1:
+            signal.raise_signal(signal.SIGUSR1)
+        elif len(calls) == 2 and handler_fails:
+            raise OSError(errno.EIO, "Input/output error")
+
+    calls, before = [], signal.signal(signal.SIGUSR1, on_signal)
+    monkeypatch.setattr(os, "fsync", fsync)
+    try:
+        h5ckpt.save("older", path)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert h5ckpt.load(path) == ("older" if handler_fails else "newest")
+    assert os.listdir(os.path.dirname(path)) == ["ckpt.h5"]
 
 
 def test_a_flush_blocks_neither_h5py_nor_a_fork(path, tmp_path, slow_disk):
