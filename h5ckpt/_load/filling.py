@@ -15,7 +15,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
 from h5ckpt._format.names import join
 from h5ckpt._io.progress import Advance, progress_bar
-from h5ckpt._load.targets import GENERATORS, copy_generator, copy_into, holds_placeholder, is_fillable, with_key_types
+from h5ckpt._load.targets import (
+    GENERATORS,
+    copy_generator,
+    copy_into,
+    holds_placeholder,
+    is_fillable,
+    is_freed,
+    with_key_types,
+)
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of
 from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last
 from h5ckpt._tensors.shards import Transfer, is_sharded, transfer
@@ -217,6 +225,8 @@ class Filling:
         elif target.is_meta != saved.is_meta:
             hint = "on the meta device (call to_empty() first)"
             self.mismatch(path, hint if target.is_meta else _kind(target), "meta" if saved.is_meta else "real")
+        elif is_freed(target):
+            self.mismatch(path, "a tensor with freed storage (have its wrapper gather it first)", _kind(saved))
         return len(self.mismatched) == before
 
     def _read_later(self, target: Any, saved: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from h5ckpt._tensors.raw import has_memory
 from h5ckpt._tree.classes import is_stateful, members_of, pytree_node
 from h5ckpt._tree.placeholder import Placeholder
 
@@ -23,6 +24,13 @@ def is_fillable(value: Any) -> bool:
         return any(map(is_fillable, members.values()))
     # Replacing one of these would leave the module inside it as it was.
     return pytree_node(type(value)) is not None and any(map(is_stateful, tree_leaves(value)))
+
+
+def is_freed(target: torch.Tensor) -> bool:
+    """Tell whether a wrapper has taken a tensor's memory away. torch's `copy_` would crash on it."""
+    local = getattr(target, "_local_tensor", target)  # of a DTensor
+    ordinary = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
+    return ordinary and not (local.is_nested or local.is_quantized) and local.numel() > 0 and not has_memory(local)
 
 
 def holds_placeholder(value: Any) -> bool:

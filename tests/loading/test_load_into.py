@@ -86,6 +86,18 @@ def test_strict_false_reports_keys_but_still_refuses_shapes(path):
             h5ckpt.load_into({"a": wrong}, path, strict=False)
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 8])
+def test_a_target_with_freed_storage_is_refused(path, kept_bytes):
+    h5ckpt.save(nn.Linear(300, 300), path)
+    model = nn.Linear(300, 300)
+    bias = model.bias.clone()
+    model.weight.untyped_storage().resize_(kept_bytes)
+    for target in (model, model.state_dict()):
+        with pytest.raises(h5ckpt.CheckpointError, match="'weight' is a tensor with freed storage"):
+            h5ckpt.load_into(target, path)
+    assert torch.equal(model.bias, bias)
+
+
 def test_an_optimizer_with_other_groups_is_refused(path):
     h5ckpt.save(training(0, 1), path)
     with pytest.raises(h5ckpt.CheckpointError, match=r"groups of \[2\] parameters.*\[6\]"):
