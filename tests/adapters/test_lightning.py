@@ -1,9 +1,11 @@
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
-from helpers import assert_same
+from helpers import ROOT, assert_same
 
 import h5ckpt
 
@@ -27,15 +29,22 @@ class Model(pl.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def fit(folder, seed, epochs, resume=None, plugin=True, save_last=True):
+def batches():
+    return torch.utils.data.DataLoader(torch.arange(128.0).view(16, 8).sin(), 8)
+
+
+def make_trainer(folder, epochs, plugin=True, save_last=True, **options):
     keeper = pl.callbacks.ModelCheckpoint(
         folder, "{epoch}", monitor="score", mode="max", save_top_k=2, save_last=save_last
     )
     plugins = [h5ckpt.lightning.H5CheckpointIO()] if plugin else []
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = pl.Trainer(max_epochs=epochs, accelerator="cpu", plugins=plugins, callbacks=[keeper], **quiet)
+    return pl.Trainer(max_epochs=epochs, accelerator="cpu", plugins=plugins, callbacks=[keeper], **quiet, **options)
+
+
+def fit(folder, seed, epochs, resume=None, **options):
     model = Model(seed)
-    trainer.fit(model, torch.utils.data.DataLoader(torch.arange(128.0).view(16, 8).sin(), 8), ckpt_path=resume)
+    make_trainer(folder, epochs, **options).fit(model, batches(), ckpt_path=resume)
     return model
 
 
@@ -83,3 +92,20 @@ def test_the_old_file_stays_if_its_successor_fails(tmp_path):
 def test_last_as_a_link_in_a_new_folder(tmp_path):
     fit(tmp_path / "new", 0, 2, save_last="link")
     assert (tmp_path / "new/last.ckpt").is_symlink() and h5ckpt.load(tmp_path / "new/last.ckpt")["epoch"] == 1
+
+
+@pytest.mark.parametrize("start_method", ["popen", "fork"])
+def test_two_ranks_resume_exactly_and_read_only_committed_files(tmp_path, start_method):
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)]),
+        "TMPDIR": str(tmp_path),
+    }
+    command = [sys.executable, ROOT / "tests/adapters/lightning_ranks.py", tmp_path, start_method]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
+    assert done.returncode == 0 and done.stdout.count("has the best weights") == 2, done.stderr
+    assert sorted(os.listdir(tmp_path / "unbroken")) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    assert not list(tmp_path.rglob(".temp.ckpt")), "the weights that Lightning passes to the parent are left behind"
