@@ -11,8 +11,6 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from h5ckpt._distributed.outline import Slot, map_leaves, per_rank_name
 from h5ckpt._errors import CheckpointError, listed, logger
-from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, choose_block
-from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.names import BARE_VALUE
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import (
@@ -39,11 +37,6 @@ class Written(NamedTuple):
     dtype: str
     device: str
     chunk: Chunk
-
-
-def _blocked(record: Record) -> Record:
-    record.block = choose_block(record.hdf5_shape, ITEMSIZE[record.dtype], DEFAULT_BLOCK_BYTES)
-    return record
 
 
 class IndexBuilder:
@@ -73,7 +66,9 @@ class IndexBuilder:
             raise CheckpointError(f"{self._file}: a key, or a dict's _metadata, holds a tensor. Use plain keys.")
         StorageRules(options).warn_unmatched(self._file, (tensor.record.path for tensor in self._tensors))
         cells = np.concatenate([np.empty(0, np.int64), *(table.reshape(-1) for table in self._tables)])
-        contents.manifest.records.append(_blocked(Record(CHUNKS_PATH, "int64", cells.shape)))
+        record = Record(CHUNKS_PATH, "int64", cells.shape)
+        record.cut_into_blocks()
+        contents.manifest.records.append(record)
         contents.payloads[0] = ArrayPayload(cells)
         contents.manifest.shards = {
             "save": save_id,
@@ -107,7 +102,8 @@ class IndexBuilder:
             return
         written = self._written[name]
         if written:
-            record = _blocked(Record(path, written[0].dtype, self._shapes[name], written[0].device))
+            record = Record(path, written[0].dtype, self._shapes[name], written[0].device)
+            record.cut_into_blocks()
             tensor = ShardedTensor(record, [entry.chunk for entry in written if all(entry.chunk.sizes)])
             self._tables.append(tensor.table())
         if (

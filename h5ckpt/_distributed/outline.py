@@ -17,7 +17,8 @@ from h5ckpt._format.names import join
 from h5ckpt._state.app import AppState
 from h5ckpt._state.per_rank import PerRank, RNGState
 from h5ckpt._tensors.lazy import LazyTensor
-from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tensors.raw import storage_key
+from h5ckpt._tensors.shards import is_sharded, local_tensor
 from h5ckpt._tree import registry
 from h5ckpt._tree.classes import is_stateful, members_of
 
@@ -88,10 +89,9 @@ class Items:
 
     def _take_tensor(self, tensor: Any, name: str) -> Slot:
         slot = Slot(name, form=(tuple(tensor.shape), str(tensor.dtype)))
-        local = getattr(tensor, "_local_tensor", tensor)
+        local = local_tensor(tensor)
         if tensor.numel() and not is_sharded(local):
-            # By storage rather than address, which all empty shards have in common.
-            storage = id(local._backing) if isinstance(local, LazyTensor) else local.untyped_storage()._cdata
+            storage = id(local._backing) if isinstance(local, LazyTensor) else storage_key(local)
             geometry = (
                 local.storage_offset(),
                 local.stride(),

@@ -59,6 +59,11 @@ def names_for(keys: Sequence[Any]) -> list[str]:
     return list(names)
 
 
+def extra_path(number: int) -> str:
+    """Name a dataset whose value has no path in the tree."""
+    return f"{RESERVED_GROUP}/extra/{number}"
+
+
 def join(parent: str, name: str) -> str:
     return f"{parent}/{name}" if parent else name
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from h5ckpt._format.blocks import MAX_BLOCK_BYTES, Grid
+from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES, Grid, choose_block
 from h5ckpt._format.dtypes import ITEMSIZE
 
 MAX_HDF5_RANK = 32
@@ -53,6 +53,10 @@ class Record:
             or not self.nbytes
             or (self.dtype == "uint8" and self.nbytes <= _RNG_STATE_BYTES)
         )
+
+    def cut_into_blocks(self, most_bytes: int = DEFAULT_BLOCK_BYTES) -> None:
+        if self.nbytes > most_bytes:
+            self.block = choose_block(self.hdf5_shape, ITEMSIZE[self.dtype], most_bytes)
 
     def linked_as(self, path: str, link: int | None) -> "Record":
         return Record(path, self.dtype, self.shape, self.device, self.channels_last, self.block, self.compression, link)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from h5ckpt._tensors.raw import has_memory
+from h5ckpt._tensors.raw import has_memory, is_ordinary
+from h5ckpt._tensors.shards import local_tensor
 from h5ckpt._tree.classes import is_stateful, members_of, pytree_node
 from h5ckpt._tree.placeholder import Placeholder
 
@@ -28,9 +29,10 @@ def is_fillable(value: Any) -> bool:
 
 def is_freed(target: torch.Tensor) -> bool:
     """Tell whether a wrapper has taken a tensor's memory away. torch's `copy_` would crash on it."""
-    local = getattr(target, "_local_tensor", target)  # of a DTensor
-    ordinary = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
-    return ordinary and not (local.is_nested or local.is_quantized) and local.numel() > 0 and not has_memory(local)
+    local = local_tensor(target)
+    if not is_ordinary(local) or local.is_nested or local.is_quantized:
+        return False
+    return local.numel() > 0 and not has_memory(local)
 
 
 def holds_placeholder(value: Any) -> bool:

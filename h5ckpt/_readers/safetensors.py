@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError, listed, malformed
-from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, choose_block
-from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.manifest import Manifest
 from h5ckpt._format.names import names_for
 from h5ckpt._format.records import Record
@@ -96,7 +94,7 @@ def _record(file: str, path: str, entry: dict[str, Any]) -> Record:
     record = Record(path, dtype, shape, "cpu")
     if record.nbytes != entry["data_offsets"][1] - entry["data_offsets"][0]:
         raise ValueError(f"{path!r} has a wrong size")
-    record.block = choose_block(record.hdf5_shape, ITEMSIZE[dtype], DEFAULT_BLOCK_BYTES)
+    record.cut_into_blocks()
     return record
 
 

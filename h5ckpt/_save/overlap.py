@@ -12,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._io import system
 from h5ckpt._tensors import cuda
+from h5ckpt._tensors.raw import is_ordinary, storage_key
+from h5ckpt._tensors.shards import local_tensor
 
 
 class Fence:
@@ -88,12 +90,7 @@ def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[Hash
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         owned += [value for entry in optimizer.state.values() if isinstance(entry, dict) for value in entry.values()]
         for tensor in owned:
-            local = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
-            ordinary = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
-            if ordinary and not local.is_inference():  # those have no version counter
+            local = local_tensor(tensor)
+            if is_ordinary(local) and not local.is_inference():  # those have no version counter
                 found.setdefault(storage_key(local), []).append(tensor)
     return found
-
-
-def storage_key(tensor: torch.Tensor) -> Hashable:
-    return tensor.untyped_storage()._cdata

@@ -191,7 +191,7 @@ class Saver:
 
 
 def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
-    """Accelerate and Lightning hand out wrappers, whose own hooks never run."""
+    """Accelerate and Lightning hand out wrappers, which may be dropped first. We hold only a weak reference."""
     inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
     return _unwrapped(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 

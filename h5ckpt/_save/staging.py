@@ -14,12 +14,12 @@ from h5ckpt._io import memory
 from h5ckpt._io.memory import padded
 from h5ckpt._save.contents import Contents
 from h5ckpt._save.copies import Copy, copy_now, copy_on_device
-from h5ckpt._save.overlap import raise_fence, storage_key, tensors_by_storage
+from h5ckpt._save.overlap import raise_fence, tensors_by_storage
 from h5ckpt._save.snapshot import Snapshot
 from h5ckpt._tensors import cuda
 from h5ckpt._tensors.lazy import plain
 from h5ckpt._tensors.payloads import Payload, TensorPayload, payload_for
-from h5ckpt._tensors.raw import DTYPE_NAMES
+from h5ckpt._tensors.raw import DTYPE_NAMES, storage_key
 
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12

@@ -14,7 +14,7 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malf
 from h5ckpt._format.blocks import box_slices, box_span, boxes, run_start
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.manifest import Manifest
-from h5ckpt._format.names import RESERVED_GROUP, is_under
+from h5ckpt._format.names import RESERVED_GROUP, extra_path, is_under
 from h5ckpt._format.nodes import renumbered, rewritten
 from h5ckpt._format.records import Record, parse_records
 from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
@@ -245,7 +245,7 @@ def _with_values(tree: Any, store: ShardedStore, own_rank: int | None, with_valu
         def adopt(index: int) -> int:
             path = store.rank_files.get(rank).store.records[index].path
             below = path.split("/")[2:]  # past "values/<name>"
-            extra = f"{RESERVED_GROUP}/extra/{len(store.records)}"
+            extra = extra_path(len(store.records))
             return store.adopt(
                 rank, index, extra if is_under(path, RESERVED_GROUP) else "/".join([node["path"], *below])
             )

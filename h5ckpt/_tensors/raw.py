@@ -69,10 +69,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
+def is_ordinary(value: Any) -> bool:
+    """Tell strided tensors and parameters from subclasses, lazy tensors and sparse ones."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Identify a tensor's storage. Its address would not do: all empty storages have the same."""
+    return tensor.untyped_storage()._cdata
+
+
 def can_read_into(target: Any) -> bool:
     return (
-        type(target) in (torch.Tensor, torch.nn.Parameter)
-        and target.layout is torch.strided
+        is_ordinary(target)
         and not (target.is_meta or target.is_quantized or target.is_nested)
         and (not target.numel() or is_in_memory(target))
     )

@@ -26,6 +26,11 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "__create_chunk_list__")
 
 
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Give the tensor inside a DTensor, and any other as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def local_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
     """Give the parts held here, by their corners in the whole tensor. Empty parts are left out."""
     if not is_sharded(tensor):

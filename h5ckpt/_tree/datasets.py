@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, choose_block
+from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES
 from h5ckpt._format.codecs import Codec
-from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.names import BARE_VALUE, RESERVED_GROUP
+from h5ckpt._format.names import BARE_VALUE, extra_path
 from h5ckpt._format.records import Record
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.lazy import LazyTensor
@@ -59,7 +58,7 @@ class Datasets:
         self._alive.append(value)
 
     def _path(self, path: str | None) -> str:
-        return f"{RESERVED_GROUP}/extra/{len(self.records)}" if path is None else path or BARE_VALUE
+        return extra_path(len(self.records)) if path is None else path or BARE_VALUE
 
     def _link(self, path: str, identity: Hashable) -> bool:
         owner = self._owners.setdefault(identity, len(self.records))
@@ -70,8 +69,7 @@ class Datasets:
 
     def _add(self, record: Record, payload: Payload, storage: Storage) -> None:
         index = len(self.records)
-        if record.nbytes > storage.block_bytes:
-            record.block = choose_block(record.hdf5_shape, ITEMSIZE[record.dtype], storage.block_bytes)
+        record.cut_into_blocks(storage.block_bytes)
         if storage.codec is not None and record.nbytes >= _COMPRESS_FROM_BYTES:
             record.compression, self.codecs[index] = storage.codec.name, storage.codec
         self.records.append(record)

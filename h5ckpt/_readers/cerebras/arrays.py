@@ -10,7 +10,6 @@ import torch
 from h5py import h5d
 
 from h5ckpt._errors import CorruptCheckpointError
-from h5ckpt._format.blocks import choose_block
 from h5ckpt._format.dtypes import ITEMSIZE, NUMPY_TYPES
 from h5ckpt._format.records import Record, checked_shape
 from h5ckpt._io.sources import replaced
@@ -45,7 +44,7 @@ class Arrays(Store):
             if stored.name not in (("int16", "uint16") if is_bfloat16 else NUMPY_TYPES) or not stored.isnative:
                 raise ValueError(f"{name!r} has the unexpected type {stored}")
             record = Record(name, "bfloat16" if is_bfloat16 else stored.name, tuple(dataset.shape), "cpu")
-            record.block = choose_block(record.shape, ITEMSIZE[record.dtype], self.job_bytes)
+            record.cut_into_blocks(self.job_bytes)
             self._backings[hash(dataset)] = Backing(self, len(self.records), keep=False)
             self.records.append(record)
         return lazy_tensor(self._backings[hash(dataset)])
