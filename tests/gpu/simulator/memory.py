@@ -1,0 +1,97 @@
+"""Device memory: host memory labelled as CUDA's, which notes every access and finds races between them."""
+
+import ctypes
+import weakref
+
+import numpy as np
+import torch
+
+from simulator import ledger, streams
+
+_DLPACK_CUDA = 2
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+allocated, peak = [0] * ledger.DEVICES, [0] * ledger.DEVICES
+_blocks = {}
+
+
+class _Block:
+    def __init__(self, index, nbytes):
+        self.index, self.nbytes, self.stream = index, nbytes, streams.current_stream(index)
+        self.accesses, self.recorded_streams = {}, set()
+        self.access(self.stream, 0, nbytes, True, "allocation")  # the block's last owner may still be at work
+
+    def access(self, stream, low, high, writes, what):
+        stream.tick()
+        streams.used.add(stream)
+        here = f"{what} at {ledger.callers()}"
+        for (other, start, stop, wrote), (tick, before) in list(self.accesses.items()):
+            if other is stream or start >= high or stop <= low or not (writes or wrote):
+                continue
+            if stream.clock.get(other, 0) < tick and not (what == "free" and other in self.recorded_streams):
+                ledger.faults.append(f"race on cuda:{self.index}: {here} is not ordered after {before}")
+                break
+        self.accesses[stream, low, high, writes] = stream.clock[stream], here
+
+
+def allocate(index, nbytes):
+    """Give bytes on a device, by changing the device field of a DLPack capsule of host memory."""
+    ledger.note_call("allocate")
+    if allocated[index] + nbytes > ledger.capacity[index]:
+        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes")
+    owner = np.full(nbytes + 512, ledger.POISON, np.uint8)
+    array = owner[-owner.ctypes.data % 512 :][: max(nbytes, 1)]
+    capsule = array.__dlpack__()
+    (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = _DLPACK_CUDA, index
+    ledger.contexts.add(index)
+    _blocks[array.ctypes.data] = _Block(index, nbytes)
+    allocated[index] += nbytes
+    peak[index] = max(peak[index], allocated[index])
+    weakref.finalize(array, _free, array.ctypes.data).atexit = False
+    return torch._C._from_dlpack(capsule)
+
+
+def _free(address):
+    if not ledger.is_forked():
+        with ledger.lock:
+            block = _blocks.pop(address)
+            block.access(block.stream, 0, block.nbytes, True, "free")
+            allocated[block.index] -= block.nbytes
+
+
+def empty_like(meta, index):
+    raw = allocate(index, meta.untyped_storage().nbytes() or meta.element_size())
+    return raw.view(meta.dtype).as_strided(meta.shape, meta.stride()).detach()
+
+
+def on_host(tensor):
+    """Give a CPU tensor on the same bytes."""
+    if not tensor.is_cuda:
+        return tensor
+    storage = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(alias, tensor.is_conj())
+    torch._C._set_neg(alias, tensor.is_neg())
+    return alias
+
+
+def touch(tensor, writes, what):
+    if tensor.is_cuda and tensor.numel():
+        size = tensor.element_size()
+        low = tensor.storage_offset() * size
+        high = low + size * (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)))
+        if writes and not tensor.is_contiguous():
+            high = low + size  # strided writes may interleave without touching
+        _block_of(tensor).access(streams.current_stream(tensor.device), low, high, writes, what)
+
+
+def record_stream(tensor, stream):
+    _block_of(tensor).recorded_streams.add(stream)
+
+
+def _block_of(tensor):
+    return _blocks[tensor.untyped_storage().data_ptr()]

@@ -1,0 +1,74 @@
+"""Registered host memory, and the copies to and from it that nobody has waited for yet."""
+
+import ctypes
+import threading
+from typing import NamedTuple
+
+from simulator import ledger
+
+_ALREADY_REGISTERED = 712
+
+
+class _Copy(NamedTuple):
+    stream: object
+    tick: int
+    address: int
+    data: bytes
+    to_host: bool
+    where: str
+
+
+_sizes = {}
+_in_flight = []
+_last_error = threading.local()
+
+
+def covers(address, nbytes):
+    return any(start <= address and address + nbytes <= start + size for start, size in _sizes.items())
+
+
+def register(address, nbytes, flags):
+    ledger.note_call("register", unsafe_in_capture=True)
+    with ledger.lock:
+        if any(start < address + nbytes and address < start + size for start, size in _sizes.items()):
+            _last_error.code = _ALREADY_REGISTERED
+            return _ALREADY_REGISTERED
+        _sizes[address] = nbytes
+    return 0
+
+
+def unregister(address):
+    ledger.note_call("unregister", unsafe_in_capture=True)
+    with ledger.lock:
+        size = _sizes.pop(address)
+        if any(address <= copy.address < address + size for copy in _in_flight):
+            ledger.faults.append("host memory was unregistered with a copy in flight")
+    return 0
+
+
+def raise_last_error():
+    """CUDA reports a failed call again at the thread's next kernel."""
+    if vars(_last_error).pop("code", 0):
+        raise RuntimeError("CUDA error: part or all of the requested memory range is already mapped")
+
+
+def start_copy(stream, address, nbytes, to_host):
+    """The product reads pinned memory by address, which cannot be watched. So it holds poison until a wait."""
+    data = ctypes.string_at(address, nbytes)
+    _in_flight.append(_Copy(stream, stream.clock[stream], address, data, to_host, ledger.callers()))
+    if to_host:
+        ctypes.memset(address, ledger.POISON, nbytes)
+
+
+def finish_copies(settled):
+    due = [copy for copy in _in_flight if settled.get(copy.stream, 0) >= copy.tick]
+    _in_flight[:] = [copy for copy in _in_flight if settled.get(copy.stream, 0) < copy.tick]
+    for copy in due:
+        if not covers(copy.address, len(copy.data)):
+            continue  # reported when it was unregistered
+        if copy.to_host:
+            ctypes.memmove(copy.address, copy.data, len(copy.data))
+        elif ctypes.string_at(copy.address, len(copy.data)) != copy.data:
+            ledger.faults.append(f"host memory changed before its copy to the device was waited for, at {copy.where}")
+    queued = sum(len(copy.data) for copy in due if copy.to_host)
+    ledger.counts["most bytes queued for the host"] = max(ledger.counts["most bytes queued for the host"], queued)
