@@ -39,12 +39,15 @@ _HOMES = {
     "SaveResult": "_save.job",
     "register_type": "_tree.registry",
     **dict.fromkeys(["Saver", "async_save", "save"], "_save.saver"),
-    **dict.fromkeys(["inspect", "load", "load_into", "verify"], "_loading"),
+    "inspect": "_load.info",
+    "verify": "_load.verifying",
+    **dict.fromkeys(["load", "load_into"], "_load.api"),
 }
 
 if _TYPE_CHECKING:
-    from h5ckpt._load.info import CheckpointInfo
-    from h5ckpt._loading import inspect, load, load_into, verify
+    from h5ckpt._load.api import load, load_into
+    from h5ckpt._load.info import CheckpointInfo, inspect
+    from h5ckpt._load.verifying import verify
     from h5ckpt._manager.manager import CheckpointManager
     from h5ckpt._save.job import SaveResult
     from h5ckpt._save.options import SaveArgs
@@ -55,7 +58,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("distributed", "lightning"):
+        if name in ("accelerate", "distributed", "lightning", "numpy", "pytorch_lightning", "transformers"):
             return _import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

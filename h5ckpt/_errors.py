@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 logger = logging.getLogger("h5ckpt")
 
 _OWN_FRAMES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_warned: set[str] = set()
 
 
 class CheckpointError(RuntimeError):
@@ -28,6 +30,14 @@ class NewerFormatError(CheckpointError):
     """The file is sound, but needs a later release."""
 
 
+class SaveAborted(CheckpointError):
+    """The save was dropped on request."""
+
+    @classmethod
+    def of(cls, file: str) -> "SaveAborted":
+        return cls(f"{file} was not saved: the save was aborted. An earlier file there is unchanged.")
+
+
 class MemoryWarning(UserWarning):
     """An operation needs more memory, or slower memory, than expected."""
 
@@ -42,6 +52,25 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_once(file: str, problem: str, category: type[Warning] = UserWarning) -> None:
+    """Warn about a file, but not again about the later steps of its run.
+
+    Python would show each one, as their names differ. A filter that asks for every warning still gets them.
+    """
+    message, topic = f"{file}: {problem}", re.sub(r"0x[0-9a-f]+|\d+", "#", file) + re.sub(r"0x[0-9a-f]+", "", problem)
+    actions = (
+        action
+        for action, text, kind, *_ in warnings.filters
+        if issubclass(category, kind) and (text is None or re.match(text, message))
+    )
+    action = next(actions, "default")
+    if action in ("default", "module", "once"):
+        if topic in _warned:
+            return
+        _warned.add(topic)
+    warn(message, category)
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

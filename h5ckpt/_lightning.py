@@ -11,11 +11,11 @@ from h5ckpt._errors import logger
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import LocalPath
 from h5ckpt._io.sinks import make_folders
-from h5ckpt._loading import load
+from h5ckpt._load.api import load
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.futures import SaveFuture
+from h5ckpt._save.job import Chore, Job
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.saver import request
-from h5ckpt._save.worker import TrackedFuture
 from h5ckpt._tree.registry import register_type
 
 try:
@@ -42,7 +42,7 @@ class H5CheckpointIO(CheckpointIO):
         super().__init__()
         self._options, self._storage_options = SaveOptions(**options), storage_options
         self._engine = Engine()
-        self._last_save: TrackedFuture[Any] | None = None
+        self._last_save: SaveFuture[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_options": self._options, "_storage_options": self._storage_options}
@@ -51,11 +51,12 @@ class H5CheckpointIO(CheckpointIO):
         vars(self).update(state, _engine=Engine(), _last_save=None)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
-        arguments = request(checkpoint, path, self._options, storage_options or self._storage_options)
-        if isinstance(arguments[1], LocalPath):
+        job = Job(checkpoint, locate_place(path, storage_options or self._storage_options), self._options)
+        if isinstance(job.location, LocalPath):
             with suppress(OSError):  # the save itself reports this
-                make_folders(arguments[1].parent().path, sync=self._options.fsync)  # Lightning may link to it at once
-        self._last_save = self._engine.async_save(*arguments)
+                make_folders(job.location.parent().path, sync=self._options.fsync)  # Lightning may link to it at once
+        self._engine.save_in_background(job)
+        self._last_save = job.future
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -74,7 +75,7 @@ class H5CheckpointIO(CheckpointIO):
             else:
                 logger.warning("Keeping %s, because %s could not be saved", place.name, successor.name)
 
-        self._engine.run_behind(place.name, remove)
+        self._engine.do_in_turn(Chore(place, remove))
 
     def teardown(self) -> None:
         """Finish the pending saves. The plugin stays usable."""

@@ -61,7 +61,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.filterwarnings("error", "Skipping step")
     context, chance, tally = multiprocessing.get_context("forkserver"), random.Random(options.seed), Counter[str]()
-    context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._loading"])
+    context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._load.api"])
     with tempfile.TemporaryDirectory(dir=options.directory) as folder:
         steps = dict.fromkeys(WAYS, 0)
         for way in itertools.islice(itertools.cycle(WAYS), options.kills):

@@ -33,14 +33,14 @@ class _Leaf:
 
     def form(self) -> str:
         """Everything about it but its children and its dataset."""
-        node = bare(self.entry.node)
+        node: Any = bare(self.entry.node)
         if isinstance(node, list) or (isinstance(node, dict) and node["type"] in _PLAIN_CONTAINERS):
             return "mapping" if isinstance(node, dict) and "keys" in node else "sequence"
         if isinstance(node, dict):
             node = {name: field for name, field in node.items() if name not in _IGNORED_FIELDS}
         return json.dumps([self.entry.kind, rewritten(node, self._with_contents)], sort_keys=True)
 
-    def _with_contents(self, node: dict[str, Any]) -> Any:
+    def _with_contents(self, node: Any) -> Any:
         if "dataset" not in node:
             return node
         raw = bytearray(self.store.records[node["dataset"]].nbytes)  # inside a context, so small

@@ -8,39 +8,58 @@ import torch
 
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export
-from h5ckpt._cli.output import counted, say, shows_progress
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, size_text
-from h5ckpt._format.nodes import bare, select
+from h5ckpt._cli.output import complain, counted, say, shows_progress
+from h5ckpt._errors import CheckpointError, listed, size_text
+from h5ckpt._format.nodes import bare, select, tagged_in
+from h5ckpt._format.renaming import renamed
 from h5ckpt._io.files import locate_place
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveArgs, SaveOptions
-from h5ckpt._save.restreaming import copied_contents
+from h5ckpt._save.restreaming import plan_of_copy
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.raw import TORCH_DTYPES
 
 _FORMATS = {".safetensors": "safetensors", **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], "torch")}
+_SUFFIXES_OF_OTHERS = (
+    *(".npz", ".npy", ".pkl", ".pickle", ".joblib", ".gguf", ".ggml", ".onnx", ".pb", ".tflite", ".keras", ".msgpack"),
+    *(".pt2", ".pte", ".distcp", ".zarr", ".parquet", ".json", ".zip", ".gz", ".zst"),
+)
 _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 
 
 def run(options: Namespace) -> int:
     destination = locate_place(options.destination, options.storage_options)
-    target = options.to or _FORMATS.get(os.path.splitext(options.destination)[1].lower(), "h5ckpt")
+    suffix = os.path.splitext(options.destination)[1].lower()
+    target = options.to or _FORMATS.get(suffix, "h5ckpt")
+    if target == "h5ckpt" and suffix in _SUFFIXES_OF_OTHERS:
+        raise ValueError(
+            f"{destination.name}: convert cannot write {suffix} files, and HDF5 under that name would mislead. "
+            "Name it .h5, .safetensors or .pt; for NumPy, read it with h5ckpt.numpy.load."
+        )
     if options.compression and target != "h5ckpt":
         raise ValueError(f"{destination.name}: the {target} format cannot be compressed. Leave out --compression.")
     if not options.force and destination.exists():
         raise CheckpointError(f"{destination.name} exists. Pass --force to overwrite it.")
     settings = SaveOptions(options.compression, SaveArgs(dtype=_dtype(options.dtype)), progress=shows_progress())
     source = open_argument(options.source, options)
-    if source.format == "torch" and (faults := source.store.structure_faults()):  # or new checksums would bless it
-        raise CorruptCheckpointError(f"{source.name} is damaged in {listed(list(faults))}. Use another copy of it.")
-    root = (options.root or "").strip("/")
-    tree = select(_selected(source, options.select), root, source.name)
-    contents = copied_contents(source, tree, root, settings)
+    tree = renamed(
+        select(_selected(source, options.select), options.root or "", source.name),
+        dict(options.rename or ()),
+        source.name,
+    )
+    lost = [node["class"] for node in tagged_in(tree) if node.get("type") == "unsaved"]
+    if lost and source.format in ("torch", "dcp") and target == "h5ckpt":
+        remedy = "" if options.allow_pickle else " If you trust it, pass --allow-pickle to keep them."
+        complain(
+            f"warning: {source.name} holds objects of {listed(sorted(set(lost)))}, which are not carried over.{remedy}"
+        )
+    plan = plan_of_copy(source, tree, settings)
     if target == "h5ckpt":
-        nbytes = Engine().save(lambda: contents, destination, settings).nbytes
+        nbytes = Engine().save(Job(plan, destination, settings)).nbytes
     else:
-        nbytes = export(contents, source.name, target, destination, allow_pickle=options.allow_pickle)
-    say(f"{destination.name}: {target}, {counted(len(contents.manifest.records), 'tensor')}, {size_text(nbytes)}")
+        nbytes = export(plan, source.name, target, destination, allow_pickle=options.allow_pickle)
+    say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")
     return 0
 
 
@@ -55,7 +74,7 @@ def _dtype(name: str | None) -> torch.dtype | None:
 
 def _selected(source: Checkpoint, globs: list[str] | None) -> Any:
     if not globs:
-        return source.manifest.tree
+        return source.spec.tree
     whole = entries_of(source)
     return _pruned(whole, selected(whole, globs, source.name))
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from h5ckpt._errors import CheckpointError, listed, malformed
-from h5ckpt._format.manifest import MAX_DEPTH, too_deep
 from h5ckpt._format.names import BARE_VALUE, join
 from h5ckpt._format.nodes import bare, children
+from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._io.files import locate
-from h5ckpt._readers.opening import open_checkpoint
+from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._stores.base import Checkpoint
 
 
@@ -70,7 +70,7 @@ def entries_of(checkpoint: Checkpoint) -> Entry:
         return Entry(path, node, [build(child, join(path, name), depth + 1) for name, child in below])
 
     with malformed(checkpoint.name, "the tree"):
-        return build(checkpoint.manifest.tree, "", 0)
+        return build(checkpoint.spec.tree, "", 0)
 
 
 def selected(whole: Entry, globs: Sequence[str], file: str) -> Entry:

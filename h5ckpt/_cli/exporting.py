@@ -15,22 +15,22 @@ import torch
 from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._format.manifest import Manifest
+from h5ckpt._foreign.safetensors import DTYPES, import_safetensors
 from h5ckpt._format.names import key_text
-from h5ckpt._format.nodes import bare
+from h5ckpt._format.nodes import Node, bare
+from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import Sink, WriteMode
-from h5ckpt._load.info import decode_plain
+from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.tree import build_tree
-from h5ckpt._readers.safetensors import DTYPES, import_safetensors
-from h5ckpt._save.contents import Contents
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tensors.payloads import PayloadStore
+from h5ckpt._tree.payloads import PayloadStore
+from h5ckpt._write.plan import Plan
 
 
-def export(contents: Contents, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
+def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
     """Write "torch" or "safetensors", and give the size of the file."""
-    view = Checkpoint(contents.manifest, PayloadStore(source, contents.manifest.records, contents.payloads), size=0)
+    view = Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
     return _commit(destination, _for_torch(view, allow_pickle) if target == "torch" else _for_safetensors(view))
 
 
@@ -43,10 +43,8 @@ def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], No
             "A torch.save file needs the real objects, so nothing was written. Leave these out with --select, or "
             "convert in Python, where their classes can be imported: " + " ".join(ours)
         )
-    if view.manifest.metadata is not None:
-        complain(
-            f"warning: a torch.save file cannot hold the metadata, {decode_plain(view.manifest.metadata, view.name)}"
-        )
+    if view.spec.metadata is not None:
+        complain(f"warning: a torch.save file cannot hold the metadata, {decode_plain(view.spec.metadata, view.name)}")
     return lambda file: torch.save(tree, file)
 
 
@@ -59,7 +57,7 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
 
     def visit(entry: Entry, keys: list[str]) -> None:
         node, name = entry.node, ".".join(keys) or entry.path
-        if entry.children and entry.kind not in ("sparse", "quantized") and "context" not in bare(node):
+        if entry.children and entry.kind not in ("sparse", "quantized") and not _has_context(bare(node)):
             for key, child in zip(entry.keys, entry.children, strict=True):
                 visit(child, [*keys, key_text(key)])
         elif (
@@ -78,13 +76,13 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
             f"{view.name}: safetensors holds only dense tensors of common types under distinct names, so it "
             f"cannot hold {listed(refused, 30)}. Nothing was written. Choose the tensors with --root or --select."
         )
-    flat = {
+    flat: Node = {
         "type": "dict",
         "keys": list(names),
-        "values": [{"type": "tensor", "dataset": e.dataset} for e in names.values()],
+        "values": [{"type": "tensor", "dataset": entry.node["dataset"]} for entry in names.values()],
     }
     tensors = build_tree(
-        Checkpoint(Manifest(flat, view.store.records), view.store, view.size), "cpu", progress=shows_progress()
+        Checkpoint(Spec(flat, view.store.records), view.store, view.size), "cpu", progress=shows_progress()
     )
     owners: dict[int, str] = {}
     tied = [
@@ -95,7 +93,7 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
     if tied:
         complain(f"warning: safetensors cannot hold ties, so {listed(tied)} is stored as a copy")
     tensors = {name: tensor.clone() if name in tied else tensor for name, tensor in tensors.items()}
-    metadata = _string_metadata(decode_plain(view.manifest.metadata, view.name))
+    metadata = _string_metadata(decode_plain(view.spec.metadata, view.name))
 
     def write(file: IO[bytes]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -105,6 +103,10 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
                 shutil.copyfileobj(built, file, 1 << 22)
 
     return write
+
+
+def _has_context(node: Node) -> bool:
+    return isinstance(node, dict) and "context" in node
 
 
 def _string_metadata(metadata: Any) -> dict[str, str]:

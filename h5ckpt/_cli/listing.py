@@ -26,7 +26,7 @@ def run(options: Namespace) -> int:
     with malformed(checkpoint.name, "the tree"):
         tops = [root] if root.children is None else root.children
         rows = [row for entry in tops for row in _rows(entry, store, 1, options.depth or math.inf)]
-        metadata = checkpoint.manifest.metadata
+        metadata = checkpoint.spec.metadata
         summary = {"file": checkpoint.name, "format": checkpoint.format, "file_bytes": checkpoint.size}
         summary.update(_totals(root, store), metadata=_json_value(metadata))
     if options.stats:

@@ -29,18 +29,25 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _prefixes(text: str) -> tuple[str, str]:
+    old, separator, new = text.partition("=")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"expected OLD=NEW, as in module.= to drop a prefix, not {text!r}")
+    return old, new
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="h5ckpt",
         description="Look into, check, compare and convert PyTorch checkpoints. Reads h5ckpt, torch.save, "
-        "safetensors and Cerebras files and sharded folders, from paths and URIs.",
+        "safetensors and Cerebras files, and sharded, DCP and Hugging Face folders, from paths and URIs.",
     )
     parser.add_argument("--version", action="version", version=f"h5ckpt {h5ckpt.__version__}")
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument(
         "--allow-pickle",
         action="store_true",
-        help="open torch.save files that hold more than weights; this can run code",
+        help="build the objects of unknown classes in torch.save files; this can run code",
     )
     shared.add_argument("--storage-options", type=_json_object, metavar="JSON", help="fsspec's options for URIs")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -77,6 +84,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--select", action="append", metavar="GLOB", help="keep only matching paths; may be repeated")
     convert.add_argument("--root", metavar="PATH", help="make this branch the top level, as in --root model")
+    convert.add_argument(
+        "--rename",
+        action="append",
+        type=_prefixes,
+        metavar="OLD=NEW",
+        help="change a prefix of the paths; may be repeated",
+    )
     convert.add_argument("--dtype", help="cast floating-point tensors, as in --dtype bfloat16")
     convert.add_argument("--compression", choices=["zstd"], help="compress an h5ckpt file")
     convert.add_argument("--force", action="store_true", help="overwrite DST")

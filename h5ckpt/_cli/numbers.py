@@ -21,6 +21,7 @@ def _steps(store: Store, index: int) -> Iterator[torch.Tensor]:
         values = allocate((min(_STEP_ELEMENTS, count - first),), dtype_of(record, store.name))
         store.read([Piece(index, first * ITEMSIZE[record.dtype], host_bytes(values))])
         yield values
+    store.confirm()
 
 
 def _is_numeric(dtype: str) -> bool:

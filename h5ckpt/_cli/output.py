@@ -30,7 +30,7 @@ def report(error: Exception) -> None:
         complain(f"{error.filename}: {error.strerror}")
     else:
         message = str(error) or type(error).__name__
-        complain(message.replace("pass allow_pickle=True", "pass --allow-pickle"))
+        complain(re.sub(r"(pass|load it with) allow_pickle=True", "pass --allow-pickle", message))
 
 
 def shows_progress() -> bool:

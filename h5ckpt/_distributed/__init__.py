@@ -1,1 +1,1 @@
-"""Sharded checkpoints: storage for torch.distributed.checkpoint (DCP), and calls that wrap it."""
+"""Sharded checkpoints: our own calls, and storage for those of torch.distributed.checkpoint (DCP)."""

@@ -1,121 +1,114 @@
-"""Builds and commits the index of a sharded checkpoint, from what each rank reports."""
+"""The index of a sharded checkpoint, whose commit is that of the whole save."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
 
 import numpy as np
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.storage import WriteResult
 
-from h5ckpt._distributed.outline import Slot, map_leaves, per_rank_name
 from h5ckpt._errors import CheckpointError, listed, logger
-from h5ckpt._format.names import BARE_VALUE
+from h5ckpt._format.names import BARE_VALUE, extra_path, join
+from h5ckpt._format.nodes import Node, Path, Tagged, dict_node
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import (
     CHUNKS_PATH,
     INDEX_NAME,
     OWN_FILES,
     RANK_FILE,
-    Chunk,
     ShardedTensor,
     covers_exactly,
+    rank_file_name,
     virtual_datasets,
 )
+from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
-from h5ckpt._save.contents import Contents, flatten
-from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._stores.opening import open_native
-from h5ckpt._tensors.payloads import ArrayPayload
-from h5ckpt._tree.encoding import Reference
+from h5ckpt._tree.payloads import BytesPayload
+from h5ckpt._write.plan import Plan
 
 
-class Written(NamedTuple):
-    """Where a rank put a chunk of a tensor."""
-
-    dtype: str
-    device: str
-    chunk: Chunk
+def chunk_key(name: str, corner: Sequence[int]) -> str:
+    """Name a chunk in its rank's file. "|" stands for "/", which would be escaped."""
+    return f"{name.replace('|', '||').replace('/', '|')}@{','.join(map(str, corner))}"
 
 
-class IndexBuilder:
-    def __init__(self, file: str, metadata: Metadata, results: Sequence[Sequence[WriteResult]]) -> None:
-        self._file, self._world_size = file, len(results)
-        self._shapes = {
-            name: tuple(entry.size)
-            for name, entry in metadata.state_dict_metadata.items()
-            if isinstance(entry, TensorStorageMetadata)
-        }
-        self._written: dict[str, list[Written]] = defaultdict(list)
-        self._value_ranks: dict[str, int] = {}
-        for rank, of_rank in enumerate(results):
-            for result in of_rank:
-                if result.storage_data is None:
-                    self._value_ranks[result.index.fqn] = rank
-                else:
-                    self._written[result.index.fqn].append(result.storage_data)
-        self._tensors: list[ShardedTensor] = []
-        self._tables: list[np.ndarray] = []
-        self._numbers: dict[str, int] = {}
+def rank_file_mark(save_id: str, rank: int) -> Tagged:
+    return dict_node({"save": save_id, "rank": rank})
 
-    def build(self, outline: Any, save_id: str, options: SaveOptions, *, nested: bool) -> Contents:
-        tree = map_leaves(outline, lambda slot: Reference(lambda path: self._node(slot, path or BARE_VALUE)))
-        contents = flatten(tree, self._file, SaveOptions(metadata=options.metadata, checksum=options.checksum))
-        if contents.manifest.records:
-            raise CheckpointError(f"{self._file}: a key, or a dict's _metadata, holds a tensor. Use plain keys.")
-        StorageRules(options).warn_unmatched(self._file, (tensor.record.path for tensor in self._tensors))
-        cells = np.concatenate([np.empty(0, np.int64), *(table.reshape(-1) for table in self._tables)])
+
+def value_node(rank: int, name: str, path: str) -> Tagged:
+    return {"type": "rank_value", "rank": rank, "name": name, "path": path}
+
+
+def own_values_node(name: str, path: str, world_size: int) -> Tagged:
+    items: list[Node] = [
+        {**value_node(rank, name, join(path, str(rank))), "per_rank": True} for rank in range(world_size)
+    ]
+    return {"type": "per_rank", "items": items}
+
+
+class Index:
+    """Collects the tree and the whole tensors of one save."""
+
+    def __init__(self, folder: Place, world_size: int) -> None:
+        self.folder, self.file, self.world_size = folder, folder.name, world_size
+        # New names leave the previous checkpoint whole until the index is replaced.
+        self.save_id, self._older_files = secrets.token_hex(6), rank_files_in(folder)
+        self.tree: Node = None
+        self.tensors: list[ShardedTensor] = []
+        self._first_by_tie: dict[Hashable, int] = {}
+
+    def add(self, like: Record, path: Path, tie: Hashable) -> int:
+        """Add a whole tensor, as yet without chunks. Those with an equal `tie` share the first one's."""
+        number = len(self.tensors)
+        path, first = (
+            extra_path(number) if path is None else path or BARE_VALUE,
+            self._first_by_tie.setdefault(tie, number),
+        )
+        record = Record(
+            path, like.dtype, like.shape, like.device, like.channels_last, link=None if first == number else first
+        )
+        record.cut_into_blocks()
+        self.tensors.append(ShardedTensor(record, []))
+        return number
+
+    def check_chunks(self) -> None:
+        for tensor in self.tensors:
+            if tensor.record.link is None and not covers_exactly(tensor.record.shape, tensor.table()):
+                raise self.does_not_add_up(tensor.record.path)
+
+    def does_not_add_up(self, path: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.file}: the parts of {path!r} on the ranks do not make up one tensor. Save on every rank that "
+            "holds a part; if it is a different tensor on each rank, wrap it in PerRank."
+        )
+
+    def plan(self, metadata: Node, checksums: bool, nested: bool = True) -> Plan:
+        cells = np.concatenate([np.empty(0, np.int64), *(tensor.table().reshape(-1) for tensor in self.tensors)])
         record = Record(CHUNKS_PATH, "int64", cells.shape)
         record.cut_into_blocks()
-        contents.manifest.records.append(record)
-        contents.payloads[0] = ArrayPayload(cells)
-        contents.manifest.shards = {
-            "save": save_id,
-            "world_size": self._world_size,
+        shards = {
+            "save": self.save_id,
+            "world_size": self.world_size,
             "nested": nested,
-            "tensors": [tensor.record.to_json() for tensor in self._tensors],
-            "chunk_counts": [len(tensor.chunks) for tensor in self._tensors],
+            "tensors": [tensor.record.to_json() for tensor in self.tensors],
+            "chunk_counts": [len(tensor.chunks) for tensor in self.tensors],
         }
-        contents.decoration = virtual_datasets(self._tensors, save_id)
-        return contents
+        spec = Spec(self.tree, [record], metadata, checksums, shards)
+        return Plan(spec, {0: BytesPayload(cells.tobytes())}, virtuals=virtual_datasets(self.tensors, self.save_id))
 
-    def _node(self, slot: Slot, path: str) -> Any:
-        if slot.per_rank:
-            names = [per_rank_name(slot.name, rank) for rank in range(self._world_size)]
-            if absent := [rank for rank, name in enumerate(names) if name not in self._value_ranks]:
-                raise CheckpointError(f"{self._file}: rank {absent[0]} has no {path!r}. Give every rank its PerRank.")
-            items = [{**self._value_node(name, f"{path}/{rank}"), "per_rank": True} for rank, name in enumerate(names)]
-            return {"type": "per_rank", "items": items}
-        if slot.name in self._value_ranks:
-            return self._value_node(slot.name, path)
-        self._add_tensor(slot.tied_to or slot.name, path)
-        return {"type": "tensor", "dataset": len(self._tensors) - 1}
-
-    def _value_node(self, name: str, path: str) -> dict[str, Any]:
-        return {"type": "rank_value", "rank": self._value_ranks[name], "name": name, "path": path}
-
-    def _add_tensor(self, name: str, path: str) -> None:
-        first = self._numbers.setdefault(name, len(self._tensors))
-        if first != len(self._tensors):
-            self._tensors.append(ShardedTensor(self._tensors[first].record.linked_as(path, first), []))
-            return
-        written = self._written[name]
-        if written:
-            record = Record(path, written[0].dtype, self._shapes[name], written[0].device)
-            record.cut_into_blocks()
-            tensor = ShardedTensor(record, [entry.chunk for entry in written if all(entry.chunk.sizes)])
-            self._tables.append(tensor.table())
-        if (
-            not written
-            or len({entry.dtype for entry in written}) > 1
-            or not covers_exactly(record.shape, self._tables[-1])
-        ):
+    def commit(self, write: Callable[[Place], int]) -> int:
+        """Have `write` put the index in place, if every rank's file is there. Gives the size of them all."""
+        present = self.folder.entries()
+        wanted = [rank_file_name(self.save_id, rank) for rank in range(self.world_size)]
+        if absent := [name for name in wanted if name not in present]:
             raise CheckpointError(
-                f"{self._file}: the parts of {path!r} on the ranks do not make up one tensor. Save on every rank that "
-                "holds a part; if it is a different tensor on each rank, wrap it in PerRank."
+                f"{self.file} was not committed: rank 0 cannot see {listed(absent, 3)}. "
+                "Save to a folder that all ranks share, and that no other job writes to."
             )
-        self._tensors.append(tensor)
+        nbytes = write(self.folder.child(INDEX_NAME))
+        remove_uncommitted(self.folder, self._older_files)
+        return nbytes + sum(present[name] or 0 for name in wanted)
 
 
 def committed_save(folder: Place) -> str | None:
@@ -126,7 +119,7 @@ def committed_save(folder: Place) -> str | None:
         return None
     with closing(source), suppress(CheckpointError):
         index = open_native(source, verify=True)
-        return None if index is None or index.manifest.shards is None else index.manifest.shards["save"]
+        return None if index is None or index.spec.shards is None else index.spec.shards["save"]
     return None
 
 

@@ -1,7 +1,9 @@
 """Blocks: the slabs in which an array is read, verified and compressed."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import xxhash
 
@@ -99,7 +101,7 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
     if not shape:
         yield (), ()
         return
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = c_strides(shape)
     while start < stop:
         corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
         axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
@@ -112,15 +114,48 @@ def box_slices(corner: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]
     return tuple(slice(first, first + size) for first, size in zip(corner, sizes, strict=True))
 
 
-def run_start(shape: Sequence[int], corner: Sequence[int], sizes: Sequence[int]) -> int | None:
-    """If a box is one run of elements in C order, give the number of its first."""
-    first, stop = box_span(shape, corner, sizes)
-    return first if stop - first == math.prod(sizes) else None
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def box_span(shape: Sequence[int], corner: Sequence[int], sizes: Sequence[int]) -> tuple[int, int]:
-    """Give the numbers of a box's first element and of the one after its last."""
-    first = last = 0
-    for extent, start, size in zip(shape, corner, sizes, strict=True):
-        first, last = first * extent + start, last * extent + start + size - 1
-    return first, last + 1
+class View(NamedTuple):
+    """Some elements of an array, picked as a strided tensor picks them from its storage."""
+
+    first: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "View":
+        return cls(0, shape, c_strides(shape))
+
+    @property
+    def reach(self) -> int:
+        """Count the elements from the first to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+
+    @property
+    def is_run(self) -> bool:
+        """Tell whether the elements, in C order, follow one another."""
+        steps = zip(self.sizes, self.strides, c_strides(self.sizes), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    def box(self, corner: Sequence[int], sizes: Sequence[int]) -> "View":
+        return View(self.first + sum(map(operator.mul, corner, self.strides)), tuple(sizes), self.strides)
+
+    def cut(self, most_elements: int) -> Iterator[Box]:
+        """Cover the view with boxes that each reach over at most so many elements."""
+        pending = [((0,) * len(self.sizes), self.sizes)]
+        while pending:
+            corner, sizes = pending.pop()
+            if self.box(corner, sizes).reach <= most_elements:
+                yield corner, sizes
+                continue
+            axis = max(range(len(sizes)), key=lambda axis: self.strides[axis] * (sizes[axis] > 1))
+            half = sizes[axis] // 2
+            pending.append((_with(corner, axis, corner[axis] + half), _with(sizes, axis, sizes[axis] - half)))
+            pending.append((corner, _with(sizes, axis, half)))
+
+
+def _with(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])

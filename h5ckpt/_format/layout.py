@@ -1,7 +1,7 @@
 """Has HDF5 plan a file in memory: where each dataset goes, and the metadata around them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import h5py
@@ -14,12 +14,10 @@ from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
 from h5ckpt._format.recorder import Recorder
 from h5ckpt._format.records import Record
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH
+from h5ckpt._format.virtual import Virtual
 
 _ALIGN_FROM_BYTES = 1 << 16
 _ZEROS = np.zeros(max(ITEMSIZE.values()), np.uint8)
-
-# Adds HDF5 objects that only other programs read.
-Decoration = Callable[[h5py.File], None]
 
 
 @dataclass(frozen=True)
@@ -62,9 +60,9 @@ class Planner:
         records: Sequence[Record],
         spec_bytes: int,
         codecs: Mapping[int, Codec],
-        decorate: Decoration | None = None,
+        virtuals: Sequence[Virtual] = (),
     ) -> None:
-        self._records = records
+        self._records, self._spec_bytes, self._codecs, self._virtuals = records, spec_bytes, codecs, virtuals
         self._recorder = Recorder()
         self._spans: list[tuple[int, int]] = []
         self._groups: dict[str, h5g.GroupID] = {}
@@ -76,11 +74,6 @@ class Planner:
         self.offsets: dict[int, int] = {}
         name = f"h5ckpt layout {id(self)}".encode()
         self._file = h5f.create(name, h5f.ACC_TRUNC, _timeless(h5p.FILE_CREATE), self._access(bool(codecs)))
-        try:
-            self._plan(spec_bytes, codecs, decorate)
-        except BaseException:
-            self.close()
-            raise
 
     def _access(self, compressed: bool) -> h5p.PropFAID:
         access = h5p.create(h5p.FILE_ACCESS)
@@ -91,11 +84,11 @@ class Planner:
             access.set_alignment(_ALIGN_FROM_BYTES, PAGE_BYTES)
         return access
 
-    def _plan(self, spec_bytes: int, codecs: Mapping[int, Codec], decorate: Decoration | None) -> None:
-        records, order = self._records, file_order(self._records)
+    def place_datasets(self) -> None:
+        records, order, codecs = self._records, file_order(self._records), self._codecs
         seal = Record(SEAL_PATH, "uint64", (SEAL_BYTES // 8,))
         self._index_offsets = [self._allocate(self._create(seal, self._contiguous), seal)]
-        spec = Record(SPEC_PATH, "uint8", (spec_bytes,))
+        spec = Record(SPEC_PATH, "uint8", (self._spec_bytes,))
         table = Record(TABLE_PATH, "uint64", (sum(record.table_rows for record in records), TABLE_COLUMNS))
         index_datasets = [(self._create(record, self._contiguous), record) for record in (spec, table)]
         for index in order:
@@ -103,13 +96,14 @@ class Planner:
                 self._create_chunked(records[index], codecs[index])
             else:
                 self._create(records[index], self._contiguous)
+        for virtual in self._virtuals:
+            if virtual.same_as is None:
+                self._create(virtual.record, virtual.mapped(_dataset_options(fills=True)))
+            else:
+                self._link(virtual.record.path, virtual.same_as)
         for record in records:
             if record.link is not None:
-                parent, name = self._parent_of(record.path)
-                target = records[record.link].path.encode()
-                parent.links.create_hard(name, self._group(""), target, lcpl=self._link_options)
-        if decorate is not None:
-            decorate(h5py.File(self._file))
+                self._link(record.path, records[record.link].path)
         h5f.flush(self._file)  # the heaps of large groups get their places only when written
         self._index_offsets += [self._allocate(*pair) for pair in index_datasets]
         for index in order:
@@ -149,11 +143,15 @@ class Planner:
         parent, _, name = path.rpartition("/")
         return self._group(parent), name.encode()
 
+    def _link(self, path: str, target: str) -> None:
+        parent, name = self._parent_of(path)
+        parent.links.create_hard(name, self._group(""), target.encode(), lcpl=self._link_options)
+
     def _create(self, record: Record, options: h5p.PropDCID) -> h5d.DatasetID:
         parent, name = self._parent_of(record.path)
         space = self._space(record.hdf5_shape)
         dataset = h5d.create(parent, name, hdf5_type(record.dtype), space, dcpl=options, lcpl=self._link_options)
-        label_dtype(dataset, record.dtype)
+        _label_dtype(dataset, record.dtype)
         return dataset
 
     def _create_chunked(self, record: Record, codec: Codec) -> None:
@@ -190,7 +188,7 @@ def _space_with_first_element_selected(shape: tuple[int, ...]) -> h5s.SpaceID:
     return space
 
 
-def label_dtype(dataset: h5d.DatasetID, dtype: str) -> None:
+def _label_dtype(dataset: h5d.DatasetID, dtype: str) -> None:
     """Tell other programs the type of a dataset that holds only its bits."""
     if dtype in OPAQUE_TYPES:
         text = np.array(dtype.encode())
@@ -203,7 +201,8 @@ def _timeless(kind: h5p.PropClassID) -> h5p.PropID:
     return options
 
 
-def _dataset_options() -> h5p.PropDCID:
+def _dataset_options(fills: bool = False) -> h5p.PropDCID:
     options = _timeless(h5p.DATASET_CREATE)
-    options.set_fill_time(h5d.FILL_TIME_NEVER)
+    if not fills:
+        options.set_fill_time(h5d.FILL_TIME_NEVER)
     return options

@@ -1,5 +1,6 @@
 """HDF5 names for the keys of a tree."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ RESERVED_GROUP = ".h5ckpt"
 BARE_VALUE = "value"
 MAX_NAME_BYTES = 255
 
+_MAX_REMEMBERED_KEYS = 2048
 _UNSAFE = re.compile("[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _RESERVED = frozenset(["", ".", "..", RESERVED_GROUP])
 
@@ -29,8 +31,7 @@ def key_text(key: Any) -> str:
 
 def _are_names_already(keys: Sequence[Any]) -> bool:
     return (
-        set(map(type, keys)) == {str}
-        and max(map(len, keys)) <= MAX_NAME_BYTES // 4
+        max(map(len, keys)) <= MAX_NAME_BYTES // 4
         and _RESERVED.isdisjoint(keys)
         and len(set(keys)) == len(keys)
         and not _UNSAFE.search("".join(keys))
@@ -39,8 +40,19 @@ def _are_names_already(keys: Sequence[Any]) -> bool:
 
 def names_for(keys: Sequence[Any]) -> list[str]:
     """Give each encoded key of one container a distinct, legal name."""
-    if _are_names_already(keys):
-        return list(keys)
+    kinds = set(map(type, keys))
+    if kinds <= {str, int} and len(keys) <= _MAX_REMEMBERED_KEYS:
+        return list(_remembered_names(tuple(keys)))
+    return list(keys) if kinds == {str} and _are_names_already(keys) else _escaped(keys)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_names(keys: tuple[str | int, ...]) -> list[str]:
+    """An optimizer has the same few keys for every parameter, and a run the same ones at every save."""
+    return _escaped(keys)
+
+
+def _escaped(keys: Sequence[Any]) -> list[str]:
     names: dict[str, None] = {}
     last_suffix: dict[str, int] = {}
     for key in keys:

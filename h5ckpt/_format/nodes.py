@@ -1,20 +1,78 @@
-"""Finding one's way in the spec's tree without decoding it."""
+"""Nodes: the spec's tree, and finding one's way in it without decoding it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypedDict, cast
 
 from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._format.names import join, names_for
 
+Node: TypeAlias = "bool | int | float | str | list[Node] | Tagged | None"
+# A node that is a JSON object. spec/format.md says which members each type has.
+Tagged = TypedDict(
+    "Tagged",
+    {
+        "type": str,
+        "class": str,
+        "keys": list[Node],
+        "values": list[Node],
+        "items": list[Node],
+        "attributes": "Tagged",
+        "mirrored": bool | list[str],
+        "flags": list[str],
+        "dataset": int,
+        "same_as": int,
+        "data": str,
+        "parameter": bool,
+        "requires_grad": bool,
+        "name": Any,
+        "value": Node,
+        "context": Node,
+        "maxlen": int | None,
+        "factory": str | None,
+        "hex": str,
+        "bits": str,
+        "real": Node,
+        "imag": Node,
+        "bounds": list[Node],
+        "flavour": str,
+        "text": Node,
+        "sizes": list[Node],
+        "descr": Any,
+        "dtype": str,
+        "layout": str,
+        "coalesced": bool,
+        "shape": list[int],
+        "strides": list[int],
+        "rank": int,
+        "path": str,
+        "per_rank": bool,
+    },
+    total=False,
+)
+# A tensor path, or None for a place that has no name in the tree: inside a key, an attribute or a context.
+Path = str | None
 
-def bare(node: Any) -> Any:
+TENSOR_TYPES = frozenset(["tensor", "meta", "sparse", "quantized", "wrapper"])
+DICT_TYPES = frozenset(["dict", "ordered_dict", "default_dict", "counter"])
+
+
+def dict_node(members: dict[Any, Node]) -> Tagged:
+    return {"type": "dict", "keys": list(members), "values": list(members.values())}
+
+
+def type_of(node: Node) -> str | None:
+    """Give None for a JSON scalar."""
+    return node.get("type") if isinstance(node, dict) else "list" if isinstance(node, list) else None
+
+
+def bare(node: Node) -> Node:
     """Look through registered types, whose encoded value takes their path."""
     while isinstance(node, dict) and node["type"] == "registered":
         node = node["value"]
     return node
 
 
-def children(node: Any) -> list[tuple[str, Any]] | None:
+def children(node: Node) -> list[tuple[str, Node]] | None:
     """Give the named children of a container, or None for a leaf."""
     node = bare(node)
     if isinstance(node, dict):
@@ -24,7 +82,7 @@ def children(node: Any) -> list[tuple[str, Any]] | None:
     return [(str(place), item) for place, item in enumerate(node)] if isinstance(node, list) else None
 
 
-def select(tree: Any, key: str, file: str) -> Any:
+def select(tree: Node, key: str, file: str) -> Node:
     """Give the node at a tensor path."""
     node, reached = tree, ""
     for name in filter(None, key.split("/")):
@@ -36,27 +94,70 @@ def select(tree: Any, key: str, file: str) -> Any:
     return node
 
 
-def rewritten(node: Any, rewrite: Callable[[dict[str, Any]], Any]) -> Any:
+def tagged_in(node: Node) -> Iterator[Tagged]:
+    """Give every JSON object in a tree, in no set order."""
+    unseen: list[Any] = [node]
+    while unseen:
+        found = unseen.pop()
+        if type(found) is dict:
+            yield cast(Tagged, found)
+            found = found.values()
+        elif type(found) is not list:
+            continue
+        if not {dict, list}.isdisjoint(map(type, found)):
+            unseen += found
+
+
+def datasets_in(node: Node) -> list[int]:
+    return [found["dataset"] for found in tagged_in(node) if "dataset" in found]
+
+
+def rewritten(node: Node, rewrite: Callable[[Tagged], Node]) -> Node:
     """Copy a tree, passing each JSON object in it through `rewrite`, innermost first."""
     if isinstance(node, list):
         return [rewritten(item, rewrite) for item in node]
     if isinstance(node, dict):
-        return rewrite({name: rewritten(value, rewrite) for name, value in node.items()})
+        return rewrite(cast(Tagged, {name: rewritten(cast(Node, value), rewrite) for name, value in node.items()}))
     return node
 
 
-def renumbered(node: Any, new_number: Callable[[int], int]) -> Any:
-    """Copy a tree for a file whose datasets are numbered otherwise. `new_number` is called once for each."""
-    numbers: dict[int, int] = {}
+def relocated(
+    tree: Node,
+    add: Callable[[int, Path], int],
+    root: str = "",
+    visit: Callable[[Tagged, Path], Node] = lambda node, path: node,
+) -> Node:
+    """Copy a tree for another file. `add` takes each dataset's old number and new path, and gives its new number."""
+    first_numbers: dict[int, int] = {}
 
-    def renumber(entry: dict[str, Any]) -> Any:
-        if "dataset" in entry:
-            old = entry["dataset"]
-            entry["dataset"] = new_number(old)
+    def named(nodes: list[Node], keys: list[Node] | None, path: Path) -> list[Node]:
+        if {dict, list}.isdisjoint(map(type, nodes)):
+            return nodes
+        names = map(str, range(len(nodes))) if keys is None else names_for(keys)
+        pairs = zip(nodes, names, strict=True)
+        return [move(node, None if path is None else join(path, name)) for node, name in pairs]
+
+    def move(node: Node, path: Path) -> Node:
+        if not isinstance(node, dict):
+            return named(node, None, path) if isinstance(node, list) else node
+        moved = node.copy()
+        if "dataset" in node:
+            moved["dataset"] = add(node["dataset"], path)
             # The first name of an object may have been left behind.
-            first = numbers.setdefault(entry.pop("same_as", old), entry["dataset"])
-            if first != entry["dataset"]:
-                entry["same_as"] = first
-        return entry
+            first = first_numbers.setdefault(moved.pop("same_as", node["dataset"]), moved["dataset"])
+            if first != moved["dataset"]:
+                moved["same_as"] = first
+        if "keys" in node:
+            moved["keys"] = named(node["keys"], None, None)
+            moved["values"] = named(node["values"], node["keys"], path)
+        if "items" in node:
+            moved["items"] = named(node["items"], None, None if node["type"] in ("set", "frozenset") else path)
+        if "value" in node:
+            moved["value"] = move(node["value"], path if node["type"] == "registered" else None)
+        if "context" in node:
+            moved["context"] = move(node["context"], None)
+        if "attributes" in node:
+            moved["attributes"] = cast(Tagged, move(node["attributes"], None))
+        return visit(moved, path)
 
-    return rewritten(node, renumber)
+    return move(tree, root)

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import h5py
 import numpy as np
-from h5py import h5d, h5p, h5s, h5t
 
 from h5ckpt._format.blocks import box_slices
-from h5ckpt._format.dtypes import OPAQUE_TYPES, hdf5_type
-from h5ckpt._format.layout import Decoration, label_dtype
 from h5ckpt._format.names import RESERVED_GROUP
 from h5ckpt._format.records import MAX_HDF5_RANK, Record
+from h5ckpt._format.virtual import Mapping, Virtual
 
 INDEX_NAME = "index.h5"
 CHUNKS_PATH = f"{RESERVED_GROUP}/chunks"
@@ -39,7 +36,7 @@ class Chunk(NamedTuple):
 @dataclass
 class ShardedTensor:
     record: Record
-    chunks: Sequence[Chunk]
+    chunks: list[Chunk]
 
     def table(self) -> np.ndarray:
         rows = [(chunk.rank, chunk.record, *chunk.corner, *chunk.sizes) for chunk in self.chunks]
@@ -76,36 +73,17 @@ def covers_exactly(shape: tuple[int, ...], table: np.ndarray) -> bool:
     return bool(covered.all())
 
 
-def virtual_datasets(tensors: Sequence[ShardedTensor], save_id: str) -> Decoration:
-    """Show each whole tensor to h5ls and h5py. Our own reader never follows these."""
-
-    def add_to(file: h5py.File) -> None:
-        links = h5p.create(h5p.LINK_CREATE)
-        links.set_char_encoding(h5t.CSET_UTF8)
-        links.set_create_intermediate_group(True)
-        for tensor in tensors:
-            record = tensor.record
-            if len(record.shape) > MAX_HDF5_RANK:
-                continue
-            if record.link is not None:
-                target = tensors[record.link].record.path.encode()
-                file.id.links.create_hard(record.path.encode(), file.id, target, lcpl=links)
-                continue
-            space, options = h5s.create_simple(record.shape), _mappings(tensor, save_id)
-            dataset = h5d.create(file.id, record.path.encode(), hdf5_type(record.dtype), space, options, links)
-            label_dtype(dataset, record.dtype)
-
-    return add_to
-
-
-def _mappings(tensor: ShardedTensor, save_id: str) -> h5p.PropDCID:
-    options, space, dtype = h5p.create(h5p.DATASET_CREATE), h5s.create_simple(tensor.record.shape), tensor.record.dtype
-    if "float" in dtype and dtype not in OPAQUE_TYPES:
-        options.set_fill_value(np.array(np.nan, np.float32))  # a missing rank file must not read as zeros
-    for chunk in tensor.chunks:
-        if chunk.sizes:
-            space.select_hyperslab(chunk.corner, (1,) * len(chunk.sizes), block=chunk.sizes)
-        # HDF5 reads "%" in a source's name as a format.
-        name = ("/" + chunk.path).replace("%", "%%").encode()
-        options.set_virtual(space, rank_file_name(save_id, chunk.rank).encode(), name, h5s.create_simple(chunk.sizes))
-    return options
+def virtual_datasets(tensors: Sequence[ShardedTensor], save_id: str) -> list[Virtual]:
+    """Show each whole tensor to h5ls and h5py."""
+    return [
+        Virtual(
+            tensor.record,
+            [
+                Mapping(rank_file_name(save_id, chunk.rank), chunk.path, chunk.corner, chunk.sizes)
+                for chunk in tensor.chunks
+            ],
+            None if tensor.record.link is None else tensors[tensor.record.link].record.path,
+        )
+        for tensor in tensors
+        if len(tensor.record.shape) <= MAX_HDF5_RANK
+    ]

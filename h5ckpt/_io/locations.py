@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import IO, Any
 
+from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._io import system, temporaries
 from h5ckpt._io.sinks import AtomicFileSink, Check, SeekingSink, Sink, SpoolSink, WriteMode, write_all
 from h5ckpt._io.sources import Source, is_plain_file, open_path, open_stream
@@ -32,6 +33,13 @@ class Location(ABC):
     def sink(self, mode: WriteMode) -> Sink:
         """Choose how to write here, without touching anything yet."""
 
+    def pinned(self) -> "Location":
+        """Give the same location, unmoved by later changes to links."""
+        return self
+
+    def is_reachable_from_other_processes(self) -> bool:
+        return False
+
 
 class Place(Location):
     """A location with a name, which may also be a folder."""
@@ -46,6 +54,21 @@ class Place(Location):
     def exists(self) -> bool: ...
 
     @abstractmethod
+    def version(self) -> Hashable:
+        """Give a value that changes when the file is replaced, or None if there is no file."""
+
+    def version_if_cheap(self) -> Hashable:
+        """Like `version`, but with no request to a server. Gives what no version equals if that cannot be done."""
+        return self.version()
+
+    def process_settings(self) -> dict[str, Any]:
+        """Give what another process must `adopt_settings` of to reach this place as we do."""
+        return {}
+
+    def adopt_settings(self, settings: dict[str, Any]) -> None:
+        pass
+
+    @abstractmethod
     def entries(self) -> dict[str, int | None]:
         """Map the names in this folder to their sizes, or to None for folders. A missing folder is empty."""
 
@@ -53,7 +76,7 @@ class Place(Location):
     def remove(self) -> None:
         """Remove this file, or this folder if it is empty. A missing one is no error."""
 
-    def remove_abandoned(self, targets: re.Pattern[str]) -> None:
+    def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
         """Remove what dead writers left in this folder on their way to a matching name."""
 
 
@@ -81,9 +104,27 @@ class LocalPath(Place):
             kind = stat.S_IFREG if os.path.basename(self.path) else stat.S_IFDIR
         if kind == stat.S_IFDIR:
             raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file in it", self.name)
-        if kind == stat.S_IFREG:
+        if self.is_reachable_from_other_processes():
             return AtomicFileSink(self.identity, mode)
         return SpoolSink(self._copy_to_special_file)  # a rename would replace the pipe or device itself
+
+    def pinned(self) -> "LocalPath":
+        return LocalPath(self.name, self.identity) if self.is_reachable_from_other_processes() else self
+
+    def is_reachable_from_other_processes(self) -> bool:
+        """Pipes, devices and files without a name are reached through this process's descriptors."""
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            return bool(os.path.basename(self.path))
+        return stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+
+    def version(self) -> Hashable:
+        try:
+            status = os.stat(self.path)
+        except OSError:  # then writing says what is wrong
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _copy_to_special_file(self, spool: str, check: Check) -> None:
         with open(spool, "rb") as built, open(self.path, "wb") as special:
@@ -116,8 +157,8 @@ class LocalPath(Place):
             elif not self.entries():
                 os.rmdir(self.path)
 
-    def remove_abandoned(self, targets: re.Pattern[str]) -> None:
-        temporaries.remove_abandoned(self.path, targets)
+    def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
+        temporaries.remove_abandoned(self.path, targets, only_of)
 
 
 class FileObject(Location):
@@ -162,3 +203,17 @@ class FileObject(Location):
         usable = hasattr(self._stream, method) and not getattr(self._stream, "closed", False)
         if not usable or not getattr(self._stream, query, lambda: True)():
             raise io.UnsupportedOperation(f"{self.name} is not {query}. Open it with {mode!r}.")
+
+
+def is_plain_name(name: object) -> bool:
+    """Tell whether a name that a file gives can only lead to that file's own folder."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not re.search(r"[/\\\0]|::|^[A-Za-z]:", name)
+
+
+def open_beside(place: Place, name: str) -> Source:
+    if not is_plain_name(name):
+        raise CorruptCheckpointError(f"{place.name} names {name!r}, outside its folder, which is never read.")
+    try:
+        return place.parent().child(name).open()
+    except FileNotFoundError as error:
+        raise CorruptCheckpointError(f"{place.name} names {name!r}, which is missing. Fetch it too.") from error

@@ -4,10 +4,17 @@ import os
 import threading
 from collections.abc import Hashable
 
-from h5ckpt._io import system
+from h5ckpt._io import forks, signals
+from h5ckpt._io.waiting import Latch
 
-_lock = threading.RLock()  # a signal handler may save while its thread is in here
-_claims: list["Claim"] = []
+_lock = forks.PerProcess(threading.RLock)
+_claims: list["Claim"] = []  # in the order of their calls
+forks.in_child(_claims.clear)
+
+
+def order_lock() -> threading.RLock:
+    """Held, with signals, while a save joins a queue. One order for all queues keeps them from waiting in a ring."""
+    return _lock.get()
 
 
 class Claim:
@@ -15,49 +22,43 @@ class Claim:
 
     def __init__(self, identity: Hashable) -> None:
         self.identity = identity
-        self.runner = threading.current_thread()
-        self.overtaken = False  # by a later save that has committed, and that this one must not replace
-        self._released = threading.Event()
-        with _lock:
-            self._earlier = [claim for claim in _claims if claim.identity == identity]
+        self.overtaken = False  # by a later call that has committed, and that this one must not replace
+        self._is_queued = False
+        self._ahead: list[Claim] = []
+        self._passed: list[Claim] = []
+        self._released = Latch()
+        with order_lock():
             _claims.append(self)
 
-    def wait_for_turn(self) -> None:
-        """Wait for the earlier saves, up to one that this thread holds up: the rest are queued behind that."""
-        while self._earlier and self._earlier[0].wait():
-            self._earlier = self._earlier[1:]
+    def join_queue(self) -> None:
+        """A later call can get here first, from another thread or from a signal handler."""
+        rivals = [claim for claim in _claims if claim.identity == self.identity]
+        self._ahead = [claim for claim in rivals if claim._is_queued]
+        self._passed = [claim for claim in rivals[: rivals.index(self)] if not claim._is_queued]
+        self._is_queued = True
 
-    def overtake_earlier(self) -> None:
-        """Call after committing, for the saves that `wait_for_turn` could not wait for."""
-        for claim in self._earlier:
+    def wait_for_turn(self) -> None:
+        for claim in self._ahead:
+            claim._released.wait()
+
+    def note_commit(self) -> None:
+        for claim in self._passed:
             claim.overtaken = True
 
-    def wait(self) -> bool:
-        """Gives False at once in a signal handler or a done-callback on the thread that has yet to do the save."""
-        if self.runner is threading.current_thread():
-            return self._released.is_set()
-        return self._released.wait()
-
     def release(self) -> None:
-        with _lock:
+        with order_lock():
             if self in _claims:
                 _claims.remove(self)
-        self._earlier = []
+        self._ahead = self._passed = []
         self._released.set()
 
 
 def wait_for(identity: Hashable, *, and_below: bool = False) -> None:
+    if not _claims:
+        return
     below = (f"{identity}/", f"{identity}{os.sep}") if and_below else ()
-    with _lock:
-        earlier = [claim for claim in _claims if claim.identity == identity or str(claim.identity).startswith(below)]
-    for claim in earlier:
-        claim.wait()
-
-
-def _forget_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _claims.clear()
-
-
-system.after_fork(_forget_in_child)
+    with signals.held(), order_lock():
+        queued = [claim for claim in _claims if claim._is_queued]
+    for claim in queued:
+        if claim.identity == identity or str(claim.identity).startswith(below):
+            claim._released.wait()

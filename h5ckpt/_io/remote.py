@@ -5,7 +5,7 @@ import os
 import posixpath
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -128,6 +128,15 @@ class RemotePath(Place):
 
     def parent(self) -> "RemotePath":
         return self._sibling(posixpath.dirname)
+
+    def version(self) -> Hashable:
+        try:
+            return _version(self.info())
+        except FileNotFoundError:
+            return None
+
+    def is_reachable_from_other_processes(self) -> bool:
+        return False
 
     def exists(self) -> bool:
         try:

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from typing import IO, Any
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
-from h5ckpt._io import system
+from h5ckpt._io import forks, system
 
 BINARY = getattr(os, "O_BINARY", 0)
 
@@ -106,7 +106,7 @@ class StreamSource(Source):
         stream.seek(0, os.SEEK_END)
         self.size = stream.tell() - self._start
         stream.seek(self._start)
-        self._seeking, self._pid = threading.Lock(), os.getpid()
+        self._seeking = forks.PerProcess(threading.Lock)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         if getattr(self._stream, "closed", False):
@@ -114,9 +114,7 @@ class StreamSource(Source):
                 f"{self.name} was closed while lazy tensors still read from it. "
                 "Keep it open, or load with map_location='cpu'."
             )
-        if self._pid != os.getpid():
-            self._seeking, self._pid = threading.Lock(), os.getpid()
-        with self._seeking:
+        with self._seeking.get():
             self._stream.seek(self._start + offset)
             data = self._stream.read(len(out))
         out[: len(data)] = data
@@ -124,6 +122,22 @@ class StreamSource(Source):
 
     def close(self) -> None:
         """The file object is the caller's."""
+
+
+class PartOfSource(Source):
+    """A file that lies inside another, which its owner closes."""
+
+    def __init__(self, whole: Source, start: int, size: int) -> None:
+        self.name, self.size, self._whole, self._start = whole.name, max(0, min(size, whole.size - start)), whole, start
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        return self._whole.read_into(self._start + offset, out[: max(0, self.size - offset)])
+
+    def changed(self) -> bool:
+        return self._whole.changed()
+
+    def close(self) -> None:
+        pass
 
 
 def open_path(path: str, name: str) -> Source:
@@ -134,7 +148,7 @@ def open_path(path: str, name: str) -> Source:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
     if stat.S_ISFIFO(mode):
         with open(fd, "rb") as pipe:
-            return _spooled(pipe, name)
+            return spooled(pipe, name)
     source = DescriptorSource(fd, name)
     source.path = path
     return source
@@ -143,7 +157,7 @@ def open_path(path: str, name: str) -> Source:
 def open_stream(stream: Any, name: str) -> Source:
     """Read a file object, where possible through a handle of our own, so that the caller may close theirs."""
     if not (hasattr(stream, "seek") and getattr(stream, "seekable", lambda: True)()):
-        return _spooled(stream, name)
+        return spooled(stream, name)
     if type(stream) is io.BytesIO:
         twin = io.BytesIO(stream.getvalue())  # shares the bytes until either is written
         twin.seek(stream.tell())
@@ -160,7 +174,7 @@ def is_plain_file(stream: Any) -> bool:
     return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
 
 
-def _spooled(stream: IO[bytes], name: str) -> Source:
+def spooled(stream: IO[bytes], name: str) -> Source:
     with tempfile.TemporaryFile() as spool:
         shutil.copyfileobj(stream, spool)
         spool.flush()

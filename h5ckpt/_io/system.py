@@ -2,11 +2,14 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+_MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
 _SYNC_FILE_RANGE_WRITE = 2
@@ -21,6 +24,9 @@ def _load_linux_libc() -> Any:
     libc = ctypes.CDLL(None, use_errno=True)
     try:
         libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+        libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+        libc.mmap.restype = ctypes.c_ssize_t
+        libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
         libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
         libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
     except AttributeError:
@@ -42,6 +48,26 @@ def hide_from_forks(address: int, nbytes: int) -> None:
     """Spare a buffer from copy-on-write, which slows forks and is unsafe under DMA."""
     if linux:
         linux.madvise(address, nbytes, _MADV_WIPEONFORK)
+
+
+def map_shared(fd: int, nbytes: int) -> int:
+    """Map a file, out of reach of forks. Python's `mmap` would keep a second descriptor, which they do inherit."""
+    address: int = linux.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    linux.madvise(address, nbytes, _MADV_DONTFORK)
+    prefer_huge_pages(address, nbytes)
+    return address
+
+
+@contextmanager
+def native_handler_kept(number: int) -> Iterator[None]:
+    """Setting a Python handler resets the system's own, which a C library may have wrapped since."""
+    action = ctypes.create_string_buffer(512)
+    known = linux and not linux.sigaction(number, None, action)
+    yield
+    if known:
+        linux.sigaction(number, action, None)
 
 
 def reserve_space(fd: int, nbytes: int) -> None:
@@ -100,6 +126,17 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def after_fork(reset: Any) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
+def descriptor_limit() -> int:
+    """Give how many files this process may have open. On macOS that is usually only 256."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else 1024
+
+
+def file_rights() -> tuple[object, ...]:
+    """Give what decides which files this Linux process may write, and how. Its children inherit that."""
+    import resource
+
+    umask = None
+    with suppress(OSError), open("/proc/self/status", "rb") as status:  # asking `os.umask` would change it
+        umask = next((line for line in status if line.startswith(b"Umask")), None)
+    return os.geteuid(), os.getegid(), umask, resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -28,12 +28,12 @@ def temporary_name(target: str) -> str:
     return f".{stem}.{_host()}-{os.getpid()}-{secrets.token_hex(4)}.h5ckpt-tmp"
 
 
-def remove_abandoned(folder: str, targets: re.Pattern[str]) -> None:
-    """Remove the temporary files of dead writers whose target's name matches."""
+def remove_abandoned(folder: str, targets: re.Pattern[str], only_of: int | None = None) -> None:
+    """Remove the temporary files of dead writers whose target's name matches, or only those of one process."""
     with suppress(OSError):
         for name in os.listdir(folder):
             match = _NAME.fullmatch(name)
-            if match and targets.fullmatch(match["target"]):
+            if match and targets.fullmatch(match["target"]) and only_of in (None, int(match["pid"])):
                 path = os.path.join(folder, name)
                 with suppress(OSError):
                     if _writer_is_dead(match["host"], int(match["pid"]), path):

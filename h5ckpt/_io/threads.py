@@ -1,107 +1,100 @@
 """Runs jobs on short-lived threads. With no standing pool, forks and interpreter exit need no care."""
 
+import _thread
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-Job = TypeVar("Job")
+from h5ckpt._io import signals
+
+Item = TypeVar("Item")
 
 
-def run_parallel(work: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
-    """Start `jobs` in order on up to `threads` threads, the caller's included.
+def start_thread(task: Callable[[], None], name: str) -> bool:
+    """Tell whether a thread could be had: there may be none left, or the interpreter may be exiting."""
+    try:
+        threading.Thread(target=task, name=name, daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
 
-    The first failure, or Ctrl-C, stops further jobs, and is raised once no job is running.
+
+def batches(sized_items: Iterable[tuple[int, Item]], most_bytes: int) -> Iterator[list[Item]]:
+    """Group consecutive items into batches of at most `most_bytes`, or of one item."""
+    batch: list[Item] = []
+    total = 0
+    for nbytes, item in sized_items:
+        if batch and total + nbytes > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += nbytes
+    if batch:
+        yield batch
+
+
+def run_parallel(work: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
+    """Start `work` on each item in order, on up to `threads` threads, the caller's included.
+
+    The first failure, or Ctrl-C, stops further items, and is raised once no thread is at work.
     """
-    remaining = iter(jobs)
+    remaining = iter(items)
     first = list(islice(remaining, threads))
     remaining = chain(first, remaining)
     if len(first) <= 1:
-        for job in remaining:
-            work(job)
+        for item in remaining:
+            work(item)
         return
 
     taking = threading.Lock()
     failures: list[BaseException] = []
-    end: Any = object()
+    interruptible = not signals.is_held()
 
-    def drain() -> None:
-        try:
-            while not failures:
-                with taking:
-                    job = next(remaining, end)
-                if job is end:
-                    return
-                work(job)
-        except BaseException as error:
-            failures.append(error)
-
-    helpers = Helpers()
-    try:
-        for _ in first[1:]:
-            helpers.start(drain)
-        drain()
-    except BaseException as error:
-        failures.append(error)
-    helpers.join(on_interrupt=failures.append)
-    if failures:
-        try:
-            raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
-        finally:
-            failures.clear()  # the traceback holds this list, and with it every buffer in use
-
-
-class Helpers:
-    """Threads that are always waited for, since they use their starter's buffers and files."""
-
-    def __init__(self) -> None:
-        self._running = 0
-        self._closed = False
-        self._changed = threading.Condition()
-
-    def start(self, task: Callable[[], None]) -> None:
-        """Offer `task` a thread. It may never run, so the starter must be able to do without."""
-
-        def run() -> None:
-            with self._changed:
-                if self._closed:
-                    return
-                self._running += 1
+    def drain(busy: threading.Lock) -> None:
+        with busy:
             try:
-                task()
+                while not failures:
+                    with taking:
+                        taken = list(islice(remaining, 1))
+                    if not taken:
+                        return
+                    signals.interruptibly(lambda: work(taken[0])) if interruptible else work(taken[0])  # noqa: B023
+            except BaseException as error:
+                failures.append(error)
+
+    with signals.held():
+        busy_locks = [threading.Lock() for _ in first]
+        try:
+            for busy in busy_locks[1:]:
+                _thread.start_new_thread(drain, (busy,))  # `Thread.start` would wait for it to run
+        except RuntimeError:  # the caller does their share
+            pass
+        drain(busy_locks[0])
+        for busy in busy_locks:  # a thread that starts later than this finds nothing to do
+            with busy:
+                pass
+        if failures:
+            remaining = iter(())
+            try:
+                raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
             finally:
-                with self._changed:
-                    self._running -= 1
-                    self._changed.notify_all()
-
-        with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
-            threading.Thread(target=run, name="h5ckpt-io", daemon=True).start()
-
-    def join(self, on_interrupt: Callable[[BaseException], None]) -> None:
-        while True:
-            try:
-                with self._changed:
-                    self._closed = True
-                    self._changed.wait_for(lambda: not self._running)
-                return
-            except BaseException as interrupt:
-                on_interrupt(interrupt)
+                failures.clear()  # the traceback holds this list, and with it every buffer in use
 
 
-class InOrder(Generic[Job]):
-    """Hands the results of parallel jobs to `step` in the order of their numbers, one at a time.
+class InOrder(Generic[Item]):
+    """Hands the results of parallel work to `step` in the order of their numbers, one at a time.
 
-    Whichever thread holds the next result does the step, so no job waits for one that has failed.
+    Whichever thread holds the next result does the step, so no thread waits for one that has failed.
     """
 
-    def __init__(self, step: Callable[[Job], None]) -> None:
+    def __init__(self, step: Callable[[Item], None]) -> None:
         self._step = step
-        self._ready: dict[int, Job] = {}
+        self._ready: dict[int, Item] = {}
         self._next = 0
         self._lock = threading.Lock()
 
-    def put(self, number: int, result: Job) -> None:
+    def put(self, number: int, result: Item) -> None:
         with self._lock:
             self._ready[number] = result
             while self._next in self._ready:

@@ -1,315 +1,418 @@
-"""Fills existing modules, optimizers and tensors from a lazy tree, after checking that all of it fits."""
+"""The one walker that fills a target from nodes. It plans first, changing nothing, and `run` then does it all.
 
-import copy
+Afterwards each part of the target holds the saved value, or is named in the report.
+"""
+
+import fnmatch
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableSequence, Sequence
+from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._format.names import join
-from h5ckpt._io.progress import Advance, progress_bar
-from h5ckpt._load.targets import (
-    GENERATORS,
-    copy_generator,
-    copy_into,
-    holds_placeholder,
-    is_fillable,
-    is_freed,
-    with_key_types,
-)
-from h5ckpt._tensors.lazy import LazyTensor, attributes_of
-from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last
-from h5ckpt._tensors.shards import Transfer, is_sharded, transfer
-from h5ckpt._tree.classes import is_stateful, members_of
-from h5ckpt._tree.decoding import RankValues
-from h5ckpt._tree.placeholder import Placeholder
+from h5ckpt._format.nodes import Node, type_of
+from h5ckpt._format.spec import MAX_DEPTH, too_deep
+from h5ckpt._io.progress import progress_bar
+from h5ckpt._load import containers, modules, optimizers
+from h5ckpt._load.containers import GENERATORS, has_weights, is_live, kind_of, matched_keys, members_of
+from h5ckpt._load.memory import TargetMemory, identity_of
+from h5ckpt._load.report import Report, Unmatched
+from h5ckpt._load.saved import ABSENT, Later, Saved, given, given_value, is_given
+from h5ckpt._tensors.raw import is_freed
+from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tree import registry
+from h5ckpt._tree.classes import is_stateful
 
-# These only copy, so the values may be in place before they run.
-_PLAIN_LOADERS = (nn.Module._load_from_state_dict, nn.modules.batchnorm._NormBase._load_from_state_dict)
-# Options come and go with torch's versions, but these tell one kind of optimizer from another.
-_TELLING_OPTIONS = ("betas", "momentum", "alpha", "rho", "lr_decay")
+PARTLY_WRITTEN = "The target is now partly written: restore it from another checkpoint before using it."
 
 
-class IncompatibleKeys(NamedTuple):
-    """The paths that `load_into(strict=False)` passed over."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-@dataclass
 class Filling:
-    """Plans first, changing nothing. `run` then reads all the tensors in one pass and does the steps."""
+    def __init__(
+        self,
+        saved: Saved,
+        report: Report,
+        *,
+        ignore: Sequence[str] = (),
+        device: torch.device | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        skip_per_rank: bool = False,
+    ) -> None:
+        self.saved, self.report, self.memory = saved, report, TargetMemory(saved, device)
+        self.has_written = False
+        self._rank, self._world_size, self._skip_per_rank = rank, world_size, skip_per_rank
+        globs = [fnmatch.translate(unquote(glob).strip("/")) for glob in ignore] + [
+            re.escape(glob) + r"\Z" for glob in ignore
+        ]
+        self._ignored = re.compile("|".join(globs)) if globs else None
+        self._steps: list[Callable[[], object]] = []
+        self._once_planned: list[Callable[[], object]] = []
+        self._filled: set[Hashable] = set()  # tensors and plain containers
+        self._missing_tensors: dict[str, torch.Tensor] = {}
 
-    file: str
-    rank: int = 0
-    world_size: int = 1
-    skip_per_rank: bool = False
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    mismatched: list[str] = field(default_factory=list)
-    _reads: dict[Any, Transfer] = field(default_factory=dict)
-    _fresh: dict[Any, torch.Tensor] = field(default_factory=dict)  # by backing, so that ties stay
-    _steps: list[Callable[[], object]] = field(default_factory=list)
-
-    def plan(self, target: Any, saved: Any, path: str) -> None:
-        if isinstance(saved, RankValues):
-            self._plan_per_rank(target, saved, path)
-        elif isinstance(target, torch.Tensor | np.ndarray):
-            if self.fits(target, saved, path) and not self._read_later(target, saved):
-                self.then(lambda: copy_into(target, saved))
-        elif isinstance(target, nn.Module):
-            self._plan_module(target, saved, path)
-        elif isinstance(target, torch.optim.Optimizer):
-            self.plan_optimizer(target, saved, path)
-        elif is_stateful(target):
-            self._plan_stateful(target, saved, path)
-        elif isinstance(target, GENERATORS):
-            if type(saved) is type(target):
-                self.then(lambda: copy_generator(saved, target))
-            else:
-                self.mismatch(path, _kind(target), _kind(saved))
-        elif (members := members_of(target)) is not None:
-            saved_members = members_of(saved)
-            if saved_members is None or isinstance(target, Sequence) != isinstance(saved, Sequence):
-                self.mismatch(path, _kind(target), _kind(saved))
-            else:
-                self.plan_members(target, saved_members, self.common_keys(members, saved_members, path), path)
-        elif path:
-            self.mismatch(path, f"{_kind(target)}, which cannot be filled,", _kind(saved))
-        else:
+    def plan_root(self, target: Any, node: Node) -> None:
+        if not (is_live(target) or isinstance(target, Mapping) or members_of(target) is not None):
             raise TypeError(
                 f"load_into cannot fill a {type(target).__name__}. Pass a module, an optimizer, a tensor, "
                 "an object with load_state_dict, or a dict or list of them."
             )
-
-    def _plan_per_rank(self, target: Any, saved: RankValues, path: str) -> None:
-        if len(saved) == self.world_size:
-            self.plan(target, saved[self.rank], path)
-        elif self.skip_per_rank:
-            self.skipped.append(path)
-        else:
-            self.mismatched.append(
-                f"{path!r} was saved once for each of {len(saved)} ranks, and cannot be loaded on {self.world_size} "
-                "(to leave it, pass skip_per_rank=True to h5ckpt.distributed.load, or strict=False to load_into)"
+        if self._in_place(target, node, self.report.key) is not None:
+            self.report.mismatch(
+                self.report.key, f"a {type(target).__name__}, whose plain values cannot be set,", "has such values"
             )
-
-    def plan_members(self, target: Any, saved: Mapping[Any, Any], keys: list[Any], path: str) -> None:
-        members = members_of(target) or {}
-        for key in keys:
-            member, value, where = members[key], saved[key], join(path, str(key))
-            if isinstance(value, Placeholder):
-                continue  # the program's own object is worth more, and loading has warned of it
-            if is_fillable(member) or (members_of(member) and holds_placeholder(value)):
-                self.plan(member, value, where)
-            elif isinstance(target, Mapping | Sequence) and not hasattr(target, "__setitem__"):
-                self.mismatch(where, f"part of an immutable {type(target).__name__}", _kind(value))
-            else:
-                value = self.in_memory(list(value) if isinstance(value, RankValues) else value)
-                assign = operator.setitem if isinstance(target, Mapping | Sequence) else object.__setattr__
-                self.then(functools.partial(assign, target, key, value))
-
-    def _plan_module(self, module: nn.Module, saved: Any, path: str) -> None:
-        if not self.is_mapping(saved, path):
-            return
-        current, state = module.state_dict(keep_vars=True), copy.copy(saved)
-        members = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        # Quantization observers, for one, resize their buffers as they load.
-        own_loaders = (part for part in module.modules() if type(part)._load_from_state_dict not in _PLAIN_LOADERS)
-        members -= {id(buffer) for part in own_loaders for buffer in part.buffers(recurse=False)}
-        only_copies = type(module).load_state_dict is nn.Module.load_state_dict and all(
-            type(part)._load_from_state_dict in _PLAIN_LOADERS and not part._load_state_dict_pre_hooks
-            for part in module.modules()
-        )
-        only_copies = only_copies and not torch.__future__.get_swap_module_params_on_conversion()
-        for key in self.common_keys(current, saved, path):
-            if id(current[key]) not in members:  # extra state or packed weights, which the module may keep
-                state[key] = self.in_memory(saved[key])
-                continue
-            fits = self.fits(current[key], saved[key], join(path, key))
-            if fits and (only_copies or is_sharded(current[key])) and self._read_later(current[key], saved[key]):
-                state[key] = current[key]
-        self.then(lambda: module.load_state_dict(state, strict=False))
-
-    def plan_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, path: str) -> None:
-        if not self.is_mapping(saved, path):
-            return
-        if "state" not in saved or "param_groups" not in saved:
-            self.mismatch(path, "an optimizer", f"a dict of {listed(list(saved), 4)}")
-            return
-        sizes, saved_sizes = (
-            [len(group["params"]) for group in o] for o in (optimizer.param_groups, saved["param_groups"])
-        )
-        if sizes != saved_sizes:
-            self.mismatch(join(path, "param_groups"), f"groups of {sizes} parameters", f"groups of {saved_sizes}")
-            return
-        if absent := [
-            name for name in _TELLING_OPTIONS if name in optimizer.defaults and name not in saved["param_groups"][0]
-        ]:
-            self.mismatch(path, f"a {type(optimizer).__name__}", f"an optimizer without {absent[0]!r}")
-            return
-        parameters = {
-            number: parameter
-            for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True)
-            for parameter, number in zip(group["params"], saved_group["params"], strict=True)
-        }
-        state = {
-            number: self._plan_parameter_state(
-                optimizer.state.get(parameters[number]), entry, parameters[number], join(path, f"state/{number}")
-            )
-            if number in parameters and isinstance(entry, Mapping)
-            else self.in_memory(entry)
-            for number, entry in saved["state"].items()
-        }
-        rest = self.in_memory({key: value for key, value in saved.items() if key != "state"})
-        self.then(lambda: optimizer.load_state_dict({"state": state, **rest}))
-
-    def _plan_parameter_state(self, current: Any, saved: Mapping[Any, Any], parameter: torch.Tensor, path: str) -> Any:
-        entry = {}
-        for key in self.common_keys(current, saved, path) if current else ():
-            if isinstance(current[key], torch.Tensor) and isinstance(saved[key], torch.Tensor):
-                fits = self.fits(current[key], saved[key], join(path, str(key)))
-                if fits and self._read_later(current[key], saved[key]):
-                    entry[key] = current[key]
-        return {key: entry[key] if key in entry else self.in_memory(saved[key], parameter) for key in saved}
-
-    def _plan_stateful(self, target: Any, saved: Any, path: str) -> None:
-        if hasattr(target, "_plan_filling"):
-            target._plan_filling(self, saved, path)
-            return
-        current = target.state_dict()
-        if isinstance(current, Mapping):
-            if not self.is_mapping(saved, path):
-                return
-            # Their keys come and go with use and version, so only having none in common is a sure mistake.
-            if current and saved and not any(key in saved for key in current):
-                self.common_keys(current, saved, path)
-                return
-        state = self.in_memory(with_key_types(saved, current))
-        self.then(lambda: target.load_state_dict(state))
+        # A file may store one name of a tied pair.
+        for path, tensor in self._missing_tensors.items():
+            if identity_of(tensor) in self._filled:
+                self.memory.share_memory(tensor)
+                self.report.missing = [entry for entry in self.report.missing if entry.path != path]
+        for check in self._once_planned:
+            check()
 
     def then(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
 
-    def common_keys(self, target: Mapping[Any, Any], saved: Mapping[Any, Any], path: str) -> list[Any]:
-        self.missing += [join(path, str(key)) for key in target if key not in saved]
-        self.unexpected += [join(path, str(key)) for key in saved if key not in target]
-        return [key for key in target if key in saved]
+    def once_planned(self, check: Callable[[], object]) -> None:
+        self._once_planned.append(check)
 
-    def mismatch(self, path: str, expected: str, found: str) -> None:
-        self.mismatched.append(f"{path or 'the top level'!r} is {expected} in the target but {found} in the file")
-
-    def is_mapping(self, saved: Any, path: str) -> bool:
-        if not isinstance(saved, Mapping):
-            self.mismatch(path, "a mapping", _kind(saved))
-        return isinstance(saved, Mapping)
-
-    def fits(self, target: Any, saved: Any, path: str) -> bool:
-        before = len(self.mismatched)
-        if isinstance(target, np.ndarray):
-            same_shape = isinstance(saved, np.ndarray) and target.shape == saved.shape
-            if not same_shape or not np.can_cast(saved.dtype, target.dtype, "same_kind"):
-                self.mismatch(path, _kind(target), _kind(saved))
-        elif isinstance(saved, torch.Tensor) and nn.parameter.is_lazy(target):
-            return True
-        elif not isinstance(saved, torch.Tensor) or target.shape != saved.shape or not _castable(saved, target):
-            self.mismatch(path, _kind(target), _kind(saved))
-        elif target.is_meta != saved.is_meta:
-            hint = "on the meta device (call to_empty() first)"
-            self.mismatch(path, hint if target.is_meta else _kind(target), "meta" if saved.is_meta else "real")
-        elif is_freed(target):
-            self.mismatch(path, "a tensor with freed storage (have its wrapper gather it first)", _kind(saved))
-        return len(self.mismatched) == before
-
-    def _read_later(self, target: Any, saved: Any) -> bool:
-        """Add to the one pass of reads, if that can serve this pair."""
-        if is_sharded(target) and not is_sharded(saved):
-            identity: Any = id(target)
-        elif isinstance(saved, LazyTensor) and can_read_into(target):
-            # Of tied targets the last one counts, as in `load_state_dict`.
-            identity = target.device, target.data_ptr(), target.shape, target.stride(), target.dtype
-        else:
+    def is_ignored(self, path: str) -> bool:
+        if self._ignored is None:
             return False
-        self._reads[identity] = Transfer(target, saved)
-        return True
+        return bool(self._ignored.match(path.removeprefix(self.report.key).lstrip("/")) or self._ignored.match(path))
 
-    def in_memory(self, saved: Any, parameter: torch.Tensor | None = None) -> Any:
-        """Give `saved` with plain tensors for its lazy ones. They hold their values once the reads are done.
+    def plan(self, target: Any, node: Node, path: str) -> Later | None:
+        """Fill `target` in place if it can be. Otherwise give what is to take its place."""
+        if self.is_ignored(path):
+            return None
+        if is_live(target):
+            return self._in_place(target, node, path)
+        node = self.saved.opened(node, path)
+        if self._is_record_to_keep(target, node):
+            return self._plan_container(target, node, path, is_plain=True)
+        return self.replacement(target, node, path)
 
-        Those that belong to a `parameter` go to its device, and are sharded like it if they have its shape.
-        """
+    def replacement(self, current: Any, node: Node, path: str) -> Later:
+        self.report.matched.append(path)
+        value = self.as_value(current, node, path)
+        return self.saved.later(given(None) if value is ABSENT else value, path)
 
-        def takes_shards(tensor: torch.Tensor) -> bool:
-            return is_sharded(parameter) and not is_sharded(tensor) and tensor.shape == parameter.shape  # type: ignore[union-attr]
-
-        def needs_memory(leaf: Any) -> bool:
-            return isinstance(leaf, LazyTensor) or (isinstance(leaf, torch.Tensor) and takes_shards(leaf))
-
-        def replace(tensor: torch.Tensor) -> torch.Tensor:
-            if parameter is not None and takes_shards(tensor):
-                fresh = torch.empty_like(parameter, dtype=tensor.dtype)
-            elif (tie := getattr(tensor, "_backing", None)) in self._fresh:
-                fresh = self._fresh[tie]
-            else:
-                device = CPU if parameter is None else parameter.device
-                fresh = allocate(tuple(tensor.shape), tensor.dtype, device, is_channels_last(tensor))
-                if parameter is None:
-                    self._fresh[tie] = fresh
-            self._read_later(fresh, tensor)
-            fresh = nn.Parameter(fresh, False) if isinstance(tensor, nn.Parameter) else fresh.detach()
-            vars(fresh).update(attributes_of(tensor))
-            return fresh.requires_grad_(tensor.requires_grad)
-
-        if not any(map(needs_memory, tree_leaves(saved))):
-            return saved
-        loaded = tree_map_only(needs_memory, replace, saved)
-        if hasattr(saved, "_metadata"):
-            loaded._metadata = saved._metadata
-        return loaded
-
-    def refuse_misfits(self, strict: bool) -> None:
-        problems = [f"mismatched: {problem}" for problem in self.mismatched[:20]]
-        if len(self.mismatched) > 20:
-            problems.append(f"and {len(self.mismatched) - 20} more mismatches")
-        if problems or strict:
-            problems += [f"missing from the file: {listed(self.missing, 40)}"] * bool(self.missing)
-            problems += [f"unexpected in the file: {listed(self.unexpected, 40)}"] * bool(self.unexpected)
-        if problems:
-            raise CheckpointError(
-                f"{self.file} does not fit the target, which is unchanged:\n  " + "\n  ".join(problems) + "\n"
-                "Choose a branch with key=..., or pass strict=False to pass over missing and unexpected keys."
+    def _is_record_to_keep(self, target: Any, node: Node) -> bool:
+        """Tell the containers without tensors that the caller may hold on to, or that hold such."""
+        if type(target) in containers.SCALARS or id(target) in self._filled:
+            return False
+        if isinstance(target, Sequence):
+            holds_records = any(
+                members_of(inner) is not None and not isinstance(inner, tuple)
+                for inner in containers.inner_objects(target)
             )
+            return (
+                self.saved.is_sequence(node)
+                and (holds_records or isinstance(target, MutableSequence))
+                and members_of(target[:0] if isinstance(target, list | tuple) else target) is not None
+            )
+        return members_of(target) is not None and containers.is_mutable(target) and self.saved.is_record(node)
 
-    def run(self, progress: bool = False, read: Callable[[list[Transfer], Advance], None] = transfer) -> None:
-        transfers = list(self._reads.values())
-        partly = "The target is now partly written: restore it from another checkpoint before using it."
-        try:
-            torch.autograd.graph.increment_version([target for target, _ in transfers])
-            with progress_bar(progress, "Loading", sum(saved.nbytes for _, saved in transfers)) as advance:
-                read(transfers, advance)
-            for step in self._steps:
-                step()
-        except OSError as error:
-            raise OSError(error.errno, f"{error.strerror or error}. {partly}", self.file) from error
-        except CorruptCheckpointError as error:
-            raise CorruptCheckpointError(f"{error} {partly}") from error
-        except Exception as error:
-            raise CheckpointError(f"{self.file} could not be loaded into the target: {error}\n{partly}") from error
+    def _in_place(self, target: Any, node: Any, path: str) -> Later | None:
+        node = self.saved.opened(node, path)
+        if type_of(node) == "per_rank":
+            return self._plan_per_rank(target, node["items"], path)
+        if self.saved.is_placeholder(node):
+            self._keep(target, node, path)
+        elif isinstance(target, torch.Tensor | np.ndarray):
+            if self.fits(target, node, path):
+                self.read_into(target, node, path)
+        elif isinstance(target, nn.Module):
+            modules.plan_module(self, target, self.saved.as_state(node), path)
+        elif isinstance(target, torch.optim.Optimizer):
+            optimizers.plan_optimizer(self, target, self.saved.as_state(node), path)
+        elif is_stateful(target):
+            self._plan_stateful(target, self.saved.as_state(node), path)
+        elif isinstance(target, GENERATORS):
+            self._plan_generator(target, node, path)
+        else:
+            return self._plan_container(target, node, path, is_plain=False)
+        return None
+
+    def _plan_per_rank(self, target: Any, by_rank: list[Node], path: str) -> Later | None:
+        if len(by_rank) == self._world_size:
+            return self._in_place(target, by_rank[self._rank], path)
+        if self._skip_per_rank:
+            self.report.skipped.append(path)
+        else:
+            option = "skip_per_rank=True" if "skip_per_rank" in self.report.options else "strict=False"
+            problem = f"was saved once for each of {len(by_rank)} ranks, and cannot be loaded on {self._world_size}"
+            self.report.mismatched.append((None, f"{path!r} {problem} (to leave it, pass {option})"))
+        return None
+
+    def _keep(self, current: Any, node: Node, path: str) -> None:
+        """The program's own object is worth more than a placeholder, unless it has weights that would be left stale."""
+        if has_weights(current):
+            self.report.mismatch(path, f"{kind_of(current)} with weights", f"a placeholder ({self.saved.remedy(node)})")
+        else:
+            self.report.placeholders.append((path, self.saved.remedy(node)))
+
+    def _plan_container(self, target: Any, node: Node, path: str, is_plain: bool) -> Later | None:
+        """Where there are no tensors, the file may add members, and those that it lacks do not fail a strict load."""
+        self._filled.add(id(target))
+        if is_plain and isinstance(target, MutableSequence) and not containers.inner_objects(target):
+            values = self.replacement(target, node, path)
+            self.then(lambda: _set_items(target, 0, list(values())))
+            return None
+        members, saved = target if isinstance(target, Mapping) else members_of(target), self.saved.members(node, path)
+        assert members is not None
+        is_sequence = isinstance(target, Sequence)
+        if saved is None or (self.saved.is_sequence(node) and not is_sequence):
+            self.report.mismatch(path, kind_of(target), self.saved.kind(node))
+            return None
+        saved = matched_keys(members, saved)
+        if is_sequence and not self.saved.is_sequence(node) and not any(key in saved for key in members):
+            self.report.mismatch(path, kind_of(target), self.saved.kind(node))
+            return None
+        if is_plain and isinstance(target, tuple) and len(saved) != len(target):
+            return self.replacement(target, node, path)
+        keys = [key for key in members if key in saved] if is_plain else self.common_keys(members, saved, path)
+        changes = {key: later for key in keys if (later := self.plan(members[key], saved[key], join(path, str(key))))}
+        if is_plain:
+            changes.update(self._additions(target, members, saved, path))
+        if not containers.is_mutable(target):
+            return (lambda: containers.with_members(target, {**members, **_now(changes)})) if changes else None
+        self.then(lambda: containers.assign(target, _now(changes)))
+        return None
+
+    def _additions(
+        self, target: Any, members: Mapping[Any, Any], saved: dict[Any, Node], path: str
+    ) -> dict[Any, Later]:
+        added = {
+            key: self.as_value(ABSENT, node, join(path, str(key))) for key, node in saved.items() if key not in members
+        }
+        if isinstance(target, MutableSequence):
+            tail = self.saved.later([None if node is ABSENT else node for node in added.values()], path)
+            self.then(functools.partial(lambda count: _set_items(target, count, tail()), min(len(members), len(saved))))
+            return {}
+        self.note_new(members, saved, path)
+        if not containers.takes_new_members(target):
+            self.report.skipped += [join(path, str(key)) for key in added]
+            return {}
+        self.report.matched += [path] * bool(added)
+        return {key: self.saved.later(node, join(path, str(key))) for key, node in added.items() if node is not ABSENT}
+
+    def _plan_stateful(self, target: Any, node: Node, path: str) -> None:
+        if hasattr(type(target), "_plan_filling"):
+            target._plan_filling(self, node, path)
+            return
+        current = target.state_dict()
+        if isinstance(current, Mapping):
+            if (saved := self.mapping(node, path)) is None:
+                return
+            saved = matched_keys(current, saved)
+            # Their keys come and go with use and version, so only having none in common is a sure mistake.
+            if current and saved and not any(key in saved for key in current):
+                self.common_keys(current, saved, path)
+                return
+            self.note_new(current, saved, path)
+        state = self.replacement(current, node, path)
+        self.then(lambda: target.load_state_dict(state()))
+
+    def _plan_generator(self, target: Any, node: Any, path: str) -> None:
+        known = next(registry.by_class[kind] for kind in GENERATORS if isinstance(target, kind))
+        if (
+            isinstance(given_value(node), known.cls)
+            if is_given(node)
+            else type_of(node) == "registered" and node["name"] == known.name
+        ):
+            saved = self.replacement(ABSENT, node, path)
+            self.then(lambda: containers.copy_generator(saved(), target))
+        else:
+            self.report.mismatch(path, kind_of(target), self.saved.kind(node))
+
+    def as_value(self, current: Any, node: Any, path: str) -> Node:
+        """Give the node of what is to take the place of `current`: on its devices, and without placeholders."""
+        if path.count("/") > 4 * MAX_DEPTH:
+            raise too_deep(self.report.file)
+        kept = ABSENT if current is ABSENT else given(current)
+        if self.is_ignored(path):
+            return kept
+        if type_of(node) is None:
+            return node
+        node = self.saved.opened(node, path)
+        if type_of(node) == "per_rank" and current is not ABSENT and is_live(current):
+            if len(node["items"]) == self._world_size:
+                return self.as_value(current, node["items"][self._rank], path)
+            self._plan_per_rank(current, node["items"], path)
+            return kept
+        if is_stateful(current) and type(current) not in registry.by_class and not self.saved.is_placeholder(node):
+            self._in_place(current, node, path)  # it was saved as its state dict, which must not take its place
+            return kept
+        if isinstance(current, torch.Tensor) and self.saved.geometry(node) is not None:
+            return self.placed_like(current, self.saved.without_lost_attributes(node), path)
+        if self._ignored is None and self.saved.is_flat(node) and not isinstance(current, Mapping):
+            return node
+        saved = None if type_of(node) == "registered" or self.saved.is_packed(node) else self.saved.members(node, path)
+        if saved is not None:
+            return self._container_as_value(current, node, saved, path)
+        node = self.saved.without_lost_attributes(node)
+        if self.saved.holds_placeholder(node):
+            self._keep(current, node, path)
+            return kept
+        return node
+
+    def _container_as_value(self, current: Any, node: Any, saved: dict[Any, Node], path: str) -> Node:
+        members = members_of(current) or {}
+        saved = matched_keys(members, saved)
+        values = {
+            key: self.as_value(members.get(key, ABSENT), item, join(path, str(key))) for key, item in saved.items()
+        }
+        if self.saved.is_dict(node):
+            values.update({key: given(item) for key, item in members.items() if self.is_ignored(join(path, str(key)))})
+            values = {key: value for key, value in values.items() if value is not ABSENT}
+        if type(current) is Counter and self.saved.is_dict(node):  # DCP saves every mapping as a dict
+            node = {"type": "counter"}
+        node = self.saved.without_lost_attributes(node)
+        return self.saved.with_members(node, {key: None if value is ABSENT else value for key, value in values.items()})
+
+    def placed_like(self, like: torch.Tensor, node: Any, path: str, dtype: torch.dtype | None = None) -> Node:
+        """Have a saved tensor come to the device of `like`, and sharded as that is if it has the same shape."""
+        geometry = self.saved.geometry(node)
+        if geometry is None or geometry.is_meta or isinstance(geometry.dtype, np.dtype):
+            return node
+        device = self.memory.device_of(like)
+        if is_given(node) and is_sharded(given_value(node)):
+            return node
+        if is_sharded(like) and geometry.shape == like.shape:
+            fresh = torch.empty_like(like.detach(), dtype=dtype or geometry.dtype, device=device)
+            self.memory.fill_tensor(fresh, node, path)
+            return given(fresh)
+        if is_given(node):
+            return given(given_value(node), device)
+        self.saved.place(node, device, dtype)
+        return node
+
+    def mapping(self, node: Node, path: str) -> dict[Any, Node] | None:
+        """Give the members of what must be a mapping."""
+        members = None if self.saved.is_sequence(node) else self.saved.members(node, path)
+        if members is None and self.saved.is_placeholder(node):
+            self.report.mismatch(path, "a mapping", f"a placeholder ({self.saved.remedy(node)})")
+        elif members is None:
+            self.report.mismatch(path, "a mapping", self.saved.kind(node))
+        return members
+
+    def common_keys(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> list[Any]:
+        """Report the other keys, but for those that are ignored."""
+        for key in target:
+            if key not in saved and not self._is_all_ignored(
+                leaves := functools.partial(_target_leaves, target[key], where := join(path, str(key))), where
+            ):
+                self.report.missing.append(Unmatched(where, leaves))
+                if isinstance(target[key], torch.Tensor):
+                    self._missing_tensors[where] = target[key]
+        for key in saved:
+            if key not in target and not self._is_all_ignored(
+                leaves := functools.partial(self.saved.leaves, saved[key], where := join(path, str(key))), where
+            ):
+                self.report.unexpected.append(Unmatched(where, leaves))
+        return [key for key in target if key in saved and not self.is_ignored(join(path, str(key)))]
+
+    def _is_all_ignored(self, leaves: Callable[[], Iterator[str]], path: str) -> bool:
+        return self._ignored is not None and (self.is_ignored(path) or all(map(self.is_ignored, leaves())))
+
+    def note_new(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> None:
+        paths = (join(path, str(key)) for key in target if key not in saved)
+        self.report.new += [path for path in paths if not self.is_ignored(path)]
+
+    def fits(self, target: Any, node: Node, path: str) -> bool:
+        saved, report, before = self.saved.geometry(node), self.report, len(self.report.mismatched)
+        if self.saved.is_placeholder(node):
+            self._keep(target, node, path)
+        elif saved is None or isinstance(target, np.ndarray) != isinstance(saved.dtype, np.dtype):
+            report.mismatch(path, kind_of(target), self.saved.kind(node))
+        elif nn.parameter.is_lazy(target):
+            pass
+        elif target.shape != saved.shape or not _can_cast(saved.dtype, target.dtype):
+            report.mismatch(path, kind_of(target), str(saved))
+        elif isinstance(target, np.ndarray):
+            if not target.flags.writeable:
+                report.mismatch(path, "a read-only array", str(saved))
+        elif saved.is_meta and not target.is_meta:
+            report.mismatch(path, kind_of(target), "on the meta device, without values,")
+        elif is_freed(target):
+            report.mismatch(path, "a tensor with freed storage (have its wrapper gather it first)", str(saved))
+        return len(report.mismatched) == before
+
+    def note_filled(self, target: torch.Tensor, path: str) -> None:
+        self.report.matched.append(path)
+        self._filled.add(identity_of(target))
+
+    def read_into(
+        self, target: torch.Tensor | np.ndarray, node: Node, path: str, shape: tuple[int, ...] | None = None
+    ) -> None:
+        if isinstance(target, np.ndarray):
+            self.report.matched.append(path)
+            self.memory.fill_array(target, node, path)
+            return
+        if identity_of(target) in self._filled and self.memory.would_change_source(target, node):
+            self.report.doubts.append(
+                f"{path!r} is tied to another tensor in the target, but their saved values differ. "
+                f"Both now hold those of {path!r}."
+            )
+        self.note_filled(target, path)
+        if not getattr(self.saved.geometry(node), "is_meta", False):
+            self.memory.fill_tensor(target, node, path, shape)
+
+    def run(self, progress: bool = False) -> None:
+        fills = self.memory.fills()
+        total = self.saved.bytes_of_values() + sum(fill.target.nbytes for fill in fills) if progress else 0
+        with progress_bar(progress, "Loading", total) as advance:
+            self.saved.read_values(advance)
+            self.has_written = True
+            try:
+                self.memory.write(fills, advance)
+                for step in self._steps:
+                    step()
+            except OSError as error:
+                raise OSError(error.errno, f"{error.strerror or error}. {PARTLY_WRITTEN}", self.report.file) from error
+            except CorruptCheckpointError as error:
+                raise CorruptCheckpointError(f"{error} {PARTLY_WRITTEN}") from error
+            except Exception as error:
+                raise CheckpointError(
+                    f"{self.report.file} could not be loaded into the target: {error}\n{PARTLY_WRITTEN}"
+                ) from error
+
+    def close(self) -> None:
+        """The steps refer to this object, and that cycle would keep the file open and the values in memory."""
+        self._steps.clear()
+        self._once_planned.clear()
+        self.saved.store.close()
 
 
-def _castable(saved: torch.Tensor, target: torch.Tensor) -> bool:
-    return saved.dtype is target.dtype or torch.can_cast(saved.dtype, target.dtype)
+def _now(changes: dict[Any, Later]) -> dict[Any, Any]:
+    return {key: later() for key, later in changes.items()}
 
 
-def _kind(value: Any) -> str:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return f"{value.dtype} of shape {tuple(value.shape)}"
-    return f"a {type(value).__name__}"
+def _set_items(target: MutableSequence[Any], keep: int, items: list[Any]) -> None:
+    if not keep:
+        target.clear()
+    while len(target) > keep:
+        target.pop()
+    target.extend(items)
+
+
+def _can_cast(saved: Any, target: Any) -> bool:
+    if isinstance(target, np.dtype):
+        return np.can_cast(saved, target, "same_kind")
+    return saved is None or saved is target or torch.can_cast(saved, target)
+
+
+def _target_leaves(target: Any, path: str) -> Iterator[str]:
+    members = members_of(target.state_dict() if is_stateful(target) else target)
+    is_flat = isinstance(target, list | tuple) and not containers.inner_objects(target)
+    if not members or is_flat or "param_groups" in members:
+        yield path
+        return
+    for key, member in members.items():
+        yield from _target_leaves(member, join(path, str(key)))

@@ -1,18 +1,32 @@
 """Describes an open checkpoint without reading its data."""
 
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from h5ckpt._errors import malformed
-from h5ckpt._format.manifest import MAX_DEPTH, too_deep
-from h5ckpt._format.nodes import children
-from h5ckpt._load.placement import Placement
+from h5ckpt._format.nodes import children, type_of
+from h5ckpt._format.spec import MAX_DEPTH, too_deep
+from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._load.arrays import decode_plain
+from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tensors.payloads import PayloadStore
-from h5ckpt._tensors.raw import dtype_of
-from h5ckpt._tree.decoding import Decoder
+
+
+class _TorchDtype:
+    """A field that is set to a name, and imports torch only when it is read. Without torch it stays the name."""
+
+    def __set__(self, info: object, name: object) -> None:
+        vars(info)["dtype"] = str(name).removeprefix("torch.")
+
+    def __get__(self, info: object, owner: object = None) -> Any:
+        if info is None:
+            raise AttributeError("dtype")  # so that the field has no default
+        with suppress(ImportError, KeyError):
+            import torch
+
+            return vars(torch)[vars(info)["dtype"]]
+        return vars(info)["dtype"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +35,10 @@ class TensorInfo:
 
     path: str
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    if TYPE_CHECKING:
+        dtype: Any
+    else:
+        dtype: Any = _TorchDtype()
     device: str | None  # where it was when saved; None for what is not a tensor
     nbytes: int
     stored_bytes: int
@@ -35,7 +52,7 @@ class CheckpointInfo:
 
     Attributes:
         file: The path or URI.
-        format: "h5ckpt", "h5ckpt-sharded", "torch", "safetensors" or "cerebras".
+        format: "h5ckpt", "h5ckpt-sharded", "torch", "safetensors", "dcp" or "cerebras".
         version: The h5ckpt format version, or None for other formats.
         nbytes: The size on disk.
         metadata: What was passed to `save` as `metadata`.
@@ -58,18 +75,13 @@ class CheckpointInfo:
         )
 
 
-def decode_plain(node: Any, file: str, path: str = "") -> Any:
-    """Decode a node that needs no dataset."""
-    return Decoder(file, Placement(PayloadStore(file, [], {}), None), allow_pickle=False).decode_tree(node, path)
-
-
 def describe(checkpoint: Checkpoint) -> CheckpointInfo:
     store, file = checkpoint.store, checkpoint.name
     infos = [
         TensorInfo(
             path=record.path,
             shape=record.shape,
-            dtype=dtype_of(record, file),
+            dtype=record.dtype,
             device=record.device,
             nbytes=record.nbytes,
             stored_bytes=store.stored_bytes(index),
@@ -84,15 +96,14 @@ def describe(checkpoint: Checkpoint) -> CheckpointInfo:
             raise too_deep(file)
         while isinstance(node, dict) and node["type"] in ("registered", "enum"):
             node = node["value"]
-        if not isinstance(node, dict | list):
+        if type_of(node) is None:
             return node
         if (below := children(node)) is not None:
             values = [outline(child, depth + 1) for _, child in below]
-            if isinstance(node, list) or "keys" not in node:
+            if type(node) is list or "keys" not in node:
                 return values
             plain_keys = all(not isinstance(key, dict) for key in node["keys"])
             return dict(zip(node["keys"] if plain_keys else (name for name, _ in below), values, strict=True))
-        assert isinstance(node, dict)
         if "dataset" in node:
             return infos[node["dataset"]]
         return (
@@ -100,7 +111,17 @@ def describe(checkpoint: Checkpoint) -> CheckpointInfo:
         )
 
     with malformed(file, "the tree"):
-        tree = outline(checkpoint.manifest.tree, 0)
-    metadata = decode_plain(checkpoint.manifest.metadata, file, "metadata")
+        tree = outline(checkpoint.spec.tree, 0)
+    metadata = decode_plain(checkpoint.spec.metadata, file, "metadata")
     tensors = {info.path: info for info in infos}
     return CheckpointInfo(file, checkpoint.format, checkpoint.version, checkpoint.size, metadata, tensors, tree)
+
+
+def inspect(file: FileLike, *, allow_pickle: bool = False, storage_options: StorageOptions = None) -> CheckpointInfo:
+    """Give a checkpoint's tree, tensors, sizes and metadata, without reading tensor data. Works without torch.
+
+    `allow_pickle` matters only for a `torch.save` file that holds objects of unknown classes.
+    """
+    checkpoint = open_checkpoint(locate(file, storage_options), allow_pickle=allow_pickle)
+    with closing(checkpoint.store):
+        return describe(checkpoint)

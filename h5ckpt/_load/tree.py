@@ -2,34 +2,28 @@
 
 from typing import Any
 
-from h5ckpt._errors import malformed
-from h5ckpt._format.names import is_under
-from h5ckpt._format.nodes import select
 from h5ckpt._io.memory import collector_paused
-from h5ckpt._load.placement import MapLocation, Placement
+from h5ckpt._io.progress import progress_bar
+from h5ckpt._load.placement import MapLocation, Placement, is_lazy
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tree.decoding import Decoder
+from h5ckpt._tensors.decoding import TorchDecoder
 
 
-@collector_paused()
+@collector_paused
 def build_tree(
-    checkpoint: Checkpoint,
-    map_location: MapLocation = None,
-    *,
-    key: str | None = None,
-    allow_pickle: bool = False,
-    progress: bool = False,
-    mark_ranks: bool = False,
+    checkpoint: Checkpoint, map_location: MapLocation = None, *, allow_pickle: bool = False, progress: bool = False
 ) -> Any:
-    """Give the whole tree, or the branch at `key`."""
-    branch, store = (key or "").strip("/"), checkpoint.store
-    with malformed(checkpoint.name, "the tree"):
-        node = select(checkpoint.manifest.tree, branch, checkpoint.name)
-    placement = Placement(store, map_location)
-    indices = range(len(store.records))
-    placement.read_ahead(
-        [i for i in indices if is_under(store.records[i].path, branch)] if branch else indices, progress
-    )
-    return Decoder(checkpoint.name, placement, allow_pickle=allow_pickle, mark_ranks=mark_ranks).decode_tree(
-        node, branch
-    )
+    """Closes the checkpoint, unless the tree has lazy tensors."""
+    if checkpoint.format == "torch" and is_lazy(map_location):  # people save over such a file next, in place
+        map_location = "cpu"
+    store, placement = checkpoint.store, Placement(checkpoint.store, map_location)
+    try:
+        owners = placement.to_read_ahead(range(len(store.records)))
+        with progress_bar(progress, "Loading", sum(store.records[index].nbytes for index in owners)) as advance:
+            placement.read_ahead(owners, advance)
+        return TorchDecoder(placement, allow_pickle=allow_pickle or checkpoint.is_trusted).decode_tree(
+            checkpoint.spec.tree
+        )
+    finally:
+        if not is_lazy(map_location):
+            store.close()

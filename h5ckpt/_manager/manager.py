@@ -1,34 +1,33 @@
 """Saves, prunes and resumes the checkpoints of one run."""
 
 import dataclasses
+import errno
 import numbers
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import closing
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from typing_extensions import Unpack
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, logger, warn
+from h5ckpt._errors import CheckpointError, logger, warn, warn_once
 from h5ckpt._io import pending
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
-from h5ckpt._io.locations import Place
 from h5ckpt._load.placement import MapLocation
-from h5ckpt._loading import load, load_into
-from h5ckpt._manager.retention import KeepBest, Metrics, Retention
-from h5ckpt._manager.signals import PreemptionWatch
-from h5ckpt._manager.steps import StepFolder
-from h5ckpt._readers.opening import open_checkpoint
+from h5ckpt._manager.history import History
+from h5ckpt._manager.preemption import PreemptionWatch
+from h5ckpt._manager.resuming import Resuming
+from h5ckpt._manager.retention import KeepBest, Retention
+from h5ckpt._manager.steps import Metrics, Step, StepFolder
 from h5ckpt._save import groups
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.job import SaveResult
-from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.saver import Saver, engine_of, request
-from h5ckpt._stores.verifying import verify_store
+from h5ckpt._save.job import Job, SaveResult
+from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.saver import Saver, engine_of
+from h5ckpt._tensors.private import tree_map
 
 
 class CheckpointManager:
@@ -59,132 +58,119 @@ class CheckpointManager:
         handle_preemption: bool = False,
         saver: Saver | None = None,
         storage_options: StorageOptions = None,
-        **options: Any,
+        **options: Unpack[SaveKeywords],
     ) -> None:
         self._retention, self._options = Retention(keep_last, keep_every, keep_best), SaveOptions(**options)
         if not isinstance(self._options.metadata, Mapping | None):
             raise TypeError("A manager's metadata must be a dict, as the step and the metrics are added to it")
-        self._folder, self._sharded = StepFolder(locate_place(directory, storage_options)), sharded
+        self._folder, self._sharded = StepFolder(locate_place(directory, storage_options), sharded), sharded
         self._engine, self._owns_engine = (Engine(), True) if saver is None else (engine_of(saver), False)
-        self._metrics: dict[int, Metrics] = {}
-        self._damaged: set[int] = set()
-        self._folder.remove_abandoned()
+        self._history = History(self._folder, self._retention)
+        self._pending: dict[Future[SaveResult], int] = {}
+        self._announced_later: set[int] = set()
         self._watch = PreemptionWatch() if handle_preemption else None
 
     def save(self, step: int, obj: Any, metrics: Metrics | None = None) -> Future[SaveResult]:
         """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning."""
-        step = _checked_step(step)
+        number = _checked_step(step)
         scores = tree_map(_as_number, dict(metrics or {}))
-        best = self._retention.best
+        best, folder = self._retention.best, self._folder.place.name
         if best is not None and scores and not isinstance(scores.get(best[0]), int | float):
-            warn(f"Step {step} has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}.")
-        metadata = {**(self._options.metadata or {}), "step": step, "metrics": scores}
-        options, place = (
-            dataclasses.replace(self._options, metadata=metadata),
-            self._folder.new_step(step, self._sharded),
-        )
-        prunes = not self._sharded or groups.rank_and_size(None)[0] == 0
+            warn_once(folder, f"a step has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}.")
+        self._warn_of_later_step(number)
+        metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
+        options, new = dataclasses.replace(self._options, metadata=metadata), self._folder.new_step(number)
+        if self._sharded:
+            from h5ckpt._distributed.job import ShardedJob
 
-        def then_prune(write: Callable[[], SaveResult]) -> SaveResult:
-            result = write()
-            self._metrics[step] = scores
-            self._damaged.discard(step)
-            if prunes and not self._engine.is_mock:
-                self._prune(step)
-            return result
+            job: Job = ShardedJob(obj, new.place, options, self._engine)
+        else:
+            job = Job(obj, new.place, options)
+        if not self._engine.is_mock:
+            prunes = not self._sharded or groups.rank_and_size(None)[0] == 0
+            job.after_commit = lambda: self._after_commit(number, new, scores, prunes)
+        future = self._engine.save_in_background(job)
+        self._pending[future] = number
+        future.add_done_callback(self._pending.pop)
+        return future
 
-        if not self._sharded:
-            return self._engine.async_save(*request(obj, place, options), then_prune)
-        from h5ckpt._distributed.calls import ShardedSave  # importing DCP takes a second
+    def _warn_of_later_step(self, number: int) -> None:
+        pending_step, latest = max(self._pending.copy().values(), default=-1), self._history.latest_sound()
+        later = max(pending_step, -1 if latest is None else latest[0])
+        if later <= number or later in self._announced_later:
+            return
+        self._announced_later.add(later)
+        if later == pending_step or (latest is not None and latest[1].main_file.exists()):
+            warn(
+                f"Saving step {number} in {self._folder.place.name}, which also has step {later}: a resume would take "
+                f"step {later}. If that belongs to an abandoned run, move the later steps away, or use a new folder."
+            )
 
-        return ShardedSave(obj, place, options, self._engine, None).start(then_prune)
-
-    def _prune(self, newest: int) -> None:
-        """Later steps, left by a run that was rolled back, and unreadable ones neither count nor go."""
+    def _after_commit(self, number: int, step: Step, metrics: Metrics, prunes: bool) -> None:
+        self._history.note_commit(number, step, metrics)
         try:
-            self._folder.remove_abandoned(before=newest)
-            if self._retention.keeps_all:
-                return
-            steps = {step: at for step, at in self._folder.committed(self._sharded).items() if step <= newest}
-            for step in steps.keys() - self._metrics.keys() - self._damaged:
-                if (metrics := self._folder.metrics(*steps[step])) is not None:
-                    self._metrics[step] = metrics
-            self._metrics = {step: metrics for step, metrics in self._metrics.items() if step in steps}
-            for step in self._retention.expendable(self._metrics):
-                self._folder.remove(*steps[step])
+            if prunes:
+                self._history.prune(number)
         except OSError as error:
-            logger.warning("%s: step %d is saved, but pruning failed: %s", self._folder.place.name, newest, error)
+            logger.warning("%s: step %d is saved, but pruning failed: %s", self._folder.place.name, number, error)
 
-    def _committed(self) -> dict[int, Place]:
+    def _committed(self) -> dict[int, Step]:
         self._engine.wait()
         pending.wait_for(self._folder.place.identity, and_below=True)  # those of other managers
-        return {step: place for step, (place, _) in self._folder.committed(self._sharded).items()}
+        return self._folder.committed()
+
+    def _step(self, step: int) -> Step:
+        steps = self._committed()
+        if (found := steps.get(_checked_step(step))) is None:
+            problem = f"No step {step}; the latest are {list(steps)[-10:]}"
+            raise FileNotFoundError(errno.ENOENT, problem, self._folder.place.name)
+        return found
 
     def steps(self) -> list[int]:
-        """Give the saved steps in order, after waiting for pending saves."""
+        """Give the saved steps in order. Like every method that reads, this waits for pending saves."""
         return list(self._committed())
+
+    def path(self, step: int) -> str:
+        """Give the path or URI of a saved step."""
+        return self._step(step).place.name
+
+    def metrics(self, step: int) -> dict[str, Any]:
+        """Give the metrics that a step was saved with."""
+        found = self._step(step)
+        if (metadata := found.metadata()) is None:
+            raise CheckpointError(f"{found.place.name} cannot be read. `h5ckpt verify` tells what is wrong with it.")
+        return _metrics_in(metadata)
+
+    def best_step(self) -> int | None:
+        """Give the step with the best metric of `keep_best`, or None if no step has that metric."""
+        if self._retention.best is None:
+            raise RuntimeError("best_step() needs a metric, as in CheckpointManager(..., keep_best=('loss', 'min'))")
+        steps = {number: step for number, step in self._committed().items() if number not in self._history.damaged}
+        scores = {number: self._retention.score(_metrics_in(step.metadata() or {})) for number, step in steps.items()}
+        best = self._retention.best_of({number: score for number, score in scores.items() if score is not None})
+        return best[0] if best else None
 
     def load(self, step: int, map_location: MapLocation = None, *, into: Any = None, **options: Any) -> Any:
         """Load a step as `h5ckpt.load` does, or fill and return `into` as `load_into` or `distributed.load` does."""
-        steps = self._committed()
-        if _checked_step(step) not in steps:
-            raise FileNotFoundError(2, f"No step {step}; the latest are {list(steps)[-10:]}", self._folder.place.name)
-        place: Any = steps[step]
-        if into is None:
-            return load(place, map_location, **options)
-        if self._sharded:
-            from h5ckpt._distributed import calls
-
-            calls.load(into, place, **options)
-        else:
-            load_into(into, place, **options)
-        return into
+        return Resuming(self._sharded, map_location, into, options).load(self._step(step).place)
 
     def load_latest(
         self, map_location: MapLocation = None, *, into: Any = None, **options: Any
     ) -> tuple[int, Any] | None:
-        """Verify and load the newest sound step, as `(step, obj)`. Takes the options of `load`.
+        """Load and verify the newest sound step, as `(step, obj)`. Takes the options of `load`.
 
         Warns of each damaged step that it passes over. Gives None only if there is no step; if all are damaged,
         raises, so that a run never starts from zero unnoticed.
         """
-        steps, reasons = self._on_all_ranks(self._committed)[0], []
-        for step, place in reversed(steps.items()):
-            found = [reason for reason in self._on_all_ranks(lambda at=place: self._damage(at)) if reason]  # type: ignore[misc]
-            if not found:
-                return step, self.load(step, map_location, into=into, **options)
-            self._damaged.add(step)
-            self._metrics.pop(step, None)
-            reasons.append(f"Step {step}: {found[0]}")
-            warn(f"Skipping step {step}, which is damaged: {found[0]}")
-        if reasons:
-            raise CorruptCheckpointError(
-                f"Every step in {self._folder.place.name} is damaged. Restore one from a copy, or move them away to "
-                "start from zero.\n" + "\n".join(reasons)
-            )
-        return None
-
-    def _on_all_ranks(self, task: Callable[[], Any]) -> list[Any]:
-        return groups.on_every_rank(task, None) if self._sharded else [task()]
-
-    def _damage(self, place: Place) -> str | None:
-        rank, world_size = groups.rank_and_size(None) if self._sharded else (0, 1)
-        try:
-            checkpoint = open_checkpoint(place, tolerant=True)
-            with closing(checkpoint.store):
-                verify_store(checkpoint.store, share=slice(rank, None, world_size))
-        except NewerFormatError:
-            raise  # going back a step would overwrite it
-        except CheckpointError as error:
-            return str(error)
-        return None
+        resuming = Resuming(self._sharded, map_location, into, options)
+        return resuming.latest(self._folder.place.name, self._committed, self._history.damaged)
 
     def should_stop(self) -> bool:
         """Tell whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
         watch = self._watch
         if watch is None:
             raise RuntimeError("should_stop() needs CheckpointManager(..., handle_preemption=True)")
-        return any(self._on_all_ranks(lambda: watch.seen))
+        return any(groups.on_every_rank(lambda: watch.seen, None)) if self._sharded else watch.seen
 
     def close(self) -> None:
         """Finish the pending saves, and raise a failure that nobody has collected."""
@@ -217,3 +203,8 @@ def _as_number(metric: Any) -> Any:
     if isinstance(metric, torch.Tensor | np.ndarray | np.generic):
         return metric.item() if np.prod(metric.shape) == 1 else metric.tolist()
     return float(metric) if isinstance(metric, numbers.Real) and not isinstance(metric, int) else metric
+
+
+def _metrics_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    metrics = metadata.get("metrics")
+    return metrics if isinstance(metrics, dict) else {}

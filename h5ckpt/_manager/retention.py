@@ -1,13 +1,14 @@
 """Which steps of a run to keep."""
 
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
+from h5ckpt._manager.steps import Metrics
 from h5ckpt._save.options import check_count
 
-Metrics = Mapping[str, Any]
 KeepBest = tuple[str, str] | tuple[str, str, int]
 
 
@@ -35,19 +36,19 @@ class Retention:
     def _best_count(self) -> int:
         return self.best[2] if self.best is not None and len(self.best) == 3 else 1
 
-    def expendable(self, metrics: Mapping[int, Metrics]) -> list[int]:
-        """Give the steps that no rule keeps. The newest is always kept."""
-        steps = sorted(metrics)
-        kept = set(steps[-(self.last or 1) :])
-        if self.every is not None:
-            kept.update(step for step in steps if step % self.every == 0)
-        if self.best is not None:
-            name, sign = self.best[0], 1 if self.best[1] == "min" else -1
-            scores = {step: metrics[step].get(name) for step in steps}
-            ranked = sorted(
-                (sign * score, step)
-                for step, score in scores.items()
-                if isinstance(score, int | float) and not math.isnan(score)
-            )
-            kept.update(step for _, step in ranked[: self._best_count])
-        return [step for step in steps if step not in kept]
+    def score(self, metrics: Metrics) -> float | None:
+        """Give a number that is lower for better steps."""
+        value = None if self.best is None else metrics.get(self.best[0])
+        if self.best is None or not isinstance(value, int | float) or math.isnan(value):
+            return None
+        return value if self.best[1] == "min" else -value
+
+    def best_of(self, scores: Mapping[int, float]) -> list[int]:
+        """The earlier of two equal steps wins."""
+        return [step for _, step in heapq.nsmallest(self._best_count, zip(scores.values(), scores, strict=True))]
+
+    def past_their_time(self, steps: list[int], counts: Callable[[int], bool]) -> Iterable[int]:
+        """Give those of these steps, in order, that only `keep_best` could still keep. The newest always stays."""
+        latest = list(islice(filter(counts, reversed(steps)), self.last or 1))
+        oldest_kept, every = latest[-1] if latest else 0, self.every
+        return [step for step in steps if step < oldest_kept and (every is None or step % every) and counts(step)]

@@ -1,29 +1,43 @@
-"""Orders saves, and shares memory, layouts and a worker between them."""
+"""Starts jobs, and shares a queue, staging memory and workers between them."""
 
-import os
-import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
-from h5ckpt._errors import CheckpointError
-from h5ckpt._io.locations import Location
+from h5ckpt._errors import CheckpointError, SaveAborted
+from h5ckpt._io import forks, signals
 from h5ckpt._io.memory import collector_paused
-from h5ckpt._io.pending import Claim
-from h5ckpt._save.contents import Contents
-from h5ckpt._save.job import SaveJob, SaveResult
-from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.snapshot import SaveAborted, Snapshot
-from h5ckpt._save.staging import Stager
-from h5ckpt._save.worker import TrackedFuture, Worker
-from h5ckpt._save.writing import Layouts, Tuning
-from h5ckpt._tensors import cuda
+from h5ckpt._io.pending import Claim, order_lock
+from h5ckpt._io.waiting import Latch
+from h5ckpt._save.encoding import Encoding
+from h5ckpt._save.futures import SaveFuture
+from h5ckpt._save.job import Chore, Job, Means, SaveResult
+from h5ckpt._save.queue import Queue, is_in_callback
+from h5ckpt._save.staging import Stager, devices_of
+from h5ckpt._tensors import devices
+from h5ckpt._write.plan import Tuning
+from h5ckpt._write.workers import Workers
 
-Result = TypeVar("Result")
-# Runs on the worker around the write that it is given, to do more before the save counts as done.
-Around = Callable[[Callable[[], SaveResult]], SaveResult]
+
+class Outcome(NamedTuple):
+    """All that is kept of a finished background save."""
+
+    result: SaveResult | None
+    problem: str | None
+
+
+@dataclass
+class _State:
+    means: Means
+    stager: Stager
+    queue: Queue = field(default_factory=Queue)
+    unresolved: deque[SaveFuture[Any]] = field(default_factory=deque)  # of background jobs, in order
+    failed: list[SaveFuture[Any]] = field(default_factory=list)  # until their failure has been seen
+    outcomes: list[Outcome] = field(default_factory=list)  # until `finalize` takes them
 
 
 class Engine:
@@ -33,187 +47,131 @@ class Engine:
         on_device: bool = False,
         max_staging_bytes: int | None = None,
         writer: str = "auto",
+        worker: str = "auto",
         tuning: Tuning | None = None,
-        keep_results: bool = False,
+        keep_outcomes: bool = False,
     ) -> None:
-        self._staging = on_device, max_staging_bytes
-        self._writer, self._tuning, self._keep_results = writer, tuning or Tuning(), keep_results
-        self._layouts = Layouts()
-        self._closed = False
-        self._pid = 0
-        self._adopt_process()
+        self.is_mock, self._keeps_outcomes, self._closed = writer == "mock", keep_outcomes, False
+        self._states = forks.PerProcess(
+            lambda: _State(
+                Means(writer, tuning or Tuning(), Encoding(), Workers(worker)), Stager(on_device, max_staging_bytes)
+            )
+        )
 
     @property
-    def is_mock(self) -> bool:
-        return self._writer == "mock"
+    def means(self) -> Means:
+        return self._states.get().means
 
-    def _adopt_process(self) -> None:
-        """Start afresh after a fork: the threads, the pending saves and the memory are the parent's."""
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._worker, self._stager = Worker(), Stager(*self._staging)
-            self._submitting, self._is_staging = threading.RLock(), False
-            self._snapshots: set[Snapshot] = set()
-            self.futures: list[TrackedFuture[Any]] = []  # in order, until `take_finished`
+    @property
+    def stager(self) -> Stager:
+        return self._states.get().stager
 
-    def _check_open(self, name: str) -> None:
-        self._adopt_process()
+    @property
+    def is_idle(self) -> bool:
+        return not self._states.get().queue.unfinished
+
+    def save(self, job: Job) -> SaveResult:
+        """Run a job straight from the caller's memory, after those already queued, and wait for it."""
+        with signals.held():
+            self._start(job)
+            self._hold_caller(job, job.future.finished)
+            return job.future.result()
+
+    def save_in_background(self, job: Job) -> Future[SaveResult]:
+        """Return once the job has captured the caller's state."""
+        with signals.held():
+            job.in_background = True
+            self._start(job)
+            self._states.get().unresolved.append(job.future)
+            self._hold_caller(job, job.capture.caller_free)
+            if job.is_collective:  # another rank may have collected the failure, and would be alone in this save
+                self.raise_unseen_failure(but=job.future)
+            return job.future
+
+    def do_in_turn(self, chore: Chore) -> None:
+        with signals.held():
+            self._enlist(chore)
+            chore.capture.note_copied()
+            self._states.get().queue.submit(chore)
+            self._states.get().unresolved.append(chore.future)
+
+    def _enlist(self, job: Job) -> None:
         if self._closed:
-            raise CheckpointError(f"{name} was not saved: this Saver is closed. Make a new one.")
+            raise CheckpointError(f"{job.location.name} was not saved: this Saver is closed. Make a new one.")
+        job.means, job.claim, job.is_from_callback = self.means, Claim(job.location.identity), is_in_callback()
 
-    def save(self, flatten: Callable[[], Contents], location: Location, options: SaveOptions) -> SaveResult:
-        """Save on the calling thread, straight from the caller's memory, after the saves already pending."""
-        called_at = time.perf_counter()
-        self._check_open(location.name)
-        self._worker.wait_until_idle()
-        job = SaveJob(flatten(), location, options, self._writer, called_at)
+    def _start(self, job: Job) -> None:
+        self._enlist(job)
+        interrupt = None
         try:
-            job.snapshot.live_marks = cuda.mark({payload.device for payload in job.contents.payloads.values()})
-            return job.run(self._tuning, self._layouts, in_background=False)
-        finally:
-            job.release()
+            self._capture(job)
+        except BaseException as error:
+            if not job.capture.is_started:
+                job.capture.note_copied()
+            if not job.is_collective:
+                job.release()
+                raise
+            job.failure, interrupt = error, None if isinstance(error, Exception) else error
+            job.capture.free_caller()
+        job.obj = None
+        self._states.get().queue.submit(job)
+        if interrupt is not None:
+            job.future.settle()
+            raise interrupt
 
-    def async_save(
-        self,
-        flatten: Callable[[], Contents],
-        location: Location,
-        options: SaveOptions,
-        around: Around = lambda write: write(),
-    ) -> TrackedFuture[SaveResult]:
-        called_at = time.perf_counter()
-        self._check_open(location.name)
-        future: TrackedFuture[SaveResult] = TrackedFuture(location.name)
-        if not self._worker.is_current:
-            with self._submitting:
-                if not self._is_staging:
-                    self._is_staging = True
-                    try:
-                        self._stage_and_submit(flatten, location, options, around, future, called_at)
-                    finally:
-                        self._is_staging = False
-                    return future
-        # A done-callback or a signal handler would wait for staging memory that its own thread holds.
-        future.set_result(around(lambda: self.save(flatten, location, options)))
-        future.finished.set()
-        return future
-
-    def _stage_and_submit(
-        self,
-        flatten: Callable[[], Contents],
-        location: Location,
-        options: SaveOptions,
-        around: Around,
-        future: TrackedFuture[SaveResult],
-        called_at: float,
-    ) -> None:
-        self._stager.wait_until_free()
-        self.raise_unseen_failure()
+    def _capture(self, job: Job) -> None:
+        plan = job.plan = signals.interruptibly(job.encode)
+        job.staging_seconds = time.perf_counter() - job.called_at
+        if not job.in_background:
+            plan.device_lanes = devices.lanes_for(devices_of(plan.payloads))
+            job.capture.note_copied()
+            return
+        self.stager.take(job.capture)
+        if not job.is_collective:
+            self.raise_unseen_failure()
         staging_at = time.perf_counter()
-        job = SaveJob(flatten(), location, options, self._writer, called_at)
+        job.may_use_helper = self.means.workers.may_use_helper(plan)
+        collector_paused(self.stager.stage)(plan, job.capture, shared=job.may_use_helper)
+        if not job.capture.is_partly_live:
+            job.hand_over()
+            job.capture.free_caller()
+        job.staging_seconds += time.perf_counter() - staging_at
 
-        def write() -> SaveResult:
-            job.claim.runner = threading.current_thread()
-            try:
-                return job.run(self._tuning, self._layouts, in_background=True)
-            finally:
-                job.claim.release()
-
-        def clean_up() -> None:
-            job.release()
-            self._snapshots.discard(job.snapshot)
-
+    @staticmethod
+    def _hold_caller(job: Job, until: Latch) -> None:
         try:
-            with collector_paused():
-                self._stager.stage(job.contents, job.snapshot)
-            job.staging_seconds = time.perf_counter() - staging_at
-            if not job.snapshot.live_bytes:
-                job.snapshot.free_caller()
-            job.claim.runner = self._worker.thread
-            self._snapshots.add(job.snapshot)
-            self.futures.append(future)
-            self._worker.submit(future, lambda: around(write), clean_up)
-            job.snapshot.caller_free.wait()
+            until.wait()
         except BaseException:
             # The caller's tensors are theirs again, so whatever was still to be read from them is void.
-            job.snapshot.aborted.set()
-            if future.cancel():
-                future.settle()
-                clean_up()
+            job.abort()
+            job.future.settle()
+            if not job.future.cancelled() and not job.is_collective:
+                job.future.finished.wait()  # for its temporary file to go; a second Ctrl-C ends this too
             raise
 
-    def async_collective(
-        self,
-        location: Location,
-        tensors: dict[Any, torch.Tensor],
-        task: Callable[[dict[Any, torch.Tensor], Snapshot], Result],
-    ) -> TrackedFuture[Result]:
-        """Stage `tensors`, and run `task` on their copies. It always runs, as other ranks count on it."""
-        self._check_open(location.name)
-        future: TrackedFuture[Result] = TrackedFuture(location.name, cancellable=False)
-        with self._submitting:
-            self._stager.wait_until_free()
-            self.raise_unseen_failure()
-            snapshot = Snapshot()
-            try:
-                staged = self._stager.stage_tensors(tensors, snapshot)
-            except BaseException:
-                snapshot.release()
-                raise
-            claim = Claim(location.identity)
-
-            def run() -> Result:
-                claim.runner = threading.current_thread()
-                try:
-                    claim.wait_for_turn()
-                    cuda.wait_on_host(marks)
-                    snapshot.wait_until_staged()
-                    return task(tensors if staged is None else staged, snapshot)
-                finally:
-                    claim.release()
-
-            def clean_up() -> None:
-                snapshot.release()
-                self._snapshots.discard(snapshot)
-
-            marks = cuda.mark({tensor.device for tensor in tensors.values()} if staged is None else ())
-            if staged is not None:
-                tensors = {}
-                snapshot.free_caller()
-            claim.runner = self._worker.thread
-            self._snapshots.add(snapshot)
-            self.futures.append(future)
-            self._worker.submit(future, run, clean_up)
-            try:
-                snapshot.caller_free.wait()  # without staging, until the save is done
-            except BaseException:
-                snapshot.aborted.set()
-                raise
-        return future
-
-    def run_behind(self, name: str, task: Callable[[], Result]) -> TrackedFuture[Result]:
-        """Run `task` on the worker, after the saves already pending."""
-        self._check_open(name)
-        future: TrackedFuture[Result] = TrackedFuture(name)
-        with self._submitting:
-            self.futures.append(future)
-            self._worker.submit(future, task, lambda: None)
-        return future
-
     def overlap_with(self, optimizer: torch.optim.Optimizer) -> None:
-        self._adopt_process()
-        self._stager.overlapped.add(optimizer)
+        self.stager.overlapped.add(optimizer)
 
     def wait(self) -> None:
-        self._adopt_process()
-        self._worker.wait_until_idle()
+        self._states.get().queue.wait()
 
-    def raise_unseen_failure(self) -> None:
+    def _collect(self) -> _State:
+        """Let go of the futures that are done."""
+        state = self._states.get()
+        with signals.held(), order_lock():
+            while state.unresolved and state.unresolved[0].done():
+                future = state.unresolved.popleft()
+                if future.unseen_failure is not None:
+                    state.failed.append(future)
+                if self._keeps_outcomes:
+                    state.outcomes.append(_outcome_of(future))
+            state.failed = [future for future in state.failed if future.unseen_failure is not None]
+        return state
+
+    def raise_unseen_failure(self, but: SaveFuture[Any] | None = None) -> None:
         """Raise the oldest failure that nobody has collected. Later ones wait for later calls."""
-        for future in self.futures[:]:
-            error = future.unseen_failure
-            if future.done() and not self._keep_results and future in self.futures:
-                self.futures.remove(future)
-            if error is not None:
+        for future in self._collect().failed:
+            if future is not but and (error := future.unseen_failure) is not None:
                 future.settle()
                 if isinstance(error, SaveAborted):
                     continue
@@ -221,24 +179,31 @@ class Engine:
                     error.add_note(f"This is the failure of an earlier background save, of {future.name}.")
                 raise error
 
-    def count_finished(self) -> int:
-        self._adopt_process()
-        return next((place for place, future in enumerate(self.futures) if not future.done()), len(self.futures))
+    def settle_failures(self) -> BaseException | None:
+        """Count as seen the failures that the last `outcomes` told of, and give the first."""
+        errors = [future.exception() for future in self._states.get().failed]
+        return next(iter(errors), None)
 
-    def take_finished(self, count: int) -> list[TrackedFuture[Any]]:
-        taken = self.futures[:count]
-        del self.futures[:count]
-        return taken
+    def outcomes(self) -> list[Outcome]:
+        """Give the list of finished saves, from which the caller removes those that it has reported."""
+        return self._collect().outcomes
 
     def close(self, abort: bool = False) -> None:
-        self._adopt_process()
-        if abort:
-            for snapshot in list(self._snapshots):
-                snapshot.aborted.set()
-            for future in self.futures[:]:
-                future.cancel()
-        self._worker.wait_until_idle()
-        self._closed = True
-        self._worker.stop()
-        self._stager.drop_memory()
-        self.raise_unseen_failure()
+        state = self._states.get()
+        with signals.held():
+            for job in state.queue.unfinished[:] if abort else ():
+                job.abort()
+            state.queue.wait()
+            self._closed = True
+            state.queue.wait()  # for a save that another thread started meanwhile
+            state.means.workers.close()
+            state.stager.drop_memory()
+            self.raise_unseen_failure()
+
+
+def _outcome_of(future: SaveFuture[Any]) -> Outcome:
+    if future.cancelled():
+        return Outcome(None, f"{future.name} was cancelled")
+    if future.failure is not None:
+        return Outcome(None, f"{future.name}: {future.failure!r}")
+    return Outcome(future.result(), None)

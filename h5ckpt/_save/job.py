@@ -1,19 +1,22 @@
-"""One save, from its flattened contents to the commit."""
+"""The life of one save: encoded, captured, written, committed, released, resolved."""
 
-import functools
 import time
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from h5ckpt._errors import logger
+from h5ckpt._errors import SaveAborted, logger
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.pending import Claim
-from h5ckpt._io.progress import progress_bar
-from h5ckpt._io.sinks import MockSink, WriteMode
-from h5ckpt._save.contents import Contents
+from h5ckpt._io.progress import Advance, no_progress, progress_bar
+from h5ckpt._io.sinks import WriteMode
+from h5ckpt._save.capture import Capture
+from h5ckpt._save.encoding import Encoding
+from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.snapshot import Snapshot
-from h5ckpt._save.writing import FileWriter, Layouts, Tuning
+from h5ckpt._stores.base import Span
+from h5ckpt._write.plan import Control, Destination, Plan, Tuning, Written
+from h5ckpt._write.workers import Handover, Workers
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class SaveResult:
         blocked_seconds: How long the call kept its caller.
         staging_seconds: From the call until the state was flattened and, in the background, copied.
         writing_seconds: Planning the layout, hashing, compressing and writing.
-        syncing_seconds: Syncing and renaming, or uploading.
+        syncing_seconds: Syncing and renaming, or finishing the upload.
     """
 
     file: str
@@ -37,82 +40,164 @@ class SaveResult:
     syncing_seconds: float
 
 
-class _Overtaken(Exception):
-    """A later save is in place, just as if this one had committed before it."""
+@dataclass(frozen=True)
+class Means:
+    """What a saver lends to each of its jobs."""
+
+    writer: str
+    tuning: Tuning
+    encoding: Encoding
+    workers: Workers
 
 
-class SaveJob:
-    """Checks the destination at once. `run` does the I/O; `release` must follow."""
+class Job(Control):
+    """Saves a tree as one file. `Engine.start` takes it as far as captured, and the queue from there."""
 
-    def __init__(
-        self, contents: Contents, location: Location, options: SaveOptions, writer: str, called_at: float
-    ) -> None:
-        self.contents, self.name = contents, location.name
-        self.snapshot = Snapshot()
-        self.staging_seconds = time.perf_counter() - called_at
-        self._options, self._called_at = options, called_at
-        sink = location.sink(WriteMode(writer, options.fsync))
-        self._sink = MockSink() if writer == "mock" else sink
-        self._replaces = isinstance(location, Place) and writer != "mock"  # a file object keeps every save
-        self.claim = Claim(location.identity)
+    is_collective = False  # other ranks count on it, so it runs whatever has gone wrong here
+    claim: Claim
+    means: Means
 
-    def run(self, tuning: Tuning, layouts: Layouts, *, in_background: bool) -> SaveResult:
-        try:
-            self.claim.wait_for_turn()
-            waiting_at = time.perf_counter()
-            self.snapshot.wait_until_staged()
-            writing_at = time.perf_counter()
-            nbytes = self._write(tuning, layouts)
-            syncing_at = time.perf_counter()
-            self._commit(nbytes)
-        except OSError as error:
-            # Name the user's file rather than our temporary one, or none.
-            if error.errno is None or (error.filename is not None and "h5ckpt-tmp" not in str(error.filename)):
-                raise
-            raise OSError(error.errno, error.strerror, self.name) from error
-        finally:
-            self._sink.close()
-        done_at = time.perf_counter()
+    def __init__(self, obj: Any, location: Location, options: SaveOptions) -> None:
+        self.called_at = time.perf_counter()
+        self.obj, self.location, self.options = obj, location.pinned(), options
+        self.future: SaveFuture[Any] = SaveFuture(location.name, cancellable=not self.is_collective)
+        self.capture = Capture()
+        self.plan: Plan | None = None
+        self.failure: BaseException | None = None  # of a collective job, before it was queued
+        self.after_commit: Callable[[], None] = lambda: None
+        self.in_background = self.may_use_helper = self.is_from_callback = self.is_aborted = False
+        self.staging_seconds = 0.0
+        self._handover: Handover | None = None
+        self._advance: Advance = no_progress
+
+    # On the caller's thread
+
+    def encode(self) -> Plan:
+        plan = (
+            self.obj
+            if isinstance(self.obj, Plan)
+            else self.means.encoding.plan(self.obj, self.location.name, self.options)
+        )
+        self.location.sink(self._destination(self.location).mode)  # so that a wrong destination shows in the call
+        return plan
+
+    def hand_over(self) -> None:
+        """Tell the helper process now, so that the save no longer needs this one once its bytes are staged."""
+        assert self.plan is not None
+        if self.may_use_helper:
+            self._handover = self.means.workers.hand_over(self.plan, self._destination(self.location))
+        if self._handover is not None:
+            ticket = self._handover.ticket
+            self.future.add_done_callback(lambda _: ticket.abort())  # the caller may cancel it
+            if not self.claim.overtaken:
+                self.capture.when_sound(ticket.vouch)
+
+    def abort(self) -> None:
+        self.is_aborted = True
+        if (handover := self._handover) is not None:
+            handover.ticket.abort()
+        self.future.cancel()
+
+    # On the queue's thread
+
+    def run(self) -> SaveResult | None:
+        self.claim.wait_for_turn()
+        waiting_at = time.perf_counter()
+        self.capture.copied.wait()
+        self.staging_seconds += time.perf_counter() - waiting_at
+        written = self.deliver()
+        freed_at = (
+            self.capture.caller_freed_at
+            if self.in_background and self.capture.caller_free.is_set
+            else time.perf_counter()
+        )
         result = SaveResult(
-            file=self.name,
-            nbytes=nbytes,
-            blocked_seconds=(self.snapshot.caller_freed_at if in_background else done_at) - self._called_at,
-            staging_seconds=self.staging_seconds + writing_at - waiting_at,
-            writing_seconds=syncing_at - writing_at,
-            syncing_seconds=done_at - syncing_at,
+            self.location.name,
+            written.nbytes,
+            freed_at - self.called_at,
+            self.staging_seconds,
+            written.writing_seconds,
+            written.syncing_seconds,
         )
         logger.debug("saved %s", result)
+        self.claim.release()
+        self.after_commit()
         return result
 
-    def _write(self, tuning: Tuning, layouts: Layouts) -> int:
-        contents, snapshot = self.contents, self.snapshot
-        check = functools.partial(snapshot.check, self.name)
-        check()
-        spec = contents.manifest.to_bytes(self.name)
-        total = sum(contents.manifest.records[index].nbytes for index in contents.payloads)
-        with progress_bar(self._options.progress, "Saving", total) as advance:
-            writer = FileWriter(
-                contents, spec, self._sink, tuning, snapshot.live_marks, check, snapshot.on_copied, advance
-            )
-            nbytes = writer.write(layouts)
-        self._release_memory()  # the next save can stage while this one syncs
-        return nbytes
+    def deliver(self) -> Written:
+        """Write and commit."""
+        assert self.plan is not None
+        self.capture.wait_until_copied()
+        destination = self._destination(self.location)
+        if self.claim.overtaken and isinstance(self.location, Place):  # a file object keeps every save
+            destination, handover = destination._replace(mode=WriteMode("mock")), None
+        else:
+            handover = self._handover
+        written = self._write(self.plan, destination, handover, self.options.progress)
+        if self.means.writer != "mock":
+            self.claim.note_commit()
+        return written
 
-    def _commit(self, nbytes: int) -> None:
-        def check() -> None:
-            self.snapshot.check_before_commit(self.name)
-            if self.claim.overtaken:
-                raise _Overtaken
+    def write_part(self, plan: Plan, place: Place, progress: bool = False) -> Written:
+        """Write and commit one of the several files of a save."""
+        destination = self._destination(place)
+        self._handover = self.means.workers.hand_over(plan, destination) if self.may_use_helper else None
+        try:
+            return self._write(plan, destination, self._handover, progress)
+        finally:
+            self._withdraw()
 
-        with suppress(_Overtaken):
-            self._sink.commit(nbytes, check)
-        if self._replaces:
-            self.claim.overtake_earlier()
+    def _destination(self, location: Location) -> Destination:
+        return Destination(location, WriteMode(self.means.writer, self.options.fsync), self.means.tuning)
 
-    def _release_memory(self) -> None:
-        self.contents.payloads.clear()
-        self.snapshot.release()
+    def _write(self, plan: Plan, destination: Destination, handover: Handover | None, progress: bool) -> Written:
+        self.check()
+        with progress_bar(progress, "Saving", plan.nbytes if progress else 0) as self._advance:
+            return self.means.workers.write(plan, destination, self, handover)
+
+    def check(self) -> None:
+        if self.is_aborted:
+            raise SaveAborted.of(self.location.name)
+
+    def advance(self, nbytes: int) -> None:
+        self._advance(nbytes)
+
+    def note_read(self, spans: Sequence[Span]) -> None:
+        self.capture.note_read(spans)
+
+    def note_written(self) -> None:
+        """The next save can stage while this one syncs."""
+        if self.plan is not None:
+            self.plan.payloads.clear()
+            self.plan.device_lanes = None
+        self.capture.release()
+
+    def check_before_commit(self) -> None:
+        self.check()
+        if self.capture.fence is not None:
+            self.capture.fence.check(self.location.name)
+
+    def _withdraw(self) -> None:
+        handover, self._handover = self._handover, None
+        if handover is not None:
+            handover.withdraw()
 
     def release(self) -> None:
+        self._withdraw()
+        self.note_written()
+        if self.capture.fence is not None:
+            self.capture.fence.stop_watching()
+        self.obj = self.plan = self.failure = None
         self.claim.release()
-        self._release_memory()
+
+
+class Chore(Job):
+    """Something else to do in its turn, such as removing a file."""
+
+    def __init__(self, place: Place, task: Callable[[], None]) -> None:
+        super().__init__(None, place, SaveOptions())
+        self._task = task
+
+    def run(self) -> None:
+        self.claim.wait_for_turn()
+        self._task()

@@ -5,15 +5,20 @@ import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import torch
 
-from h5ckpt._errors import listed, warn
+from h5ckpt._errors import listed, warn_once
 from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES
 from h5ckpt._format.codecs import codec_for
 from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast
 from h5ckpt._tree.datasets import Storage
+
+_WILDCARD = re.compile(r"[*?[]")
+
+# An hdf5plugin filter object is a mapping.
+Compression = Literal["zstd"] | Mapping[str, Any] | None
 
 
 class _Default(enum.Enum):
@@ -35,7 +40,7 @@ class SaveArgs:
     """How to store some tensors. Pass one as `args=`, or a mapping from tensor-path globs to them.
 
     Attributes:
-        dtype: Cast floating-point tensors to this, on their own device. Others stay as they are.
+        dtype: Cast floating-point tensors to this, on their own device. Others, and step counts, stay as they are.
         chunk_byte_size: The most bytes in a block, the unit of reading, verifying and compressing. 1 MiB if None.
         compression: As for `save`, whose value is the default.
         enable_pinned_host_transfer: If False, a background save copies these tensors to ordinary memory.
@@ -43,7 +48,7 @@ class SaveArgs:
 
     dtype: torch.dtype | None = None
     chunk_byte_size: int | None = None
-    compression: Any = _Default.AS_THE_CALL
+    compression: Compression | _Default = _Default.AS_THE_CALL
     enable_pinned_host_transfer: bool = True
 
     def __post_init__(self) -> None:
@@ -62,7 +67,7 @@ Args = SaveArgs | Mapping[str, SaveArgs] | None
 class SaveOptions:
     """The keywords of `save`, but for `storage_options`, which belongs to the location."""
 
-    compression: Any = None
+    compression: Compression = None
     args: Args = None
     metadata: Any = None
     checksum: bool = True
@@ -77,6 +82,18 @@ class SaveOptions:
             raise TypeError(f"args must be a SaveArgs, or a mapping from tensor-path globs to them, not {self.args!r}")
 
 
+class SaveKeywords(TypedDict, total=False):
+    """The keywords of `save`, for the calls that pass them on."""
+
+    compression: Compression
+    args: Args
+    metadata: Any
+    checksum: bool
+    fsync: bool
+    allow_pickle: bool
+    progress: bool
+
+
 class StorageRules:
     """Gives each tensor path its storage: that of the first glob that matches."""
 
@@ -84,22 +101,26 @@ class StorageRules:
         self._compression = options.compression
         by_glob = options.args if isinstance(options.args, Mapping) else {}
         self._default = self._storage(options.args if isinstance(options.args, SaveArgs) else SaveArgs())
-        self._rules = [
-            (glob, re.compile(fnmatch.translate(glob)), self._storage(args)) for glob, args in by_glob.items()
-        ]
+        self._rules = {glob: (place, self._storage(args)) for place, (glob, args) in enumerate(by_glob.items())}
+        # Only these must be tried one by one, so a rule for each of thousands of tensors stays quick.
+        self._patterns = {glob: re.compile(fnmatch.translate(glob)) for glob in by_glob if _WILDCARD.search(glob)}
 
     def _storage(self, args: SaveArgs) -> Storage:
         codec = codec_for(self._compression if args.compression is _Default.AS_THE_CALL else args.compression)
-        return Storage(args.dtype, args.chunk_byte_size or DEFAULT_BLOCK_BYTES, codec, args.enable_pinned_host_transfer)
+        dtype = None if args.dtype is None else DTYPE_NAMES[args.dtype]
+        return Storage(dtype, args.chunk_byte_size or DEFAULT_BLOCK_BYTES, codec, args.enable_pinned_host_transfer)
 
     def storage_for(self, path: str) -> Storage:
-        for glob, pattern, storage in self._rules:
-            if glob == path or pattern.match(path):
-                return storage
-        return self._default
+        if not self._rules:
+            return self._default
+        exact = self._rules.get(path, (len(self._rules), self._default))
+        matching = next((self._rules[glob] for glob, pattern in self._patterns.items() if pattern.match(path)), exact)
+        return exact[1] if exact[0] <= matching[0] else matching[1]
 
     def warn_unmatched(self, file: str, paths: Iterable[str]) -> None:
-        known = list(paths) if self._rules else []
-        for glob, pattern, _ in self._rules:
-            if glob not in known and not any(map(pattern.match, known)):
-                warn(f"{file}: the glob {glob!r} in args matches no tensor. Paths look like {listed(known, 3)}.")
+        known = dict.fromkeys(paths if self._rules else ())
+        for glob in self._rules:
+            if glob not in known and not (glob in self._patterns and any(map(self._patterns[glob].match, known))):
+                warn_once(
+                    file, f"the glob {glob!r} in args matches no tensor. Paths look like {listed(list(known), 3)}."
+                )

@@ -1,55 +1,81 @@
 """Lets an optimizer's tensors be copied during the next forward and backward pass."""
 
-import functools
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._io import system
-from h5ckpt._tensors import cuda
+from h5ckpt._io import forks, signals
+from h5ckpt._io.waiting import Latch
+from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.raw import is_ordinary, storage_key
-from h5ckpt._tensors.shards import local_tensor
+
+_fences: list["Fence"] = []
+forks.in_child(_fences.clear)
+_hooks: list[object] = []
 
 
 class Fence:
-    """Stands between the deferred copies of one save and the next optimizer step."""
+    """Stands between the deferred copies of one save and whatever would write or free their sources."""
 
-    def __init__(self, watched: list[tuple[str, torch.Tensor]]) -> None:
-        self._watched = [(path, tensor, tensor._version) for path, tensor in watched]
+    def __init__(self, watched: list[tuple[str, torch.Tensor]], storages: set[int]) -> None:
+        self.is_awaited = False
+        self.on_unwatched: Callable[[], None] = lambda: None
+        self._watched = [(path, tensor, private.version(tensor)) for path, tensor in watched]
+        self._storages = storages
         self._written: list[str] = []
         self._lock = threading.Lock()
-        self._enqueued = threading.Event()
-        self._copied: cuda.Marks = {}
+        self._enqueued, self._copied = Latch(), Latch()
+        self._marks: devices.Marks = {}
+        if not _hooks:
+            _install_hooks()
+        _fences.append(self)
 
     @property
-    def is_watching(self) -> bool:
-        return bool(self._watched)
+    def has_held(self) -> bool:
+        return not self._watched and not self._written
 
-    def open(self, copied: cuda.Marks) -> None:
-        """Called once the copies are enqueued, or will never be."""
-        if not self._enqueued.is_set():
-            self._copied = copied
-            self._enqueued.set()
+    def note_enqueued(self, marks: devices.Marks) -> None:
+        self._marks = marks
+        self._enqueued.set()
+
+    def note_copied(self) -> None:
+        self.note_enqueued({})
+        self._copied.set()
+        self._retire_if_done()
 
     def cross(self) -> None:
-        """Called before the optimizer writes. On a GPU it is the stream that waits, not the caller."""
+        """Called before any optimizer writes. On a GPU it is the stream that waits, not the caller."""
+        self.is_awaited = True
         self._enqueued.wait()
-        cuda.wait_on_device(self._copied)
-        self._stop_watching()
+        devices.wait_on_device(self._marks)
+        self.stop_watching()
 
-    def _stop_watching(self) -> None:
-        with self._lock:
-            self._written += [path for path, tensor, version in self._watched if tensor._version != version]
-            self._watched = []
+    def guard(self, storage: torch.UntypedStorage) -> None:
+        if private.storage_identity(storage) in self._storages:
+            self.is_awaited = True
+            self._copied.wait()
+            self.stop_watching()
+
+    def stop_watching(self) -> None:
+        if self._watched:
+            with signals.held(), self._lock:
+                self._written += [path for path, tensor, seen in self._watched if private.version(tensor) != seen]
+                self._watched = []
+                self._retire_if_done()
+                self.on_unwatched()
+
+    def _retire_if_done(self) -> None:
+        if self._copied.is_set and not self._watched:
+            with suppress(ValueError):
+                _fences.remove(self)
 
     def check(self, file: str) -> None:
         """Called just before the commit."""
-        self._stop_watching()
+        self.stop_watching()
         if self._written:
             raise CheckpointError(
                 f"{file} was not saved: {listed(list(dict.fromkeys(self._written)))} changed between async_save and "
@@ -58,39 +84,32 @@ class Fence:
             )
 
 
-_fences: list[Fence] = []
-system.after_fork(_fences.clear)
+def _install_hooks() -> None:
+    resize = torch.UntypedStorage.resize_
 
-
-def _before_step(*_: Any) -> None:
-    for fence in _fences[:]:
-        if fence.is_watching:
+    def before_step(*_: object) -> None:
+        for fence in _fences[:]:
             fence.cross()
-        with suppress(ValueError):  # another thread's optimizer came first
-            _fences.remove(fence)
+
+    def resize_after_copies(storage: torch.UntypedStorage, size: int) -> object:
+        for fence in _fences[:]:
+            fence.guard(storage)
+        return resize(storage, size)
+
+    # For every optimizer: another may share the parameters, and a fused step leaves no trace in their versions.
+    _hooks.append(register_optimizer_step_pre_hook(before_step))
+    # Offloading wrappers free a storage by resizing it, which would pull the memory from under a copy.
+    torch.UntypedStorage.resize_ = resize_after_copies  # type: ignore[method-assign, assignment]
 
 
-@functools.cache
-def _install_hook() -> None:
-    """For every optimizer: another may share the parameters, and a fused step leaves no trace in their versions."""
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def raise_fence(watched: list[tuple[str, torch.Tensor]]) -> Fence:
-    _install_hook()
-    fence = Fence(watched)
-    _fences[:] = [*(older for older in _fences if older.is_watching), fence]
-    return fence
-
-
-def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[Hashable, list[torch.Tensor]]:
+def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, list[torch.Tensor]]:
     """Give the tensors that only the steps of these optimizers should write."""
-    found: dict[Hashable, list[torch.Tensor]] = {}
+    found: dict[int, list[torch.Tensor]] = {}
     for optimizer in optimizers:
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         owned += [value for entry in optimizer.state.values() if isinstance(entry, dict) for value in entry.values()]
         for tensor in owned:
-            local = local_tensor(tensor)
+            local = private.local_tensor(tensor)
             if is_ordinary(local) and not local.is_inference():  # those have no version counter
                 found.setdefault(storage_key(local), []).append(tensor)
     return found

@@ -1,34 +1,27 @@
-"""Contents that stream from an open checkpoint, without its tree being decoded."""
-
-from typing import Any
+"""A plan that streams from an open checkpoint, without its tree being decoded."""
 
 from h5ckpt._errors import malformed
-from h5ckpt._format.manifest import Manifest
-from h5ckpt._format.names import RESERVED_GROUP, is_under
-from h5ckpt._format.nodes import renumbered, rewritten
-from h5ckpt._save.contents import Contents
+from h5ckpt._format.nodes import Node, Tagged, datasets_in, relocated, tagged_in
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tree.datasets import Datasets
+from h5ckpt._tensors.datasets import TensorDatasets
+from h5ckpt._write.plan import Plan
 
 
-def copied_contents(source: Checkpoint, tree: Any, branch: str, options: SaveOptions) -> Contents:
-    """Take `tree`, made of nodes of `source` from below the path `branch`, as the tree of a new file."""
-    store, datasets = source.store, Datasets(source.name, StorageRules(options).storage_for)
-    exact: set[int] = set()
+def plan_of_copy(source: Checkpoint, tree: Node, options: SaveOptions) -> Plan:
+    """Take `tree`, made of nodes of `source`, as the tree of a new file."""
+    datasets = TensorDatasets(source.name, StorageRules(options).storage_for)
 
-    def prepare(node: dict[str, Any]) -> Any:
-        if node.get("type") in ("quantized", "wrapper"):  # these depend on the dtypes of their parts
-            renumbered(node, lambda index: exact.add(index) or index)  # type: ignore[func-returns-value]
+    def for_one_file(node: Tagged, path: str | None) -> Node:
         return node["items"] if node.get("type") == "per_rank" else node
 
-    def copy(index: int) -> int:
-        path = store.records[index].path
-        named = is_under(path, branch) and not is_under(path, RESERVED_GROUP)
-        return datasets.add_stored(
-            store, index, path[len(branch) :].lstrip("/") if named else None, cast=index not in exact
-        )
-
     with malformed(source.name, "the tree"):
-        tree = renumbered(rewritten(tree, prepare), copy)
-    return Contents(Manifest(tree, datasets.records, source.manifest.metadata), datasets.payloads, datasets.codecs)
+        # These depend on the dtypes of their parts.
+        exact = set(datasets_in([node for node in tagged_in(tree) if node.get("type") in ("quantized", "wrapper")]))
+        tree = relocated(
+            tree,
+            lambda index, path: datasets.add_stored(source.store, index, path, cast=index not in exact),
+            "",
+            for_one_file,
+        )
+    return Plan.of(tree, datasets, source.spec.metadata)

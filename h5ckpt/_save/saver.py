@@ -5,17 +5,18 @@ from types import TracebackType
 from typing import Any, Literal
 
 import torch
+from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError
+from h5ckpt._io import signals
 from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
-from h5ckpt._save.contents import flatten
-from h5ckpt._save.engine import Engine
-from h5ckpt._save.groups import on_every_rank
-from h5ckpt._save.job import SaveResult
-from h5ckpt._save.options import Args, SaveOptions, check_count
-from h5ckpt._save.worker import TrackedFuture
-from h5ckpt._save.writing import Tuning
+from h5ckpt._save.engine import Engine, Outcome
+from h5ckpt._save.groups import Group, on_every_rank
+from h5ckpt._save.job import Job, SaveResult
+from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions, check_count
+from h5ckpt._write.plan import Tuning
+from h5ckpt._write.workers import WORKERS
 
 _default_engine = Engine()
 
@@ -24,7 +25,7 @@ def save(
     obj: Any,
     file: FileLike,
     *,
-    compression: Any = None,
+    compression: Compression = None,
     args: Args = None,
     metadata: Any = None,
     checksum: bool = True,
@@ -50,26 +51,17 @@ def save(
         storage_options: Passed to fsspec for a URI.
     """
     options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress)
-    return _default_engine.save(*request(obj, file, options, storage_options))
+    return _default_engine.save(Job(obj, locate(file, storage_options), options))
 
 
-def async_save(obj: Any, file: FileLike, **options: Any) -> Future[SaveResult]:
+def async_save(
+    obj: Any, file: FileLike, *, storage_options: StorageOptions = None, **options: Unpack[SaveKeywords]
+) -> Future[SaveResult]:
     """Like `save`, but return as soon as the state is captured, and write it in the background.
 
     Uses a shared `Saver`; see `Saver.async_save`.
     """
-    return _default_engine.async_save(*_request_from_keywords(obj, file, options))
-
-
-def request(obj: Any, file: Any, options: SaveOptions, storage_options: StorageOptions = None) -> tuple[Any, Any, Any]:
-    """Give the arguments for `Engine.save` and `Engine.async_save`."""
-    location = locate(file, storage_options)
-    return (lambda: flatten(obj, location.name, options)), location, options
-
-
-def _request_from_keywords(obj: Any, file: FileLike, keywords: dict[str, Any]) -> tuple[Any, Any, Any]:
-    storage_options = keywords.pop("storage_options", None)
-    return request(obj, file, SaveOptions(**keywords), storage_options)
+    return _default_engine.save_in_background(Job(obj, locate(file, storage_options), SaveOptions(**options)))
 
 
 def engine_of(saver: "Saver | None") -> Engine:
@@ -85,6 +77,9 @@ class Saver:
         max_staging_bytes: The most host memory for staging; by default, half of what is available. With a larger
             state, `async_save` blocks until the rest fits.
         writer: "direct" bypasses the page cache, "buffered" uses it, "auto" chooses, and "mock" writes nothing.
+        worker: Who writes a background save. "process" is a helper process, which leaves training its full pace and
+            finishes a staged save even if the trainer is killed. "thread" is a thread of this process, which also
+            does what the helper cannot. "auto" takes the helper for large states.
         io_threads: How many threads hash, compress and write.
         io_buffer_bytes: The size of each thread's buffer, and so of each write.
     """
@@ -95,10 +90,12 @@ class Saver:
         staging: Literal["pinned", "device"] = "pinned",
         max_staging_bytes: int | None = None,
         writer: Literal["auto", "direct", "buffered", "mock"] = "auto",
+        worker: Literal["auto", "thread", "process"] = "auto",
         io_threads: int | None = None,
         io_buffer_bytes: int | None = None,
     ) -> None:
-        for name, value, allowed in (("staging", staging, ("pinned", "device")), ("writer", writer, WRITERS)):
+        choices = ("staging", staging, ("pinned", "device")), ("writer", writer, WRITERS), ("worker", worker, WORKERS)
+        for name, value, allowed in choices:
             if value not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
         check_count("max_staging_bytes", max_staging_bytes, least=0)
@@ -108,23 +105,28 @@ class Saver:
             on_device=staging == "device",
             max_staging_bytes=max_staging_bytes,
             writer=writer,
+            worker=worker,
             tuning=Tuning(io_threads, io_buffer_bytes),
-            keep_results=True,
+            keep_outcomes=True,
         )
         self._announced: set[tuple[int, int]] = set()
         self._finalized = 0
 
-    def save(self, obj: Any, file: FileLike, **options: Any) -> SaveResult:
+    def save(
+        self, obj: Any, file: FileLike, *, storage_options: StorageOptions = None, **options: Unpack[SaveKeywords]
+    ) -> SaveResult:
         """Like `h5ckpt.save`, after the pending saves. Streams through fixed buffers, without staging."""
-        return self._engine.save(*_request_from_keywords(obj, file, options))
+        return self._engine.save(Job(obj, locate(file, storage_options), SaveOptions(**options)))
 
-    def async_save(self, obj: Any, file: FileLike, **options: Any) -> Future[SaveResult]:
+    def async_save(
+        self, obj: Any, file: FileLike, *, storage_options: StorageOptions = None, **options: Unpack[SaveKeywords]
+    ) -> Future[SaveResult]:
         """Capture the state as it is now, and write it in the background. Takes the keywords of `save`.
 
         Waits first if the previous save still needs the staging memory. If an earlier save failed and nobody
         collected that from its future, raises that failure instead of saving.
         """
-        return self._engine.async_save(*_request_from_keywords(obj, file, options))
+        return self._engine.save_in_background(Job(obj, locate(file, storage_options), SaveOptions(**options)))
 
     def overlap_with(self, *optimizers: torch.optim.Optimizer) -> "Saver":
         """Copy these optimizers' parameters and state during the next forward and backward pass.
@@ -138,31 +140,30 @@ class Saver:
             self._engine.overlap_with(_unwrapped(optimizer))
         return self
 
-    def finalize(self, blocking: bool = False, group: Any = None) -> list[SaveResult]:
+    def finalize(self, blocking: bool = False, group: Group = None) -> list[SaveResult]:
         """Give the background saves committed since the last call, or raise a failure nobody has collected.
 
         With `blocking`, wait for all pending saves first. With a process `group`, every rank must call this:
         a save is reported once all ranks have finished theirs, and a failure on one rank raises on all.
         """
-        engine = self._engine
         if blocking:
-            engine.wait()
-        count = engine.count_finished()
-        failed_elsewhere: set[int] = set()
+            self._engine.wait()
+        outcomes = self._engine.outcomes()
+        count, failed_elsewhere = len(outcomes), set[int]()
         if group is None:
-            engine.raise_unseen_failure()
+            self._engine.raise_unseen_failure()
         else:
-            count, failed_elsewhere = self._agree(engine.futures[:count], group)
-        self._finalized += count
+            count, failed_elsewhere = self._agree(outcomes[:count], group)
+        with signals.held():
+            taken, self._finalized = outcomes[:count], self._finalized + count
+            del outcomes[:count]
         return [
-            future.result()
-            for place, future in enumerate(engine.take_finished(count))
-            if place not in failed_elsewhere and _problem(future) is None and isinstance(future.result(), SaveResult)
+            result for place, (result, _) in enumerate(taken) if result is not None and place not in failed_elsewhere
         ]
 
-    def _agree(self, finished: list[TrackedFuture[Any]], group: Any) -> tuple[int, set[int]]:
+    def _agree(self, finished: list[Outcome], group: Group) -> tuple[int, set[int]]:
         """Give how many saves every rank has finished, and which of them failed on some rank."""
-        reports = on_every_rank(lambda: [_problem(future) for future in finished], group)
+        reports = on_every_rank(lambda: [outcome.problem for outcome in finished], group)
         failures = {
             (rank, self._finalized + place): problem
             for rank, problems in enumerate(reports)
@@ -171,9 +172,8 @@ class Saver:
         }
         if news := [key for key in failures if key not in self._announced]:
             self._announced.update(news)
-            causes = [future.exception() for future in finished if future.failure is not None]
             details = "; ".join(f"on rank {key[0]}, {failures[key]}" for key in news[:8])
-            raise CheckpointError(f"A background save failed: {details}") from next(iter(causes), None)
+            raise CheckpointError(f"A background save failed: {details}") from self._engine.settle_failures()
         return min(map(len, reports)), {number - self._finalized for _, number in failures}
 
     def close(self, abort: bool = False) -> None:
@@ -194,9 +194,3 @@ def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
     """Accelerate and Lightning hand out wrappers, which may be dropped first. We hold only a weak reference."""
     inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
     return _unwrapped(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
-
-
-def _problem(future: TrackedFuture[Any]) -> str | None:
-    if future.cancelled():
-        return f"{future.name} was cancelled"
-    return None if future.failure is None else f"{future.name}: {future.failure!r}"

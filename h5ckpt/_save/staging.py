@@ -3,43 +3,65 @@
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 
 from h5ckpt._format.layout import file_order
-from h5ckpt._format.manifest import Manifest
 from h5ckpt._format.records import Record
 from h5ckpt._io import memory
 from h5ckpt._io.memory import padded
-from h5ckpt._save.contents import Contents
-from h5ckpt._save.copies import Copy, copy_now, copy_on_device
-from h5ckpt._save.overlap import raise_fence, tensors_by_storage
-from h5ckpt._save.snapshot import Snapshot
-from h5ckpt._tensors import cuda
-from h5ckpt._tensors.lazy import plain
-from h5ckpt._tensors.payloads import Payload, TensorPayload, payload_for
-from h5ckpt._tensors.raw import DTYPE_NAMES, storage_key
+from h5ckpt._io.threads import start_thread
+from h5ckpt._save import copying, groups
+from h5ckpt._save.arena import Arena, with_headroom
+from h5ckpt._save.capture import Capture
+from h5ckpt._save.copying import Move, Slot
+from h5ckpt._save.overlap import Fence, tensors_by_storage
+from h5ckpt._tensors import devices, private
+from h5ckpt._tensors.payloads import Form, TensorPayload
+from h5ckpt._tree.payloads import MemoryPayload, Payload
+from h5ckpt._write.plan import Plan
 
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12
 
 
-class _StagedPayload(Payload):
+class _PartlyStaged(Payload):
     """Bytes from `split` on are in staging memory. Those before it are still the caller's."""
 
-    __slots__ = ("_live", "_split", "staged")
+    __slots__ = ("_live", "_split", "_staged")
 
-    def __init__(self, live: Payload | None, split: int, staged: memoryview) -> None:
-        self._live, self._split, self.staged = live, split, staged
+    def __init__(self, live: Payload, split: int, staged: Payload) -> None:
+        self._live, self._split, self._staged = live, split, staged
+
+    def is_on_device(self, start: int) -> bool:
+        return start < self._split and self._live.is_on_device(start)
 
     def fill(self, start: int, out: memoryview) -> None:
         if start < self._split:
-            assert self._live is not None
             self._live.fill(start, out[: self._split - start])
             start, out = self._split, out[self._split - start :]
         if len(out):
-            memory.copy_from(memory.address_of(self.staged) + start - self._split, out)
+            self._staged.fill(start - self._split, out)
+
+
+@dataclass
+class _Arrangement:
+    """Where each record goes in staging memory. It serves again while only values change."""
+
+    records: list[Record]
+    forms: dict[int, Form | None]  # of each record whose payload could change after the call
+    is_shared: bool
+    live_bytes: dict[int, int] = field(default_factory=dict)  # of the start of each record that does not fit
+    staged: dict[int, Payload] = field(default_factory=dict)
+    from_host: list[Slot] = field(default_factory=list)
+    from_devices: list[Slot] = field(default_factory=list)
+    devices: set[torch.device] = field(default_factory=set)
+
+
+def devices_of(payloads: dict[int, Payload]) -> set[torch.device]:
+    return {payload.form.device for payload in payloads.values() if isinstance(payload, TensorPayload)}
 
 
 class Stager:
@@ -48,154 +70,169 @@ class Stager:
     def __init__(self, on_device: bool, max_bytes: int | None) -> None:
         self.overlapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._on_device, self._max_bytes = on_device, max_bytes
-        self._arena: cuda.HostBuffer | None = None
-        self._streams = cuda.SideStreams()
-        self._snapshot_bytes: dict[torch.device, int] = {}
-        self._last: Snapshot | None = None
+        self._arenas: dict[bool, Arena] = {}  # by whether they may be pinned
+        self._arrangement: _Arrangement | None = None
+        self._streams, self._spare = devices.SideStreams(), devices.SpareMemory()
+        self._user: Capture | None = None
+        self._taking = threading.Lock()
 
-    def wait_until_free(self) -> None:
-        if self._last is not None:
-            self._last.released.wait()
+    def take(self, capture: Capture, patience: float | None = None) -> bool:
+        """Wait for the memory, which is then in use until `capture.release`. Call with signals held."""
+        while True:
+            with self._taking:
+                user = self._user
+                if user is None or user.released.is_set:
+                    self._user = capture
+                    return True
+            if not user.released.wait(patience):
+                return False
 
     def drop_memory(self) -> None:
-        self._arena = None
+        """It stays with whoever still uses it."""
+        self._arenas, self._arrangement, self._user = {}, None, None
 
-    def stage(self, contents: Contents, snapshot: Snapshot, room: int | None = None) -> None:
-        """Start the copies, and swap the payloads for staged ones. The memory is in use until `snapshot.release`."""
-        self._last = snapshot
-        copies = self._assign_memory(contents, snapshot, room)
-        copies, deferred = self._defer_overlapped(copies, contents, snapshot)
-        if self._on_device:
-            copies, drained = self._snapshot_on_device(copies)
-            deferred += drained
-        devices = {copy.source.device for copy in (*copies, *deferred)}
-        try:
-            copy_now(copies)
-        finally:
-            snapshot.staged_marks = cuda.mark(devices)
-        if deferred:
-            self._start_copier(deferred, snapshot)
+    def stage(self, plan: Plan, capture: Capture, *, shared: bool) -> None:
+        """Start the copies, and swap the plan's payloads for staged ones."""
+        sources, arrangement = plan.payloads, self._arrange(plan, shared)
+        live = {index: sources[index] for index in arrangement.live_bytes}
+        plan.payloads = {**sources, **arrangement.staged}
+        for index, split in arrangement.live_bytes.items():
+            if index in arrangement.staged:
+                plan.payloads[index] = _PartlyStaged(sources[index], split, arrangement.staged[index])
+        plan.device_lanes = devices.lanes_for(devices_of(live))
+        capture.leave_live(arrangement.live_bytes)
+        self._copy(arrangement, sources, capture)
 
-    def stage_tensors(self, tensors: dict[Any, torch.Tensor], snapshot: Snapshot) -> dict[Any, torch.Tensor] | None:
-        """Like `stage`, but give CPU tensors on the staging memory, or None if they do not all fit."""
-        needed = sum(padded(tensor.nbytes) for tensor in tensors.values())
-        if needed > self._room(needed):
-            return None
-        records = [
-            Record(str(key), DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), "cpu") for key, tensor in tensors.items()
-        ]
-        payloads = {index: payload_for(tensor, tensor.dtype, True) for index, tensor in enumerate(tensors.values())}
-        self.stage(Contents(Manifest(None, records), payloads), snapshot, room=needed)
-        staged = {}
-        for (key, tensor), payload in zip(tensors.items(), payloads.values(), strict=True):
-            if isinstance(payload, _StagedPayload):
-                staged[key] = torch.frombuffer(payload.staged, dtype=tensor.dtype).view(tensor.shape)
-            else:  # empty, or still in its file
-                staged[key] = plain(tensor).detach().cpu()
-        return staged
-
-    def _assign_memory(self, contents: Contents, snapshot: Snapshot, room: int | None) -> list[Copy]:
-        """Stage the end of the file, as much as fits. The writer starts at the other end, so it catches up soonest."""
-        records, payloads = contents.manifest.records, contents.payloads
-        wanted = [index for index in file_order(records) if records[index].nbytes and payloads[index].mutable]
-        if room is None:
-            room = self._room(sum(padded(records[index].nbytes) for index in wanted))
-        splits: dict[int, int] = {}
+    def _arrange(self, plan: Plan, shared: bool) -> _Arrangement:
+        records = plan.spec.records
+        forms = {index: getattr(payload, "form", None) for index, payload in plan.payloads.items() if payload.mutable}
+        last = self._arrangement
+        if last and not last.live_bytes and (last.records, last.forms, last.is_shared) == (records, forms, shared):
+            return last
+        self._arrangement = last = None  # it holds the arenas, and two sets of those must never exist together
+        arrangement = _Arrangement(records, forms, shared)
+        wanted = [index for index in file_order(records) if index in forms and records[index].nbytes]
+        most_bytes = room = self._room(sum(padded(records[index].nbytes) for index in wanted))
+        # Stage the end of the file, as much as fits. The writer starts at the other end, so it catches up soonest.
         for index in reversed(wanted):
-            nbytes = records[index].nbytes
-            splits[index] = min(nbytes, max(0, padded(nbytes) - room))
-            room -= padded(nbytes - splits[index])
-        snapshot.leave_live({index: split for index, split in splits.items() if split})
-        snapshot.live_marks = cuda.mark({payloads[index].device for index in snapshot.live_bytes})
-
-        sizes = {
-            index: records[index].nbytes - splits[index] for index in wanted if splits[index] < records[index].nbytes
-        }
-        unpinned = {index for index in sizes if not getattr(payloads[index], "pinned_transfer", True)}
-        free = self._arena_view(
-            sum(padded(nbytes) for index, nbytes in sizes.items() if index not in unpinned),
-            {payloads[index].device for index in sizes if index not in unpinned},
-        )
-        copies = []
-        for index, nbytes in sizes.items():
-            if index in unpinned:
-                out = memoryview(bytearray(nbytes))
-            else:
-                out, free = free[:nbytes], free[padded(nbytes) :]
-            copies.append(Copy(index, payloads[index], splits[index], out))
-            payloads[index] = _StagedPayload(payloads[index] if splits[index] else None, splits[index], out)
-        return copies
+            split = min(records[index].nbytes, max(0, padded(records[index].nbytes) - room))
+            room -= padded(records[index].nbytes - split)
+            if split:
+                arrangement.live_bytes[index] = split
+        for pinned in (True, False):
+            chosen = [index for index in wanted if pinned == getattr(forms[index], "pinned_transfer", True)]
+            self._give_slots(arrangement, chosen, pinned, most_bytes if pinned else 0)
+        self._arrangement = arrangement
+        return arrangement
 
     def _room(self, needed: int) -> int:
-        held = len(self._arena.view) if self._arena else 0
+        held = sum(len(arena.view) for arena in self._arenas.values())
         if self._max_bytes is not None:
             room = self._max_bytes
+        elif needed <= held:
+            room = held
         else:
-            room = held if needed <= held else max(held, held // 2 + memory.share_of_available_bytes())
+            room = max(held, held // 2 + memory.share_of_available_bytes(groups.guess_local_ranks()))
         return room // memory.ALIGNMENT * memory.ALIGNMENT
 
-    def _arena_view(self, nbytes: int, devices: set[torch.device]) -> memoryview:
-        if self._arena is None or len(self._arena.view) < nbytes:
-            self._arena = None  # first, so that the two never exist together
-            self._arena = cuda.HostBuffer(nbytes)
-        self._arena.pin_for(devices)
-        return self._arena.view
+    def _give_slots(self, arrangement: _Arrangement, indices: list[int], pinned: bool, most_bytes: int) -> None:
+        sizes = {index: arrangement.records[index].nbytes - arrangement.live_bytes.get(index, 0) for index in indices}
+        sizes = {index: nbytes for index, nbytes in sizes.items() if nbytes}
+        if not sizes:
+            return
+        used = {form.device for index in sizes if (form := arrangement.forms[index]) and not form.is_on_host}
+        arrangement.devices |= used
+        needs = arrangement.is_shared, next(filter(devices.has_streams, used), None) if pinned else None
+        nbytes = sum(map(padded, sizes.values()))
+        if pinned not in self._arenas or not self._arenas[pinned].serves(nbytes, *needs):
+            self._arenas.pop(pinned, None)
+            self._arenas[pinned] = Arena(with_headroom(nbytes, most_bytes), *needs)
+        address = self._arenas[pinned].address
+        for index, nbytes in sizes.items():
+            form = arrangement.forms[index]
+            slot = Slot(index, form, arrangement.live_bytes.get(index, 0), address, nbytes)
+            (arrangement.from_devices if form and not form.is_on_host else arrangement.from_host).append(slot)
+            arrangement.staged[index] = MemoryPayload(address, self._arenas[pinned].view)
+            address += padded(nbytes)
 
-    def _defer_overlapped(
-        self, copies: list[Copy], contents: Contents, snapshot: Snapshot
-    ) -> tuple[list[Copy], list[Copy]]:
-        owned, now, deferred, watched = tensors_by_storage(self.overlapped), [], [], []
-        for copy in copies:
-            source, owners = copy.source, None
-            if owned and isinstance(source, TensorPayload):
-                worthwhile = source.tensor.is_cuda or (source.tensor.is_cpu and len(copy.out) >= _DEFER_FROM_BYTES)
-                owners = owned.get(storage_key(source.tensor)) if worthwhile else None
-            if owners:
-                deferred.append(copy)
-                watched += [(contents.manifest.records[copy.record].path, tensor) for tensor in owners]
-            else:
-                now.append(copy)
+    def _copy(self, arrangement: _Arrangement, sources: dict[int, Payload], capture: Capture) -> None:
+        tensors = cast(dict[int, TensorPayload], sources)
+        from_host, from_devices, deferred = arrangement.from_host, arrangement.from_devices, list[Slot]()
+        drains: list[Move] = []
+        marks: devices.Marks = {}
+        capture.is_started = True
+        try:
+            if self.overlapped and (deferred := self._defer(arrangement, tensors, capture)):
+                later = set(deferred)
+                from_host, from_devices = ([s for s in slots if s not in later] for slots in (from_host, from_devices))
+            devices.mark(device for device in arrangement.devices if not devices.has_streams(device))
+            if self._on_device:
+                from_devices, drains = self._snapshot(from_devices, tensors, arrangement.devices)
+            copying.copy_from_devices(from_devices, tensors)
+            copying.copy_from_host(from_host, sources)
+        except BaseException:
+            deferred = []
+            raise
+        finally:
+            try:
+                marks = devices.mark(filter(devices.has_streams, arrangement.devices))
+            finally:
+                self._finish_behind(marks, deferred, drains, [sources, self._arenas.copy()], capture)
+
+    def _defer(self, arrangement: _Arrangement, tensors: dict[int, TensorPayload], capture: Capture) -> list[Slot]:
+        owned, deferred, watched, storages = tensors_by_storage(self.overlapped), [], [], set()
+        for slot in (*arrangement.from_host, *arrangement.from_devices):
+            form = slot.form
+            if form and (slot.nbytes >= _DEFER_FROM_BYTES if form.is_on_host else devices.has_streams(form.device)):
+                payload = tensors[slot.record]
+                assert payload.storage is not None
+                if owners := owned.get(storage := private.storage_identity(payload.storage)):
+                    payload.tensor = payload.tensor.detach()  # so that `parameter.data = ...` does not reach it
+                    deferred.append(slot)
+                    storages.add(storage)
+                    watched += [(arrangement.records[slot.record].path, tensor) for tensor in owners]
         if deferred:
-            snapshot.fence = raise_fence(watched)
-        return now, deferred
+            capture.fence = Fence(watched, storages)
+        return deferred
 
-    def _snapshot_on_device(self, copies: list[Copy]) -> tuple[list[Copy], list[Copy]]:
-        """Copy what fits into spare device memory. Gives the other copies, and those that drain the snapshots."""
-        taken: set[int] = set()
-        drains: list[Copy] = []
-        for device in {copy.source.device for copy in copies}:
-            spare, nbytes, chosen = cuda.spare_bytes(device, self._snapshot_bytes.get(device, 0)), 0, []
-            for copy in copies:
-                source, size = copy.source, padded(len(copy.out))
-                eligible = isinstance(source, TensorPayload) and source.pinned_transfer and source.device == device
-                if eligible and nbytes + size <= spare:
-                    chosen.append(copy)
-                    nbytes += size
+    def _snapshot(
+        self, slots: list[Slot], tensors: dict[int, TensorPayload], used: set[torch.device]
+    ) -> tuple[list[Slot], list[Move]]:
+        """Copy what fits into spare device memory. Gives the other slots, and the moves that drain the snapshots."""
+        drains: list[Move] = []
+        for device in used:
+            spare, chosen, others = self._spare.on(device), [], []
+            for slot in slots:
+                form, nbytes = slot.form, padded(slot.nbytes)
+                if form and form.pinned_transfer and nbytes <= spare and form.device == device:
+                    chosen.append(slot)
+                    spare -= nbytes
+                else:
+                    others.append(slot)
             with suppress(torch.OutOfMemoryError):  # then they go through the host like the rest
                 if chosen:
-                    drains += copy_on_device(chosen, device)
-                    taken.update(copy.record for copy in chosen)
-                    self._snapshot_bytes[device] = nbytes
-        return [copy for copy in copies if copy.record not in taken], drains
+                    drains += copying.snapshot_on_device(chosen, tensors, device)
+                    slots = others
+        return slots, drains
 
-    def _start_copier(self, deferred: list[Copy], snapshot: Snapshot) -> None:
-        marks = snapshot.staged_marks
+    def _finish_behind(
+        self, marks: devices.Marks, deferred: list[Slot], drains: list[Move], held: list[Any], capture: Capture
+    ) -> None:
+        """Do the rest on a thread. The sources and the arenas are `held` until every copy has run."""
 
-        def copy_later() -> None:
+        def finish() -> None:
             try:
-                with self._streams.after(marks):
-                    copy_now(deferred)
-                    snapshot.open_fence(cuda.mark(marks))
+                if deferred:
+                    assert capture.fence is not None
+                    copying.copy_deferred(deferred, held[0], marks, self._streams, capture.fence)
+                copying.drain(drains, marks, self._streams)
+                devices.wait_on_host(marks)
             except BaseException as error:
-                snapshot.copier_error = error
+                capture.copy_error = error
             finally:
-                deferred.clear()  # gives the device memory back
-                snapshot.open_fence({})
+                for part in (drains, held, marks):  # gives the device memory back
+                    part.clear()
+                capture.note_copied()
 
-        copier = threading.Thread(target=copy_later, name="h5ckpt-copy", daemon=True)
-        try:
-            copier.start()
-        except RuntimeError:  # out of threads, or the interpreter is exiting
-            copy_later()
-        else:
-            snapshot.copier = copier
+        if not (marks or deferred) or not start_thread(finish, "h5ckpt-copy"):
+            finish()

@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from h5ckpt._errors import warn
+from h5ckpt._format.nodes import Node
 from h5ckpt._load.filling import Filling
+from h5ckpt._tensors import devices
 from h5ckpt._tree.classes import is_stateful
 
 Value = TypeVar("Value")
@@ -20,20 +21,14 @@ class RNGState:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        # Asking before CUDA is in use would start it, and then forked workers could not.
-        on_gpus = tuple(torch.cuda.get_rng_state_all()) if torch.cuda.is_initialized() else ()
-        numpy_state = np.random.get_state(legacy=False)
-        return {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state(), "cuda": on_gpus}
+        python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        return {"python": python, "numpy": numpy, "torch": torch.get_rng_state(), "cuda": devices.random_states()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"].cpu())
-        present = torch.cuda.device_count() if state["cuda"] else 0
-        if present < len(state["cuda"]):
-            warn(f"The random state of {len(state['cuda'])} GPUs was saved, but {present} are here to restore it to.")
-        for device, saved in enumerate(state["cuda"][:present]):
-            torch.cuda.set_rng_state(saved.cpu(), device)
+        devices.set_random_states(state["cuda"])
 
 
 class PerRank(Generic[Value]):
@@ -57,9 +52,9 @@ class PerRank(Generic[Value]):
         else:
             self.value = state
 
-    def _plan_filling(self, filling: Filling, saved: Any, path: str) -> None:
+    def _plan_filling(self, filling: Filling, node: Node, path: str) -> None:
         if is_stateful(self.value):
-            filling.plan(self.value, saved, path)
+            filling.plan(self.value, node, path)
         else:
-            value = filling.in_memory(saved)
-            filling.then(lambda: self.load_state_dict(value))
+            value = filling.replacement(self.value, node, path)
+            filling.then(lambda: self.load_state_dict(value()))

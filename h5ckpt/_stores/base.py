@@ -1,21 +1,20 @@
 """What every format offers to the one read path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CorruptCheckpointError
-from h5ckpt._format.manifest import FORMAT_VERSION, Manifest
+from h5ckpt._format.blocks import View
 from h5ckpt._format.records import Record
+from h5ckpt._format.spec import FORMAT_VERSION, Spec
 from h5ckpt._io.sources import Source
-
-Item = TypeVar("Item")
 
 
 class Piece(NamedTuple):
-    """Asks for the bytes of a record, in C order, from `start` until `out` is full."""
+    """Some bytes of a record, in C order, from `start` on, and the memory that they are to fill."""
 
     record: int
     start: int
@@ -30,16 +29,33 @@ class Span(NamedTuple):
     stop: int
 
 
+class Origin(NamedTuple):
+    """Where the elements of part of a box really lie."""
+
+    corner: tuple[int, ...]  # of that part, within the box
+    store: "Store"
+    record: int
+    view: View
+
+
 class Store(ABC):
     name: str
     records: list[Record]
     faults: Mapping[int, str] = MappingProxyType({})  # of records that cannot be read at all
+    remedy_for_unsaved = "It could not be saved, so build it again in your program."
     job_bytes = Source.job_bytes
     threads = Source.threads
 
     @abstractmethod
     def read(self, pieces: Sequence[Piece]) -> None:
         """Fill the pieces on the calling thread. Any number of threads may call this at once."""
+
+    def origins(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
+        """Tell how to read a box of a record with the least waste."""
+        yield Origin((0,) * len(sizes), self, index, View.whole(self.records[index].shape).box(corner, sizes))
+
+    def confirm(self) -> None:
+        """Called after a pass of reads, for formats whose checksums cover more than one read does."""
 
     def owner(self, index: int) -> int:
         """Give the first record that is tied to this one, which may be itself."""
@@ -69,11 +85,12 @@ class Store(ABC):
 class Checkpoint:
     """An open checkpoint of any format."""
 
-    manifest: Manifest
+    spec: Spec
     store: Store
     size: int
     format: str = "h5ckpt"
     version: int | None = FORMAT_VERSION
+    is_trusted: bool = False  # its pickles were made in this process, of objects that the caller let `torch.load` build
 
     @property
     def name(self) -> str:
@@ -93,17 +110,3 @@ class UnreadableRecord(CorruptCheckpointError):
         )
         error.fault = fault
         return error
-
-
-def batches(sized_items: Iterable[tuple[int, Item]], most_bytes: int) -> Iterator[list[Item]]:
-    """Group consecutive items into jobs of at most `most_bytes`, or of one item."""
-    batch: list[Item] = []
-    total = 0
-    for nbytes, item in sized_items:
-        if batch and total + nbytes > most_bytes:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += nbytes
-    if batch:
-        yield batch

@@ -1,7 +1,6 @@
 """Careful reading through libhdf5: no other file, no unknown filter, no size taken on trust."""
 
 import math
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from h5py import h5d, h5l, h5o, h5s
 from h5ckpt._errors import CheckpointError, is_system_error
 from h5ckpt._format.blocks import boxes
 from h5ckpt._format.codecs import KNOWN_FILTERS
+from h5ckpt._io import signals
 from h5ckpt._io.sources import Source, SourceFile
 
 _MAX_FILTER_RATIO = 1 << 20
@@ -29,7 +29,8 @@ class Unparsable(Unusable):
 @contextmanager
 def parsing() -> Iterator[None]:
     try:
-        yield
+        with signals.held():  # libhdf5 calls back into Python to read, and would take Ctrl-C for damage
+            yield
     except (Unusable, CheckpointError):
         raise
     except Exception as error:
@@ -38,10 +39,9 @@ def parsing() -> Iterator[None]:
         raise Unparsable(f"cannot be read by HDF5 ({error})") from error
 
 
-def _close(file: h5py.File, pid: int) -> None:
-    if pid == os.getpid():
-        with suppress(Exception):
-            file.close()
+def _close(file: h5py.File) -> None:
+    with suppress(Exception):
+        file.close()
 
 
 class Hdf5View:
@@ -51,7 +51,7 @@ class Hdf5View:
         with parsing():
             # Through our own handle, so that it needs no lock and sees the same file as we do.
             self.file = h5py.File(SourceFile(source), "r", rdcc_nbytes=4 << 20)
-        self.close = weakref.finalize(self, _close, self.file, os.getpid())
+        self.close = weakref.finalize(self, _close, self.file)
 
     def find(self, path: str) -> h5d.DatasetID | h5py.h5g.GroupID | None:
         """Open an object through hard links alone, since the others can lead to other files."""

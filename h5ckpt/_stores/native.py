@@ -10,7 +10,7 @@ from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.codecs import decompress_zstd
 from h5ckpt._format.dtypes import ITEMSIZE, hdf5_type
-from h5ckpt._format.manifest import Manifest
+from h5ckpt._format.spec import Spec
 from h5ckpt._io.sources import Source, replaced
 from h5ckpt._stores.base import Piece, Store, UnreadableRecord
 from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
@@ -32,12 +32,12 @@ class _Block(NamedTuple):
 
 class NativeStore(Store):
     def __init__(
-        self, source: Source, manifest: Manifest, table: BlockTable, *, verify: bool, view: Hdf5View | None = None
+        self, source: Source, spec: Spec, table: BlockTable, *, verify: bool, view: Hdf5View | None = None
     ) -> None:
-        self.name, self.records = source.name, manifest.records
+        self.name, self.records = source.name, spec.records
         self.job_bytes, self.threads = source.job_bytes, source.threads
         self._source, self._table, self._view = source, table, view
-        self._verifying = verify and manifest.checksums
+        self._verifying = verify and spec.checksums
         self._through_hdf5: set[int] = set()
         self._untied: set[int] = set()
         self._open_datasets = threading.local()

@@ -6,9 +6,9 @@ import xxhash
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger, malformed, warn
 from h5ckpt._format.blocks import checksum
-from h5ckpt._format.manifest import Manifest, check_spec_size, parse_manifest
 from h5ckpt._format.names import RESERVED_GROUP
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SEAL_WITHIN_BYTES, SPEC_PATH, TABLE_PATH, Seal, find_seal
+from h5ckpt._format.spec import Spec, check_spec_size, parse_spec
 from h5ckpt._io.memory import collector_paused
 from h5ckpt._io.sources import Source, replaced
 from h5ckpt._stores.base import Checkpoint
@@ -29,10 +29,10 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
     seal = find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
     if seal is not None and _is_intact(source, seal):
         logger.debug("%s: h5ckpt format, read by offset", source.name)
-        manifest, store = _open_by_offset(source, seal, verify)
+        spec, store = _open_by_offset(source, seal, verify)
     elif (opened := _open_changed(source, seal, verify, tolerant or not verify)) is not None:
         logger.debug("%s: h5ckpt format, changed since it was saved", source.name)
-        manifest, store = opened
+        spec, store = opened
     else:
         return None
     if verify and not tolerant:
@@ -42,7 +42,7 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
                 f"{source.name}: its HDF5 structure is damaged: {store.structure_fault}. The data is read through "
                 "the block table and still verified. Save it again to repair it."
             )
-    return Checkpoint(manifest, store, source.size)
+    return Checkpoint(spec, store, source.size)
 
 
 def _is_intact(source: Source, seal: Seal) -> bool:
@@ -56,14 +56,14 @@ def _is_intact(source: Source, seal: Seal) -> bool:
     return digest.intdigest() == seal.structure_checksum
 
 
-def _open_by_offset(source: Source, seal: Seal, verify: bool) -> tuple[Manifest, NativeStore]:
+def _open_by_offset(source: Source, seal: Seal, verify: bool) -> tuple[Spec, NativeStore]:
     _check_index_sizes(source, seal)
-    spec, raw_table = source.read(seal.spec_offset, seal.spec_size), source.read(seal.table_offset, seal.table_size)
-    manifest, table = _parse_index(source, seal, spec, raw_table)
-    store = NativeStore(source, manifest, table, verify=verify)
-    filtered = [index for index, record in enumerate(manifest.records) if record.compression == "hdf5"]
+    raw_spec, raw_table = source.read(seal.spec_offset, seal.spec_size), source.read(seal.table_offset, seal.table_size)
+    spec, table = _parse_index(source, seal, raw_spec, raw_table)
+    store = NativeStore(source, spec, table, verify=verify)
+    filtered = [index for index, record in enumerate(spec.records) if record.compression == "hdf5"]
     store.read_through_hdf5(filtered, offsets_hold=False)
-    return manifest, store
+    return spec, store
 
 
 def _check_index_sizes(source: Source, seal: Seal) -> None:
@@ -72,9 +72,9 @@ def _check_index_sizes(source: Source, seal: Seal) -> None:
         raise CheckpointError(f"{source.name}: its block table is over the limit of {_MAX_TABLE_BYTES} bytes.")
 
 
-@collector_paused()
-def _parse_index(source: Source, seal: Seal, spec: bytes, table: bytes) -> tuple[Manifest, BlockTable]:
-    for part, raw, expected in (("spec", spec, seal.spec_checksum), ("block table", table, seal.table_checksum)):
+@collector_paused
+def _parse_index(source: Source, seal: Seal, raw_spec: bytes, table: bytes) -> tuple[Spec, BlockTable]:
+    for part, raw, expected in (("spec", raw_spec, seal.spec_checksum), ("block table", table, seal.table_checksum)):
         if checksum(raw) != expected:
             if source.changed():
                 raise replaced(source.name)
@@ -82,14 +82,12 @@ def _parse_index(source: Source, seal: Seal, spec: bytes, table: bytes) -> tuple
                 f"{source.name}: its {part} is damaged, so the tree cannot be rebuilt. Use another copy of the "
                 "checkpoint; h5py may still read single tensors, unverified."
             )
-    manifest = parse_manifest(spec, source.name)
+    spec = parse_spec(raw_spec, source.name)
     with malformed(source.name, "the block table"):
-        return manifest, BlockTable(table, manifest, seal.file_size)
+        return spec, BlockTable(table, spec, seal.file_size)
 
 
-def _open_changed(
-    source: Source, seal: Seal | None, verify: bool, tolerant: bool
-) -> tuple[Manifest, NativeStore] | None:
+def _open_changed(source: Source, seal: Seal | None, verify: bool, tolerant: bool) -> tuple[Spec, NativeStore] | None:
     try:
         view = Hdf5View(source)
         if seal is None and view.find(RESERVED_GROUP) is None:
@@ -99,14 +97,14 @@ def _open_changed(
         if found is None:
             raise Unusable("has a damaged seal")
         _check_index_sizes(source, found)
-        spec = _read_dataset(view, SPEC_PATH, found.spec_size)
-        manifest, table = _parse_index(source, found, spec, _read_dataset(view, TABLE_PATH, found.table_size))
+        raw_spec = _read_dataset(view, SPEC_PATH, found.spec_size)
+        spec, table = _parse_index(source, found, raw_spec, _read_dataset(view, TABLE_PATH, found.table_size))
     except Unusable as fault:
         return _rescue(source, seal, fault, verify, tolerant)
-    store = NativeStore(source, manifest, table, verify=verify, view=view)
-    offsets_hold = manifest.checksums and verify and found.file_size == source.size
-    store.read_through_hdf5(range(len(manifest.records)), offsets_hold=offsets_hold)
-    return manifest, store
+    store = NativeStore(source, spec, table, verify=verify, view=view)
+    offsets_hold = spec.checksums and verify and found.file_size == source.size
+    store.read_through_hdf5(range(len(spec.records)), offsets_hold=offsets_hold)
+    return spec, store
 
 
 def _read_dataset(view: Hdf5View, path: str, nbytes: int) -> bytes:
@@ -127,7 +125,7 @@ def _read_dataset(view: Hdf5View, path: str, nbytes: int) -> bytes:
 
 def _rescue(
     source: Source, seal: Seal | None, fault: Unusable, verify: bool, tolerant: bool
-) -> tuple[Manifest, NativeStore]:
+) -> tuple[Spec, NativeStore]:
     """Fall back on the recorded offsets when libhdf5 cannot read the file at all."""
     if source.changed():
         raise replaced(source.name) from fault
@@ -138,21 +136,21 @@ def _rescue(
         raise hopeless from fault
     try:
         # Offsets without a seal to vouch for them are used only under checksums, whatever `verify` says.
-        manifest, store = _open_by_offset(source, seal, verify=True)
+        spec, store = _open_by_offset(source, seal, verify=True)
     except CorruptCheckpointError:
         raise hopeless from fault
-    if not manifest.checksums:
+    if not spec.checksums:
         raise hopeless from fault
     store.structure_fault = f"the file {problem}"
     if cut_short:
         store.mark_past_end()
         if not tolerant:
-            lost = [manifest.records[index].path for index in store.faults]
+            lost = [spec.records[index].path for index in store.faults]
             raise CorruptCheckpointError(
                 f"{source.name} {problem}, which loses {listed(lost) or 'no tensor'}. Copy it again, or load it "
                 "lazily with verify=False to rescue the rest."
             ) from fault
-    return manifest, store
+    return spec, store
 
 
 def _refuse_faults(store: NativeStore) -> None:

@@ -2,29 +2,29 @@
 
 import functools
 import math
-import os
 import threading
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
-from h5ckpt._format.blocks import box_slices, box_span, boxes, run_start
+from h5ckpt._format.blocks import View, box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.manifest import Manifest
-from h5ckpt._format.names import RESERVED_GROUP, extra_path, is_under
-from h5ckpt._format.nodes import renumbered, rewritten
+from h5ckpt._format.names import extra_path
+from h5ckpt._format.nodes import Node, Tagged, relocated, rewritten
 from h5ckpt._format.records import Record, parse_records
 from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
+from h5ckpt._format.spec import Spec
+from h5ckpt._io import forks, system
 from h5ckpt._io.locations import LocalPath, Location, Place
 from h5ckpt._io.sources import Source
-from h5ckpt._stores.base import Checkpoint, Piece, Store, UnreadableRecord
+from h5ckpt._stores.base import Checkpoint, Origin, Piece, Store, UnreadableRecord
 from h5ckpt._stores.opening import open_native
 
-# Well under the usual limit of 1,024 descriptors.
-_MAX_OPEN_FILES = 256
+MAX_OPEN_FILES = min(256, system.descriptor_limit() // 4)
 
 
 class RankFiles:
@@ -35,14 +35,14 @@ class RankFiles:
         self._options = {"verify": verify, "tolerant": tolerant}
         self._held: dict[int, Source] = {}
         self._open: dict[int, Checkpoint] = {}
-        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._lock = forks.PerProcess(threading.Lock)
 
     def name(self, rank: int) -> str:
         return rank_file_name(self._save_id, rank)
 
     def hold(self, ranks: Sequence[int]) -> None:
         """Take descriptors now, so that lazy tensors outlive a later save over the folder."""
-        if isinstance(self.folder, LocalPath) and len(ranks) <= _MAX_OPEN_FILES:
+        if isinstance(self.folder, LocalPath) and len(ranks) <= MAX_OPEN_FILES:
             self._held = {rank: self._source(rank) for rank in ranks}
 
     def _source(self, rank: int) -> Source:
@@ -62,14 +62,12 @@ class RankFiles:
         source = self._held.get(rank) or self._source(rank)
         found = open_native(source, **self._options)
         mark = {"type": "dict", "keys": ["save", "rank"], "values": [self._save_id, rank]}
-        if found is None or found.manifest.metadata != mark:
+        if found is None or found.spec.metadata != mark:
             raise CorruptCheckpointError(
                 f"{source.name} is not the file that rank {rank} wrote. Copy the folder again."
             )
-        if self._pid != os.getpid():
-            self._lock, self._pid = threading.Lock(), os.getpid()
-        with self._lock:
-            if len(self._open) >= _MAX_OPEN_FILES:
+        with self._lock.get():
+            if len(self._open) >= MAX_OPEN_FILES:
                 del self._open[next(iter(self._open))]
             return self._open.setdefault(rank, found)
 
@@ -80,19 +78,29 @@ class RankFiles:
             source.close()
 
 
-class ShardedStore(Store):
+class ChunkedStore(Store):
+    """Whole tensors whose chunks are records of other checkpoints, its parts."""
+
     job_bytes = 16 << 20  # cuts do not fall on the blocks of the chunks, so make few
 
-    def __init__(self, index: Store, files: RankFiles, records: list[Record], tables: list[np.ndarray]) -> None:
-        self.name, self.records, self.rank_files = files.folder.name, records, files
-        self._index, self._tables = index, tables
+    def __init__(self, name: str, records: list[Record], tables: list[np.ndarray]) -> None:
+        self.name, self.records, self._tables = name, records, dict(enumerate(tables))
         self._checked: set[int] = set()
+        self._unconfirmed: set[Store] = set()
         self._whole: dict[int, tuple[int, int]] = {}  # the rank and record of each dataset inside a value
+
+    @abstractmethod
+    def part(self, number: int) -> Checkpoint: ...
+
+    def add(self, record: Record, table: np.ndarray) -> int:
+        self._tables[len(self.records)] = table
+        self.records.append(record)
+        return len(self.records) - 1
 
     def adopt(self, rank: int, index: int, path: str) -> int:
         """Give a number to a record that lies whole in a rank's file."""
         self._whole[len(self.records)] = rank, index
-        self.records.append(self.rank_files.get(rank).store.records[index].linked_as(path, None))
+        self.records.append(self.part(rank).store.records[index].linked_as(path, None))
         return len(self.records) - 1
 
     def _table(self, index: int) -> np.ndarray:
@@ -110,30 +118,19 @@ class ShardedStore(Store):
         return _as_chunks(self._table(index))
 
     def store_of(self, index: int, chunk: Chunk) -> Store:
-        store, whole = self.rank_files.get(chunk.rank).store, self.records[index]
+        store, whole = self.part(chunk.rank).store, self.records[index]
         part = store.records[chunk.record] if 0 <= chunk.record < len(store.records) else None
         if part is None or (part.shape, part.dtype) != (chunk.sizes, whole.dtype):
             raise UnreadableRecord.of(self.name, whole.path, f"does not match its chunk in {store.name}")
         return store
 
-    def read(self, pieces: Sequence[Piece]) -> None:
-        direct: dict[Store, list[Piece]] = defaultdict(list)
-        for index, start, out in pieces:
-            record = self.records[index]
-            itemsize = ITEMSIZE[record.dtype]
-            for corner, sizes in (
-                boxes(record.shape, start // itemsize, (start + len(out)) // itemsize) if len(out) else ()
-            ):
-                nbytes = math.prod(sizes) * itemsize
-                self._read_box(index, corner, sizes, out[:nbytes], direct)
-                out = out[nbytes:]
-        for store, batch in direct.items():
-            store.read(batch)
+    def origins(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
+        if View.whole(self.records[index].shape).box(corner, sizes).is_run:
+            return super().origins(index, corner, sizes)  # then the reading threads open the files, side by side
+        return self._in_chunks(index, corner, sizes)
 
-    def _read_box(
-        self, index: int, corner: Sequence[int], sizes: Sequence[int], out: memoryview, direct: dict[Store, list[Piece]]
-    ) -> None:
-        itemsize, rank = ITEMSIZE[self.records[index].dtype], len(sizes)
+    def _in_chunks(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
+        rank = len(sizes)
         if index in self._whole:
             touched = self.chunks(index)
         else:
@@ -143,19 +140,37 @@ class ShardedStore(Store):
         for chunk in touched:
             first = [max(pair) for pair in zip(corner, chunk.corner, strict=True)]
             counts = [min(corner[a] + sizes[a], chunk.corner[a] + chunk.sizes[a]) - first[a] for a in range(rank)]
-            in_box, in_chunk = ([first[a] - origin[a] for a in range(rank)] for origin in (corner, chunk.corner))
-            store, nbytes = self.store_of(index, chunk), math.prod(counts) * itemsize
-            # A box is whole rows, so what it shares with a chunk is one run of that chunk.
-            start = box_span(chunk.sizes, in_chunk, counts)[0] * itemsize
-            if (place := run_start(sizes, in_box, counts)) is not None:
-                direct[store].append(Piece(chunk.record, start, out[place * itemsize :][:nbytes]))
-            else:
-                part = np.empty(nbytes, np.uint8)
-                store.read([Piece(chunk.record, start, part.data)])
-                element = np.dtype(f"V{itemsize}")
-                np.frombuffer(out, element).reshape(sizes)[box_slices(in_box, counts)] = part.view(element).reshape(
-                    counts
-                )
+            in_box, in_chunk = (tuple(first[a] - origin[a] for a in range(rank)) for origin in (corner, chunk.corner))
+            store = self.store_of(index, chunk)
+            self._unconfirmed.add(store)
+            yield Origin(in_box, store, chunk.record, View.whole(chunk.sizes).box(in_chunk, counts))
+
+    def read(self, pieces: Sequence[Piece]) -> None:
+        direct: dict[Store, list[Piece]] = defaultdict(list)
+        for index, start, out in pieces:
+            record = self.records[index]
+            itemsize = ITEMSIZE[record.dtype]
+            first, stop = start // itemsize, (start + len(out)) // itemsize
+            for corner, sizes in boxes(record.shape, first, stop) if len(out) else ():
+                nbytes = math.prod(sizes) * itemsize
+                box, out = out[:nbytes], out[nbytes:]
+                # A box is whole rows, so what it shares with a chunk is one run of that chunk.
+                for in_box, store, number, view in self._in_chunks(index, corner, sizes):
+                    place, count = View.whole(sizes).box(in_box, view.sizes), math.prod(view.sizes)
+                    if place.is_run:
+                        part = box[place.first * itemsize :][: count * itemsize]
+                        direct[store].append(Piece(number, view.first * itemsize, part))
+                    else:
+                        values = np.empty(view.sizes, f"V{itemsize}")
+                        store.read([Piece(number, view.first * itemsize, values.reshape(-1).view(np.uint8).data)])
+                        np.frombuffer(box, values.dtype).reshape(sizes)[box_slices(in_box, view.sizes)] = values
+        for store, batch in direct.items():
+            store.read(batch)
+
+    def confirm(self) -> None:
+        for store in list(self._unconfirmed):
+            self._unconfirmed.discard(store)
+            store.confirm()
 
     def stored_bytes(self, index: int) -> int:
         return sum(self.store_of(index, chunk).stored_bytes(chunk.record) for chunk in self.chunks(index))
@@ -164,6 +179,15 @@ class ShardedStore(Store):
         chunks = sorted(self.chunks(index), key=lambda chunk: chunk.corner)
         marks = [(chunk.corner, chunk.sizes, self.store_of(index, chunk).fingerprint(chunk.record)) for chunk in chunks]
         return None if any(mark is None for *_, mark in marks) else marks
+
+
+class ShardedStore(ChunkedStore):
+    def __init__(self, index: Store, files: RankFiles, records: list[Record], tables: list[np.ndarray]) -> None:
+        super().__init__(files.folder.name, records, tables)
+        self._index, self.rank_files = index, files
+
+    def part(self, number: int) -> Checkpoint:
+        return self.rank_files.get(number)
 
     def files(self) -> list[Callable[[], Store]]:
         ranks = [functools.partial(self._checked_file, rank) for rank in range(self.rank_files.world_size)]
@@ -192,7 +216,7 @@ def open_sharded(
 ) -> Checkpoint:
     if not isinstance(location, Place):
         raise CheckpointError(f"{index.name} is the index of a sharded checkpoint. Pass its folder's path or URI.")
-    folder, shards = location.parent(), index.manifest.shards
+    folder, shards = location.parent(), index.spec.shards
     assert shards is not None
     with malformed(index.name, "the index"):
         save_id, world_size = shards["save"], shards["world_size"]
@@ -209,10 +233,10 @@ def open_sharded(
         files.hold(sorted(set(range(world_size)).difference(absent)))
         records = parse_records(shards["tensors"])
         store = ShardedStore(index.store, files, records, _read_tables(index.store, records, shards["chunk_counts"]))
-        tree = _with_values(index.manifest.tree, store, rank, with_values=not tolerant)
+        tree = _with_values(index.spec.tree, store, rank, tolerant)
     size = index.size + sum(sizes.get(files.name(number)) or 0 for number in range(world_size))
-    manifest = Manifest(tree, store.records, index.manifest.metadata, index.manifest.checksums, shards)
-    return Checkpoint(manifest, store, size, "h5ckpt-sharded")
+    spec = Spec(tree, store.records, index.spec.metadata, index.spec.checksums, shards)
+    return Checkpoint(spec, store, size, "h5ckpt-sharded")
 
 
 def _read_tables(index: Store, records: list[Record], counts: list[int]) -> list[np.ndarray]:
@@ -226,30 +250,32 @@ def _read_tables(index: Store, records: list[Record], counts: list[int]) -> list
     return [part.reshape(count, row_length(record)) for part, count, record in zip(parts, counts, records, strict=True)]
 
 
-def _with_values(tree: Any, store: ShardedStore, own_rank: int | None, with_values: bool) -> Any:
+def _with_values(tree: Node, store: ShardedStore, own_rank: int | None, tolerant: bool) -> Node:
     """Put the values from the ranks' files into the index's tree."""
 
     @functools.cache
-    def values_of(rank: int) -> dict[str, Any]:
-        root = store.rank_files.get(rank).manifest.tree
+    def values_of(rank: int) -> dict[str, Node]:
+        root: Any = store.rank_files.get(rank).spec.tree
         values = root["values"][root["keys"].index("values")]
         return dict(zip(values["keys"], values["values"], strict=True))
 
-    def splice(node: dict[str, Any]) -> Any:
+    def splice(node: Tagged) -> Node:
         if node.get("type") != "rank_value":
             return node
         rank = node["rank"]
-        if not with_values or (node.get("per_rank") and own_rank not in (None, rank)):
+        if node.get("per_rank") and own_rank not in (None, rank):
             return None
-
-        def adopt(index: int) -> int:
-            path = store.rank_files.get(rank).store.records[index].path
-            below = path.split("/")[2:]  # past "values/<name>"
-            extra = extra_path(len(store.records))
-            return store.adopt(
-                rank, index, extra if is_under(path, RESERVED_GROUP) else "/".join([node["path"], *below])
-            )
-
-        return renumbered(values_of(rank)[node["name"]], adopt)
+        try:
+            values_of(rank)
+        except CorruptCheckpointError:
+            if tolerant:  # it shows when that file is verified
+                return None
+            raise
+        value = values_of(rank).pop(node["name"])  # so that an index cannot multiply it
+        return relocated(
+            value,
+            lambda index, path: store.adopt(rank, index, extra_path(len(store.records)) if path is None else path),
+            node["path"],
+        )
 
     return rewritten(tree, splice)

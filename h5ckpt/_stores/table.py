@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from h5ckpt._format.manifest import Manifest
 from h5ckpt._format.seal import TABLE_COLUMNS, TABLE_ROW_BYTES
+from h5ckpt._format.spec import Spec
 
 # Zstandard cannot shrink anything further than about 2**15 times.
 _MAX_ZSTD_RATIO = 1 << 16
 
 
 class BlockTable:
-    def __init__(self, raw: bytes, manifest: Manifest, file_size: int) -> None:
+    def __init__(self, raw: bytes, spec: Spec, file_size: int) -> None:
         """Check the table against the spec and the size of the file as it was saved. Raises `ValueError`."""
-        self._records, self._checksums = manifest.records, manifest.checksums
-        self._first_rows = manifest.first_rows()
+        self._records, self._checksums = spec.records, spec.checksums
+        self._first_rows = spec.first_rows()
         if len(raw) != self._first_rows[-1] * TABLE_ROW_BYTES:
             raise ValueError(f"it has {len(raw)} bytes for {self._first_rows[-1]} blocks")
         self._cells = memoryview(raw).cast("Q")

@@ -3,8 +3,8 @@
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.layout import file_order
 from h5ckpt._io.progress import progress_bar
-from h5ckpt._io.threads import run_parallel
-from h5ckpt._stores.base import Piece, Span, Store, UnreadableRecord, batches
+from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._stores.base import Piece, Span, Store, UnreadableRecord
 
 
 def verify_store(store: Store, progress: bool = False, share: slice = slice(None)) -> None:

@@ -6,21 +6,14 @@ import threading
 import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._io import system
+from h5ckpt._io import forks
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_transient, is_dense, on_storage, reach
-from h5ckpt._tensors.reading import Request, read_into, read_tensor
+from h5ckpt._tensors.reading import Fill, read_into, read_tensor
 
-# Shared by many backings, so that a fork can replace them all.
-_locks: list[threading.RLock] = []
-
-
-def _new_locks() -> None:
-    _locks[:] = [threading.RLock() for _ in range(31)]
-
-
-_new_locks()
-system.after_fork(_new_locks)
+# Shared by many backings, so that a forked child can have new ones.
+_LOCK_COUNT = 31
+_locks = forks.PerProcess(lambda: [threading.RLock() for _ in range(_LOCK_COUNT)])
 
 
 class Backing:
@@ -38,7 +31,7 @@ class Backing:
     def promote(self) -> torch.UntypedStorage:
         """Read the whole record once and keep it, so that every view sees later writes."""
         if self.resident is None:
-            with _locks[self.index % len(_locks)]:
+            with _locks.get()[self.index % _LOCK_COUNT]:
                 if self.resident is None:
                     self.resident = read_tensor(self.store, self.index).untyped_storage()
         return self.resident
@@ -59,7 +52,7 @@ class Backing:
         start, stop = start // unit * unit, min(record.nbytes, -(-stop // unit) * unit)
         shape = ((stop - start) // row_bytes, *row_shape)
         span = allocate_transient(shape, TORCH_DTYPES[record.dtype], record.channels_last)
-        read_into(self.store, [Request(self.index, span, start // ITEMSIZE[record.dtype])])
+        read_into([Fill(self.store, self.index, span, start // ITEMSIZE[record.dtype])])
         return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
 
     def run_start(self, view: torch.Tensor) -> int | None:

@@ -5,29 +5,32 @@ to them, first promotes the backing to memory, so no write is lost and the file 
 """
 
 import copy
-import functools
+import threading
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from h5ckpt._io import forks, signals
 from h5ckpt._stores.base import Store
+from h5ckpt._tensors import private
 from h5ckpt._tensors.backing import Backing, saved_strides
 from h5ckpt._tensors.operators import behaviour_of
+from h5ckpt._tensors.private import copy_sign_bits, tree_leaves, tree_map_only
 from h5ckpt._tensors.raw import (
     CPU,
     allocate,
     can_read_into,
-    copy_sign_bits,
     dtype_of,
     has_memory,
     is_channels_last,
+    is_freed,
     on_storage,
+    storage_key,
 )
-from h5ckpt._tensors.reading import Request, read_into
+from h5ckpt._tensors.reading import Fill, read_into
 
 _aten = torch.ops.aten
 _OWN_ATTRIBUTES = ("_backing", "_saved_as_parameter")
@@ -51,12 +54,11 @@ class LazyTensor(torch.Tensor):
     _backing: Backing
     _saved_as_parameter = False
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
     def _wrap(backing: Backing, shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> "LazyTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(LazyTensor, shape, strides, offset, dtype=dtype, device=CPU)
-        torch._C._set_throw_on_mutable_data_ptr(tensor)  # C code that skips dispatch raises instead of crashing
+        tensor = private.make_wrapper(LazyTensor, shape, strides, offset, dtype)
         tensor._backing = backing
         return tensor
 
@@ -75,17 +77,16 @@ class LazyTensor(torch.Tensor):
     def _become(self, plain: torch.Tensor) -> None:
         """Take on the storage and geometry of a plain CPU tensor."""
         storage, old = plain.untyped_storage(), self._backing
-        if old.resident is None or old.resident._cdata != storage._cdata:
+        if old.resident is None or private.storage_identity(old.resident) != private.storage_identity(storage):
             self._backing = Backing(old.store, old.index, True, storage)
-        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
-            torch.Tensor.set_(self, storage, plain.storage_offset(), plain.shape, plain.stride())  # type: ignore[call-overload]
+        private.take_storage(self, plain)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         behaviour = behaviour_of(operator)
         if behaviour.decomposes:
-            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return private.decomposed(operator, *args, **kwargs)
         if operator is _aten.copy_.default and _read_straight_into(args[0], args[1]):
             return args[0]
         if operator in (_aten._to_copy.default, _aten.clone.default):
@@ -196,15 +197,16 @@ class LazyTensor(torch.Tensor):
 
 
 def lazy_tensor(backing: Backing) -> LazyTensor:
-    _install_hooks()
+    if not _installed:
+        _install_hooks()
     record = backing.store.records[backing.index]
     strides = saved_strides(record.shape, record.channels_last)
     return LazyTensor._wrap(backing, record.shape, strides, None, dtype_of(record, backing.store.name))
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Give any tensor's values as an ordinary tensor."""
-    return tensor._values() if isinstance(tensor, LazyTensor) else tensor
+def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Give any tensor as an ordinary one, which shares its memory with whatever it is tied to."""
+    return tensor._promoted() if isinstance(tensor, LazyTensor) else tensor
 
 
 def file_run(tensor: Any) -> tuple[Store, int, int] | None:
@@ -236,11 +238,13 @@ def _turn_plain(lazy: LazyTensor, values: torch.Tensor) -> None:
 
 
 def _read_straight_into(target: Any, source: Any) -> bool:
+    if is_freed(target):
+        raise RuntimeError("The target's storage has been freed. Have its wrapper gather it before copying into it.")
     run = file_run(source)
     if run is None or source._backing.keep or not can_read_into(target) or target.shape != source.shape:
         return False
     store, index, first = run
-    read_into(store, [Request(index, target, first)])
+    read_into([Fill(store, index, target, first)])
     return True
 
 
@@ -292,7 +296,9 @@ def _run(operator: Any, args: Any, kwargs: Any, kept: list[LazyTensor]) -> Any:
         return result
     for tensor in kept:
         after = values[id(tensor)]
-        if _geometry(after) != _geometry(tensor) or after.untyped_storage()._cdata != tensor._backing.promote()._cdata:
+        if _geometry(after) != _geometry(tensor) or storage_key(after) != private.storage_identity(
+            tensor._backing.promote()
+        ):
             tensor._become(after)
     wrappers = {id(values[id(tensor)]): tensor for tensor in kept}
     return tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
@@ -302,23 +308,22 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-@functools.cache
-def _install_hooks() -> torch.library.Library:
+_installing = forks.PerProcess(threading.Lock)
+_installed: list[torch.library.Library] = []  # its kernel lasts as long as it does
+
+
+def _install_hooks() -> None:
     """Catch the three ways into a module that skip dispatch. They leave ordinary tensors alone."""
 
     def promote_member(module: torch.nn.Module, name: str, tensor: Any) -> Any:
         return copy.copy(tensor) if isinstance(tensor, LazyTensor) else None
 
-    def before_data_assignment(keys: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
-        # `parameter.data = lazy` asks this and then takes the wrapper's storage, which must be real by then.
-        if isinstance(source, LazyTensor):
+    def promote_source(source: torch.Tensor) -> None:
+        if isinstance(source, LazyTensor):  # `parameter.data = lazy` takes the wrapper's storage, which must be real
             source._become(source._promoted())
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
-            return compatible._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
 
-    compatible = _aten._has_compatible_shallow_copy_type.default
-    torch.nn.modules.module.register_module_buffer_registration_hook(promote_member)
-    torch.nn.modules.module.register_module_parameter_registration_hook(promote_member)
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_has_compatible_shallow_copy_type", before_data_assignment, "PythonTLSSnapshot", with_keyset=True)
-    return library  # the kernel lasts as long as this does
+    with signals.held(), _installing.get():
+        if not _installed:
+            torch.nn.modules.module.register_module_buffer_registration_hook(promote_member)
+            torch.nn.modules.module.register_module_parameter_registration_hook(promote_member)
+            _installed.append(private.before_data_assignment(promote_source))

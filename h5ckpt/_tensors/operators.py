@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
-import torch
+from h5ckpt._tensors.private import has_kernel, schema_of
 
 _UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::_unsafe_view")
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # batch and instance norm
@@ -17,11 +17,7 @@ class Behaviour(NamedTuple):
 
 @functools.cache
 def behaviour_of(operator: Any) -> Behaviour:
-    schema = operator._schema
-
-    def has_kernel(key: str) -> bool:
-        return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
-
+    schema = schema_of(operator)
     keeps_all = schema.name == "aten::set_" or "c10d" in operator.namespace
     kept = tuple(
         (position, argument.name)
@@ -29,5 +25,5 @@ def behaviour_of(operator: Any) -> Behaviour:
         if keeps_all or argument.name in _UNDECLARED_WRITES or (argument.alias_info and argument.alias_info.is_write)
     )
     # Inference mode hands us `to`, `reshape` and the like whole. They count as views, yet may copy.
-    decomposes = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    decomposes = has_kernel(operator, "CompositeImplicitAutograd") and not has_kernel(operator, "CPU")
     return Behaviour(decomposes, not kept and (operator.is_view or schema.name in _UNDECLARED_VIEWS), kept)

@@ -1,99 +1,103 @@
-"""Payloads: where the bytes of each dataset come from while it is being saved."""
+"""The payloads of tensors, on any device, in memory or still in a file."""
 
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
-from h5ckpt._format.records import Record
 from h5ckpt._io.memory import copy_from
 from h5ckpt._stores.base import Piece, Store
+from h5ckpt._tensors import devices
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import LazyTensor, file_run
-from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, copy_exactly, dense_bytes, flat_bytes, host_bytes, is_dense, slabs
+from h5ckpt._tensors.raw import (
+    TORCH_DTYPES,
+    copy_exactly,
+    dense_bytes,
+    flat_bytes,
+    host_bytes,
+    is_dense,
+    on_storage,
+    reach,
+    slabs,
+)
+from h5ckpt._tree.payloads import Payload, StoredPayload
 
 # Casting or gathering needs a temporary, which this keeps small.
 _MAX_TEMPORARY_BYTES = 4 << 20
 
 
-class Payload(ABC):
-    __slots__ = ()
+class Form:
+    """What is the same for a tensor at each save of a run, and so is worked out once."""
 
-    device = CPU
-    mutable = True  # whether the caller could change it after `async_save` returns
+    __slots__ = ("device", "dtype", "frozen", "is_on_host", "is_verbatim", "pinned_transfer")
 
-    @abstractmethod
-    def fill(self, start: int, out: memoryview) -> None:
-        """Copy whole elements from byte `start`. On CUDA this only enqueues the copy on the current stream."""
-
-
-class BytesPayload(Payload):
-    __slots__ = ("_data",)
-    mutable = False
-
-    def __init__(self, data: bytes) -> None:
-        self._data = memoryview(data)
-
-    def fill(self, start: int, out: memoryview) -> None:
-        out[:] = self._data[start : start + len(out)]
-
-
-class ArrayPayload(Payload):
-    __slots__ = ("_array",)
-
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array if array.flags.c_contiguous else array.copy(order="C")
-
-    def fill(self, start: int, out: memoryview) -> None:
-        copy_from(self._array.ctypes.data + start, out)
-
-
-class TensorPayload(Payload):
-    __slots__ = ("device", "dtype", "is_verbatim", "pinned_transfer", "tensor")
-
-    def __init__(self, tensor: torch.Tensor, dtype: torch.dtype, pinned_transfer: bool = True) -> None:
-        self.tensor, self.dtype, self.device = tensor, dtype, tensor.device
-        self.pinned_transfer = pinned_transfer
+    def __init__(
+        self, tensor: torch.Tensor, dtype: torch.dtype, pinned_transfer: bool = True, frozen: bool = False
+    ) -> None:
+        self.device, self.dtype, self.pinned_transfer, self.frozen = tensor.device, dtype, pinned_transfer, frozen
+        self.is_on_host = not devices.is_accelerator(self.device)
         # Whether the tensor's memory is, byte for byte, what the file will hold.
         self.is_verbatim = tensor.dtype is dtype and is_dense(tensor)
 
+
+class TensorPayload(Payload):
+    __slots__ = ("address", "form", "storage", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, form: Form, storage: torch.UntypedStorage | None = None) -> None:
+        # The storage is held too, since the caller may point the tensor at another while a copy is under way.
+        self.tensor, self.form, self.storage = tensor, form, storage
+        self.address = tensor.data_ptr() if form.is_verbatim and form.is_on_host else 0
+
+    def is_on_device(self, start: int) -> bool:
+        return not self.form.is_on_host
+
     def fill(self, start: int, out: memoryview) -> None:
-        if self.is_verbatim and self.tensor.is_cpu:
-            copy_from(self.tensor.data_ptr() + start, out)
+        if self.address:
+            copy_from(self.address + start, out)
         else:
             self.fill_tensor(start, torch.frombuffer(out, dtype=torch.uint8))
 
     def fill_tensor(self, start: int, out: torch.Tensor) -> None:
         """Like `fill`, into flat bytes on any device."""
-        if self.is_verbatim:
-            raw = flat_bytes(self.tensor)
-            out.copy_(raw if len(raw) == len(out) else raw[start : start + len(out)], non_blocking=raw.is_cuda)
+        tensor, dtype, enqueue = self.tensor.detach(), self.form.dtype, devices.has_streams(self.form.device)
+        if self.form.is_verbatim:
+            raw = flat_bytes(tensor)
+            out.copy_(raw if len(raw) == len(out) else raw[start : start + len(out)], non_blocking=enqueue)
             return
-        itemsize = self.dtype.itemsize
-        first, stop = start // itemsize, (start + out.numel()) // itemsize
-        if self.tensor.is_cpu and not out.data_ptr() % itemsize:
+        first, stop = start // dtype.itemsize, (start + out.numel()) // dtype.itemsize
+        if self.form.is_on_host and not out.data_ptr() % dtype.itemsize:
             # With no temporary, which glibc's threaded allocator would be slow to reuse.
-            flat = torch.frombuffer(host_bytes(out), dtype=self.dtype)
-            for slab in slabs(self.tensor, first, stop):
+            flat = torch.frombuffer(host_bytes(out), dtype=dtype)
+            for slab in slabs(tensor, first, stop):
                 copy_exactly(slab, flat[: slab.numel()].view(slab.shape))
                 flat = flat[slab.numel() :]
-            return
-        step = _MAX_TEMPORARY_BYTES // itemsize
-        done = 0
+        else:
+            self._gather(tensor, first, stop, _MAX_TEMPORARY_BYTES // dtype.itemsize, out)
+
+    def _gather(self, tensor: torch.Tensor, first: int, stop: int, step: int, out: torch.Tensor) -> None:
+        dtype, enqueue = self.form.dtype, devices.has_streams(self.form.device)
         for low in range(first, stop, step):
-            for slab in slabs(self.tensor, low, min(low + step, stop)):
+            for slab in slabs(tensor, low, min(low + step, stop)):
+                part, out = out[: slab.numel() * dtype.itemsize], out[slab.numel() * dtype.itemsize :]
                 try:
-                    raw = dense_bytes(slab, self.dtype)
+                    part.copy_(dense_bytes(slab, dtype), non_blocking=enqueue)
                 except torch.OutOfMemoryError:
-                    raw = dense_bytes(slab.cpu(), self.dtype)
-                out[done : done + raw.numel()].copy_(raw, non_blocking=raw.is_cuda)
-                done += raw.numel()
+                    part.copy_(dense_bytes(_span_on_host(slab), dtype))
 
 
-class StoredPayload(Payload):
-    """A run of a record in another file, which is streamed across."""
+def _span_on_host(slab: torch.Tensor) -> torch.Tensor:
+    """For a device too full for a temporary, which `slab.cpu()` needs if the slab has gaps. So copy those too."""
+    span = torch.empty(0, dtype=slab.dtype, device=slab.device)
+    span.set_(slab.untyped_storage(), slab.storage_offset(), (reach(slab),), (1,))  # type: ignore[call-overload]
+    return on_storage(span.cpu().untyped_storage(), slab, 0)
+
+
+def tensor_payload(tensor: torch.Tensor, dtype: torch.dtype) -> TensorPayload:
+    return TensorPayload(tensor, Form(tensor, dtype))
+
+
+class _CastPayload(Payload):
+    """A run of a record in another file, which is cast as it is streamed across."""
 
     __slots__ = ("_dtype", "_first", "_index", "_store")
     mutable = False
@@ -105,17 +109,25 @@ class StoredPayload(Payload):
         record, itemsize = self._store.records[self._index], self._dtype.itemsize
         stored = TORCH_DTYPES[record.dtype]
         first = (self._first + start // itemsize) * stored.itemsize
-        if stored is self._dtype:
-            self._store.read([Piece(self._index, first, out)])
-            return
         for low, high in record.grid.cut(first, first + len(out) // itemsize * stored.itemsize, _MAX_TEMPORARY_BYTES):
             raw, nbytes = memoryview(bytearray(high - low)), (high - low) // stored.itemsize * itemsize
             self._store.read([Piece(self._index, low, raw)])
-            TensorPayload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out[:nbytes])
+            tensor_payload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out[:nbytes])
             out = out[nbytes:]
 
+    @property
+    def source(self) -> Store:
+        return self._store
 
-class ScatteredPayload(Payload):
+
+def stored_payload(store: Store, index: int, first: int, dtype: torch.dtype) -> Payload:
+    """Give a record of another file from its element `first` on, as `dtype`."""
+    if TORCH_DTYPES[store.records[index].dtype] is dtype:
+        return StoredPayload(store, index, first * dtype.itemsize)
+    return _CastPayload(store, index, first, dtype)
+
+
+class _ScatteredPayload(Payload):
     """A strided view of a record in another file. It is in memory only while it is being copied."""
 
     mutable = False
@@ -131,7 +143,7 @@ class ScatteredPayload(Payload):
     def fill(self, start: int, out: memoryview) -> None:
         with self._lock:
             if self._loaded is None:
-                self._loaded = TensorPayload(self._backing.read(self._view), self._dtype)
+                self._loaded = tensor_payload(self._backing.read(self._view), self._dtype)
                 self._unread_bytes = self._view.numel() * self._dtype.itemsize
             loaded = self._loaded
             self._unread_bytes -= len(out)
@@ -140,27 +152,7 @@ class ScatteredPayload(Payload):
         loaded.fill(start, out)
 
 
-def payload_for(tensor: torch.Tensor, dtype: torch.dtype, pinned_transfer: bool) -> Payload:
-    if not isinstance(tensor, LazyTensor):
-        return TensorPayload(tensor.detach(), dtype, pinned_transfer)
-    if tensor._backing.resident is not None:
-        return TensorPayload(tensor._promoted(), dtype)
+def lazy_payload(tensor: LazyTensor, dtype: torch.dtype) -> Payload:
+    """For a tensor that is still in its file."""
     run = file_run(tensor)
-    return ScatteredPayload(tensor, dtype) if run is None else StoredPayload(*run, dtype)
-
-
-class PayloadStore(Store):
-    """Offers the CPU payloads of an encoded tree as if they had been saved."""
-
-    def __init__(
-        self, name: str, records: list[Record], payloads: dict[int, Payload], close: Callable[[], None] = lambda: None
-    ) -> None:
-        self.name, self.records, self._payloads, self._close = name, records, payloads, close
-
-    def close(self) -> None:
-        self._close()
-
-    def read(self, pieces: Sequence[Piece]) -> None:
-        for index, start, out in pieces:
-            if len(out):
-                self._payloads[self.owner(index)].fill(start, out)
+    return _ScatteredPayload(tensor, dtype) if run is None else stored_payload(*run, dtype)

@@ -9,9 +9,10 @@ import torch
 from h5ckpt._errors import UnsupportedTypeError
 from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.records import Record
+from h5ckpt._format.records import MAX_RANK, Record
 from h5ckpt._io import system
 from h5ckpt._io.memory import mapped, view_at
+from h5ckpt._tensors import devices, private
 
 CPU = torch.device("cpu")
 TORCH_DTYPES: dict[str, torch.dtype] = {name: vars(torch)[name] for name in ITEMSIZE if name in vars(torch)}
@@ -74,9 +75,19 @@ def is_ordinary(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
 
 
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Tell whether one dataset can hold a tensor's values."""
+    return (
+        tensor.layout is torch.strided
+        and tensor.dtype in DTYPE_NAMES
+        and not (tensor.is_meta or tensor.is_nested)
+        and tensor.dim() <= MAX_RANK
+    )
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     """Identify a tensor's storage. Its address would not do: all empty storages have the same."""
-    return tensor.untyped_storage()._cdata
+    return private.storage_identity(tensor.untyped_storage())
 
 
 def can_read_into(target: Any) -> bool:
@@ -92,6 +103,17 @@ def is_in_memory(tensor: torch.Tensor) -> bool:
     try:
         return has_memory(tensor) and tensor.untyped_storage().data_ptr() != 0
     except (NotImplementedError, RuntimeError):
+        return False
+
+
+def is_freed(target: torch.Tensor) -> bool:
+    """Tell whether a wrapper has taken a tensor's memory away. torch's `copy_` would crash on it."""
+    local = private.local_tensor(target)
+    if not is_ordinary(local) or local.is_nested or local.is_quantized or local.is_meta or not local.numel():
+        return False
+    try:
+        return not has_memory(local)
+    except NotImplementedError:  # inside a torch.func transform
         return False
 
 
@@ -121,7 +143,7 @@ def copy_exactly(source: torch.Tensor, target: torch.Tensor) -> None:
     """Copy bit for bit, or cast if the dtypes differ. To a GPU this only enqueues the copy."""
     if source.dtype is target.dtype and not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):
         source, target = as_bits(source), as_bits(target)
-    target.copy_(source, non_blocking=target.is_cuda)
+    target.copy_(source, non_blocking=devices.has_streams(target.device))
 
 
 def dense_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -148,10 +170,5 @@ def on_storage(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -
     """Give a plain tensor on `storage` with the shape, strides, dtype and sign bits of `like`."""
     tensor = torch.empty(0, dtype=like.dtype, device=storage.device)
     tensor.set_(storage, offset, like.shape, like.stride())  # type: ignore[call-overload]
-    copy_sign_bits(like, tensor)
+    private.copy_sign_bits(like, tensor)
     return tensor
-
-
-def copy_sign_bits(source: torch.Tensor, target: torch.Tensor) -> None:
-    torch._C._set_conj(target, source.is_conj())
-    torch._C._set_neg(target, source.is_neg())

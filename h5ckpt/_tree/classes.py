@@ -1,19 +1,14 @@
 """Finding and building the classes that a file names, without importing or running anything it chooses."""
 
-import argparse
 import dataclasses
 import sys
 import types
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
 from typing import Any
-
-import torch
-from torch.utils import _pytree
 
 from h5ckpt._tree import registry
 
-_HEAP_TYPE = 1 << 9  # set on classes written in Python
+HEAP_TYPE = 1 << 9  # set on classes written in Python
 
 FACTORIES: dict[str, Any] = {
     kind.__name__: kind
@@ -50,24 +45,13 @@ def is_stateful(value: Any) -> bool:
         return False
 
 
-def members_of(value: Any) -> Mapping[Any, Any] | None:
-    """Give the members of any container that saving looks into, by key, position or attribute; else None."""
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return vars(value)
-    return dataclass_state(value) if is_plain_dataclass(type(value)) else None
-
-
 def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
 
 
 def is_plain_dataclass(cls: type) -> bool:
     """Tell whether all the state of an instance is in its attributes."""
-    return dataclasses.is_dataclass(cls) and all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1])
+    return dataclasses.is_dataclass(cls) and all(base.__flags__ & HEAP_TYPE for base in cls.__mro__[:-1])
 
 
 def dataclass_state(instance: Any) -> dict[str, Any]:
@@ -115,17 +99,6 @@ def build_dataclass(cls: type, state: dict[str, Any]) -> Any | None:
     return instance
 
 
-def pytree_node(cls: type) -> Any | None:
-    """Give torch's flatten and unflatten hooks for a class. The standard containers have nodes of their own."""
-    standard = not isinstance(cls, type) or cls.__module__ in ("builtins", "collections")
-    return None if standard else _pytree.SUPPORTED_NODES.get(cls)
-
-
-def find_pytree_node(name: str) -> Any | None:
-    classes = [cls for cls in list(_pytree.SUPPORTED_NODES) if pytree_node(cls) and class_name(cls) == name]
-    return pytree_node(classes[-1]) if classes else None
-
-
 def factory_name(factory: Any) -> str | None:
     """Name a `defaultdict` factory, if it is one that loading may call."""
     if not isinstance(factory, type):
@@ -140,12 +113,3 @@ def find_factory(name: str) -> Any | None:
         known = registry.by_name.get(name.removeprefix("registered:"))
         return known.cls if known else None
     return FACTORIES.get(name)
-
-
-def find_tensor_subclass(name: str, trusted: bool) -> type | None:
-    """Give a tensor subclass, if the program has allowed it for `torch.load`, or trusts the file."""
-    allowed = (entry[0] if isinstance(entry, tuple) else entry for entry in torch.serialization.get_safe_globals())
-    found = next((cls for cls in allowed if isinstance(cls, type) and class_name(cls) == name), None)
-    if found is None and trusted:
-        found = find_class(name)
-    return found if found is not None and issubclass(found, torch.Tensor) else None

@@ -3,127 +3,121 @@
 import argparse
 import enum
 import functools
+import importlib
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
-from typing import Any, Protocol
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
-import torch
 
 from h5ckpt._errors import CheckpointError, PickleWarning, is_system_error, malformed, warn
 from h5ckpt._format.dtypes import NUMPY_TYPES
-from h5ckpt._format.manifest import MAX_DEPTH, too_deep
 from h5ckpt._format.names import join, names_for
+from h5ckpt._format.nodes import Node, Tagged
 from h5ckpt._format.records import checked_shape
-from h5ckpt._tensors.lazy import LazyTensor, plain
-from h5ckpt._tree import classes, registry, scalars
+from h5ckpt._format.spec import MAX_DEPTH, too_deep
+from h5ckpt._stores.base import Store
+from h5ckpt._tree import classes, registry, scalars, subclasses
 from h5ckpt._tree.placeholder import Placeholder
-from h5ckpt._tree.scalars import Node
-from h5ckpt._tree.tensor_nodes import build_meta, build_quantized, build_sparse
 
 _MAX_WARNINGS = 20
-_ALLOW_SUBCLASS = "Import it, and allow it with torch.serialization.add_safe_globals or allow_pickle=True"
 
 
-class Contents(Protocol):
+class DatasetReader(Protocol):
     """Gives the contents of datasets, by the numbers that nodes hold."""
 
-    def tensor(self, index: int) -> torch.Tensor:
-        """Give a new object at each call. Those of tied records share their storage."""
+    store: Store
+
+    def tensor(self, index: int) -> Any:
+        """Give a new object at each call. Those of tied records share their memory."""
 
     def array(self, index: int) -> np.ndarray: ...
 
-    def tied(self, index: int, other: int) -> bool: ...
 
+@dataclass
+class _Step:
+    """The way into one container that is being decoded."""
 
-class RankValues(list[Any]):
-    """The values of a `PerRank`, by rank, for those who must tell them from a saved list."""
+    keys: list[Node] | None
+    place: int = 0
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return names_for(self.keys or ())
 
 
 class Decoder:
-    def __init__(self, file: str, contents: Contents, *, allow_pickle: bool, mark_ranks: bool = False) -> None:
-        self._file, self._contents, self._allow_pickle = file, contents, allow_pickle
-        self._root = ""
-        # The keys, or None for positions, and the current position, of each container being decoded.
-        self._trail: list[list[Any]] = []
-        self._tensors: dict[int, torch.Tensor] = {}
-        self._warned: set[str] = set()
-        self._placeholders = self._depth = self._hashing = 0
-        self._decoders: dict[str, Callable[[Node], Any]] = {
-            **scalars.DECODERS,
-            "str": lambda node: scalars.decode_str(self._blob(node)),
-            "bytes": self._blob,
-            "bytearray": lambda node: bytearray(self._blob(node)),
-            "list": self._items,
-            "per_rank": lambda node: (RankValues if mark_ranks else list)(self._items(node)),
-            "tuple": lambda node: tuple(self._items(node)),
-            "set": lambda node: set(self._hashables(node["items"])),
-            "frozenset": lambda node: frozenset(self._hashables(node["items"])),
-            "deque": lambda node: deque(self._items(node), node["maxlen"]),
-            "slice": lambda node: slice(*self._items(node)),
-            "dict": self._members,
-            "ordered_dict": lambda node: self._with_attributes(OrderedDict(self._members(node)), node),
-            "default_dict": self._default_dict,
-            "counter": lambda node: Counter(self._members(node)),
-            "namespace": lambda node: _with_state(argparse.Namespace(), self._members(node)),
-            "simple_namespace": lambda node: _with_state(types.SimpleNamespace(), self._members(node)),
-            "array": self._array,
-            "object_array": self._object_array,
-            "tensor": self._tensor,
-            "meta": lambda node: self._dressed(build_meta(node), node),
-            "sparse": lambda node: self._dressed(build_sparse(node, self._members(node)), node),
-            "quantized": lambda node: self._dressed(build_quantized(node, self._members(node)), node),
-            "wrapper": self._wrapper,
-            "enum": self._enum,
-            "named_tuple": self._named_tuple,
-            "dataclass": self._dataclass,
-            "pytree": self._pytree,
-            "registered": self._registered,
-            "pickle": self._pickle,
-            "unsaved": self._unsaved,
-        }
+    """Knows Python and NumPy, and gives torch's values in those terms. `_tensors.decoding` gives the real ones."""
+
+    def __init__(self, reader: DatasetReader, *, allow_pickle: bool = False, only_checking: bool = False) -> None:
+        self._store, self._reader, self._allow_pickle = reader.store, reader, allow_pickle
+        self._only_checking = only_checking  # then nothing is warned of, and none of the program's code runs
+        self._file, self._root = reader.store.name, ""
+        self._trail: list[_Step] = []
+        self._tensors: dict[int, Any] = {}
+        self._swapped: dict[int, np.ndarray] = {}
+        self._stand_ins: set[str] = set()
+        self._placeholders: list[tuple[str, str]] = []  # where each one is, and what to say of it
+        self._depth = self._hashing = 0
 
     def decode_tree(self, node: Node, path: str = "") -> Any:
+        value = self.decode_part(node, path)
+        self.warn_of_placeholders()
+        return value
+
+    def decode_part(self, node: Node, path: str) -> Any:
+        """Decode one of several branches, between which ties are kept."""
         self._root = path
-        try:
-            with malformed(self._file, "the tree"):
-                return self._decode(node)
-        finally:
-            self._decoders.clear()  # they refer to self, and that cycle would keep the tensors and the file
+        with malformed(self._file, "the tree"):
+            return self._decode(node)
+
+    @property
+    def placeholders(self) -> int:
+        return len(self._placeholders)
+
+    def warn_of_placeholders(self) -> None:
+        if self._placeholders and not self._only_checking:
+            (where, problem), *others = self._placeholders
+            more = ", ".join(where for where, _ in others[:12]) + (f" and {len(others) - 12} more" * (len(others) > 12))
+            warn(f"{self._file}: {where} {problem}" + (more and f" Placeholders also stand for {more}."), PickleWarning)
 
     def _decode(self, node: Node) -> Any:
-        kind = type(node)
-        if kind is not dict and kind is not list:
+        if not isinstance(node, dict | list):
             return node
         self._depth += 1
         if self._depth > MAX_DEPTH + 1:
             raise too_deep(self._file)
-        value = self._children(node, None) if kind is list else self._decoders[node["type"]](node)
+        value = self._children(node, None) if isinstance(node, list) else self._DECODERS[node["type"]](self, node)
         self._depth -= 1
         return value
 
     def _children(self, nodes: list[Node], keys: list[Node] | None) -> list[Any]:
         if type(nodes) is not list:
             raise TypeError("the members of a container are not a list")
-        step, values = [keys, 0], []
+        if {dict, list}.isdisjoint(map(type, nodes)):
+            return nodes.copy()
+        step, values = _Step(keys), []
         self._trail.append(step)
-        for step[1], node in enumerate(nodes):
+        for step.place, node in enumerate(nodes):
             values.append(self._decode(node))
         self._trail.pop()
         return values
 
     def _where(self) -> str:
         path = self._root
-        for keys, place in self._trail:
-            path = join(path, str(place) if keys is None else names_for(keys[: place + 1])[-1])
+        for step in self._trail:
+            path = join(path, str(step.place) if step.keys is None else step.names[step.place])
         return repr(path) if path else "the saved object"
 
-    def _warn(self, topic: str, problem: str, category: type[Warning] = UserWarning) -> None:
-        if topic not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            self._warned.add(topic)
-            warn(f"{self._file}: {self._where()} {problem}", category)
+    def _warn(self, topic: str, problem: str) -> None:
+        if topic not in self._stand_ins and len(self._stand_ins) < _MAX_WARNINGS:
+            self._stand_ins.add(topic)
+            if not self._only_checking:
+                warn(f"{self._file}: {self._where()} {problem}")
 
     def _stand_in(self, name: str, value: Any, form: str, remedy: str = "Import it before loading") -> Any:
         self._warn(
@@ -131,22 +125,38 @@ class Decoder:
         )
         return value
 
-    def _items(self, node: Node) -> list[Any]:
+    def _own_array(self, index: int) -> np.ndarray:
+        """For values that copy their dataset. Ties between those would let a small file take any amount of memory."""
+        array = self._reader.array(index)
+        if self._store.records[index].link is not None:
+            raise ValueError(f"{self._where()} is tied, which only tensors and arrays can be")
+        return array
+
+    def _items(self, node: Tagged) -> list[Any]:
         if "dataset" in node:
-            return list(self._contents.array(node["dataset"]).tolist())
+            return list(self._own_array(node["dataset"]).tolist())
         return self._children(node["items"], None)
 
     def _hashables(self, nodes: list[Node]) -> list[Any]:
+        if {dict, list}.isdisjoint(map(type, nodes)):
+            return nodes
         self._hashing += 1
-        values = [node if type(node) is str else self._decode(node) for node in nodes]
+        values = list(map(self._decode, nodes))
         self._hashing -= 1
         return values
 
-    def _members(self, node: Node) -> dict[Any, Any]:
-        keys = self._hashables(node["keys"])
-        members = dict(zip(keys, self._children(node["values"], node["keys"]), strict=True))
+    def keys_of(self, node: Tagged, path: str) -> list[Any]:
+        self._root = path
+        with malformed(self._file, "the tree"):
+            return list(self._distinct(self._hashables(node["keys"]), node["values"]))
+
+    def _members(self, node: Tagged) -> dict[Any, Any]:
+        return self._distinct(self._hashables(node["keys"]), self._children(node["values"], node["keys"]))
+
+    def _distinct(self, keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+        members = dict(zip(keys, values, strict=True))
         if len(members) < len(keys):
-            if not self._warned:
+            if not self._stand_ins:
                 raise ValueError(f"{self._where()} has a key twice")
             raise CheckpointError(
                 f"{self._file}: the stand-ins for two keys of {self._where()} are equal, so an entry would be lost. "
@@ -154,69 +164,80 @@ class Decoder:
             )
         return members
 
-    def _blob(self, node: Node) -> bytes:
-        return scalars.from_base64(node["data"]) if "data" in node else self._contents.array(node["dataset"]).tobytes()
+    def _blob(self, node: Tagged) -> bytes:
+        return scalars.from_base64(node["data"]) if "data" in node else self._own_array(node["dataset"]).tobytes()
 
-    def _with_attributes(self, value: Any, node: Node) -> Any:
-        if "attributes" in node:
-            attributes = self._members(node["attributes"])
-            if isinstance(value, LazyTensor):
-                attributes.pop("_backing", None)
-            _with_state(value, attributes)
-        return value
+    def _attributes(self, node: Tagged) -> dict[str, Any]:
+        return self._members(node["attributes"]) if "attributes" in node else {}
 
-    def _default_dict(self, node: Node) -> defaultdict[Any, Any]:
-        factory = None if node["factory"] is None else classes.find_factory(node["factory"])
-        if factory is None and node["factory"] is not None:
-            self._warn(node["factory"], f"loads without its factory, {node['factory']}. Register it before loading.")
-        return defaultdict(factory, self._members(node))
+    def _container(self, items: Any, node: Tagged) -> Any:
+        """Give a dict or a list its saved class and attributes."""
+        if "class" not in node:
+            return with_state(items, self._attributes(node)) if type(items) is OrderedDict else items
+        name = node["class"]
+        parts = subclasses.Parts(items, self._attributes(node), node.get("mirrored", []), node.get("flags", []))
+        if self._allow_pickle:  # the caller trusts the file, and pickle would import it too
+            with suppress(ImportError):
+                importlib.import_module(name.partition(":")[0])
+        if subclasses.is_omegaconf(name):
+            value = self._call(name, subclasses.put_config_together, name, parts)
+        else:
+            value = (cls := classes.find_class(name)) and subclasses.put_together(cls, parts)
+        if value is not None:
+            return value
+        if type(items) is OrderedDict:
+            with_state(items, parts.attributes)
+        if self._hashing:
+            return self._stand_in(name, tuple(items.items() if isinstance(items, dict) else items), "a tuple")
+        return self._stand_in(name, items, f"a plain {type(items).__name__}")
 
-    def _array(self, node: Node) -> np.ndarray:
-        stored, dtype = self._contents.array(node["dataset"]), scalars.decode_numpy_dtype(node["descr"])
+    def _default_dict(self, node: Tagged) -> Any:
+        name = node["factory"]
+        factory = None if name is None else classes.find_factory(name)
+        if factory is None and name is not None:
+            self._warn(name, f"loads without its factory, {name}. Register it before loading.")
+        return self._container(defaultdict(factory, self._members(node)), node)
+
+    def _array(self, node: Tagged) -> np.ndarray:
+        stored, dtype = self._reader.array(node["dataset"]), scalars.decode_numpy_dtype(node["descr"])
         shape = checked_shape(node["shape"])
         if stored.dtype == dtype and stored.shape == shape:
             return stored
         if dtype.name in NUMPY_TYPES and not dtype.isnative:
-            stored = stored.byteswap()
+            owner = self._store.owner(node["dataset"])
+            stored = (
+                self._swapped[owner] if owner in self._swapped else self._swapped.setdefault(owner, stored.byteswap())
+            )
         return stored.reshape(-1).view(np.uint8).view(dtype).reshape(shape)
 
-    def _object_array(self, node: Node) -> np.ndarray:
+    def _object_array(self, node: Tagged) -> np.ndarray:
         items = self._children(node["items"], None)
         return np.fromiter(items, object, len(items)).reshape(checked_shape(node["shape"]))
 
-    def _tensor(self, node: Node) -> torch.Tensor:
-        index = node["dataset"]
-        if len(node) == 2:
-            tensor = self._contents.tensor(index)
-        elif node.get("same_as") in self._tensors and self._contents.tied(index, node["same_as"]):
-            return self._tensors[node["same_as"]]
-        else:
-            tensor = self._dressed(self._contents.tensor(index), node)
-        self._tensors[node.get("same_as", index)] = tensor
+    def _tensor(self, node: Tagged) -> Any:
+        index, first = node["dataset"], node.get("same_as", node["dataset"])
+        tensor = self._reader.tensor(index)
+        if first in self._tensors and self._store.owner(index) == self._store.owner(first):
+            return self._tensors[first]
+        self._tensors[first] = tensor if len(node) == 2 else self._dressed(tensor, node)
+        return self._tensors[first]
+
+    def _dressed(self, tensor: Any, node: Tagged) -> Any:
+        """Give a tensor its saved class, gradient flag and attributes, none of which an array can hold."""
+        dtype = self._store.records[node["dataset"]].dtype
+        if node.get("requires_grad") is True and "float" not in dtype and "complex" not in dtype:
+            raise ValueError(f"{self._where()} cannot require a gradient")
+        self._attributes(node)
         return tensor
 
-    def _dressed(self, tensor: torch.Tensor, node: Node) -> torch.Tensor:
-        """Give a tensor its saved class, gradient flag and attributes."""
-        requires_grad = node.get("requires_grad") is True
-        if "class" in node:
-            cls = classes.find_tensor_subclass(node["class"], self._allow_pickle)
-            if cls is not None and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
-                return self._with_attributes(torch.Tensor._make_subclass(cls, plain(tensor), requires_grad), node)  # type: ignore[type-var]
-            self._stand_in(node["class"], None, "a plain tensor", _ALLOW_SUBCLASS)
-        return self._with_attributes(_with_flags(tensor, node), node)
-
-    def _wrapper(self, node: Node) -> Any:
-        placeholders = self._placeholders
-        inner, context = self._members(node), self._decode(node["context"])
-        cls: Any = classes.find_tensor_subclass(node["class"], self._allow_pickle)
-        if not hasattr(cls, "__tensor_unflatten__") or self._placeholders > placeholders:
-            return self._stand_in(node["class"], inner, "a dict of its inner tensors", _ALLOW_SUBCLASS)
-        inner = {name: plain(tensor) for name, tensor in inner.items()}
-        geometry = torch.Size(checked_shape(node["shape"])), checked_shape(node["strides"])
-        return _with_flags(self._call(node["class"], cls.__tensor_unflatten__, inner, context, *geometry), node)
+    def _parts_of_tensor(self, node: Tagged) -> dict[str, Any]:
+        described = {name: node[name] for name in ("type", "class", "layout", "dtype") if name in node}  # type: ignore[literal-required]
+        return {**described, "shape": checked_shape(node["shape"]), **(self._members(node) if "keys" in node else {})}
 
     def _call(self, name: str, hook: Callable[..., Any], *args: Any) -> Any:
         """Call the program's own code, whose failure says nothing about the health of the file."""
+        if self._only_checking:
+            return object()
         try:
             return hook(*args)
         except (CheckpointError, registry.Unencodable):
@@ -229,7 +250,7 @@ class Decoder:
                 "Make that type's decoder accept what was saved."
             ) from error
 
-    def _enum(self, node: Node) -> Any:
+    def _enum(self, node: Tagged) -> Any:
         value, cls = self._decode(node["value"]), classes.find_class(node["class"])
         if cls is not None and issubclass(cls, enum.Enum):
             if node["name"] in cls.__members__:
@@ -238,7 +259,7 @@ class Decoder:
                 return self._call(node["class"], cls, value)
         return self._stand_in(node["class"], value, "its value")
 
-    def _named_tuple(self, node: Node) -> tuple[Any, ...]:
+    def _named_tuple(self, node: Tagged) -> Any:
         members, cls = self._members(node), classes.find_class(node["class"])
         if cls is not None and classes.is_named_tuple(cls) and cls._fields == tuple(members):  # type: ignore[attr-defined]
             return tuple.__new__(cls, members.values())
@@ -248,32 +269,38 @@ class Decoder:
             node["class"], _plain_named_tuple(tuple(members))(*members.values()), "a plain named tuple"
         )
 
-    def _dataclass(self, node: Node) -> Any:
+    def _dataclass(self, node: Tagged) -> Any:
         state, cls = self._members(node), classes.find_class(node["class"])
         instance = classes.build_dataclass(cls, state) if cls and classes.is_plain_dataclass(cls) else None
         if instance is None:
             if self._hashing:
                 return self._stand_in(node["class"], tuple(state.values()), "a tuple of its fields")
-            return self._stand_in(node["class"], _with_state(types.SimpleNamespace(), state), "a SimpleNamespace")
+            return self._stand_in(node["class"], with_state(types.SimpleNamespace(), state), "a SimpleNamespace")
         return instance
 
-    def _pytree(self, node: Node) -> Any:
-        members, placeholders = self._members(node), self._placeholders
-        context, hooks = self._decode(node["context"]), classes.find_pytree_node(node["class"])
-        if hooks is None or self._placeholders > placeholders:
+    def _unflatten_hook(self, name: str) -> Callable[[list[Any], Any], Any] | None:
+        return None
+
+    def _pytree(self, node: Tagged) -> Any:
+        members, placeholders = self._members(node), self.placeholders
+        context, unflatten = self._decode(node["context"]), self._unflatten_hook(node["class"])
+        if unflatten is None or self.placeholders > placeholders:
             return self._stand_in(node["class"], members, "a dict of its children")
-        return self._call(node["class"], hooks.unflatten_fn, list(members.values()), context)
+        return self._call(node["class"], unflatten, list(members.values()), context)
 
-    def _registered(self, node: Node) -> Any:
-        value, known = self._decode(node["value"]), registry.by_name.get(node["name"])
-        if known is None:
-            return self._stand_in(node["name"], value, "its encoded value", "Call register_type before loading")
+    def _registered(self, node: Tagged) -> Any:
+        value = self._decode(node["value"])
+        return value if node["name"] in ("torch.version", "torch.Generator") else self._rebuilt(node["name"], value)
+
+    def _rebuilt(self, name: str, value: Any) -> Any:
+        if (known := registry.by_name.get(name)) is None:
+            return self._stand_in(name, value, "its encoded value", "Call register_type before loading")
         try:
-            return self._call(known.name, known.decode, value)
+            return self._call(name, known.decode, value)
         except registry.Unencodable:
-            return self._stand_in(node["name"], value, "its encoded value", "Load it where its device exists")
+            return self._stand_in(name, value, "its encoded value", "Load it where its device exists")
 
-    def _pickle(self, node: Node) -> Any:
+    def _pickle(self, node: Tagged) -> Any:
         data = self._blob(node)
         if not self._allow_pickle:
             return self._placeholder(node, data, "If you trust the file, load it with allow_pickle=True.")
@@ -282,15 +309,44 @@ class Decoder:
         except Exception as error:
             return self._placeholder(node, data, f"Unpickling it failed ({error!r}). Install the code that defines it.")
 
-    def _unsaved(self, node: Node) -> Placeholder:
-        return self._placeholder(node, None, "It could not be saved, so build it again in your program.")
+    def _placeholder(self, node: Tagged, data: bytes | None, remedy: str) -> Placeholder:
+        where, problem = self._where(), f"is a placeholder for a {'' if data is None else 'pickled '}{node['class']}."
+        self._placeholders.append((where, f"{problem} {remedy}"))
+        return Placeholder(f"{self._file}: {where} {problem} {remedy}", str(node["class"]), data)
 
-    def _placeholder(self, node: Node, data: bytes | None, remedy: str) -> Placeholder:
-        self._placeholders += 1
-        problem = f"is a placeholder for a {'' if data is None else 'pickled '}{node['class']}. {remedy}"
-        where = self._where() if self._placeholders <= 1000 else "this"  # naming a place takes time
-        self._warn(where, problem, PickleWarning)
-        return Placeholder(f"{self._file}: {where} {problem}", str(node["class"]), data)
+    _DECODERS: ClassVar[dict[str, Callable[[Any, Tagged], Any]]] = {
+        **{kind: scalars.as_method(decode) for kind, decode in scalars.DECODERS.items()},
+        "str": lambda self, node: scalars.decode_str(self._blob(node)),
+        "bytes": _blob,
+        "bytearray": lambda self, node: bytearray(self._blob(node)),
+        "list": lambda self, node: self._container(self._items(node), node),
+        "per_rank": _items,
+        "tuple": lambda self, node: tuple(self._items(node)),
+        "set": lambda self, node: set(self._hashables(node["items"])),
+        "frozenset": lambda self, node: frozenset(self._hashables(node["items"])),
+        "deque": lambda self, node: deque(self._items(node), node["maxlen"]),
+        "slice": lambda self, node: slice(*self._items(node)),
+        "dict": lambda self, node: self._container(self._members(node), node),
+        "ordered_dict": lambda self, node: self._container(OrderedDict(self._members(node)), node),
+        "default_dict": _default_dict,
+        "counter": lambda self, node: self._container(Counter(self._members(node)), node),
+        "namespace": lambda self, node: with_state(argparse.Namespace(), self._members(node)),
+        "simple_namespace": lambda self, node: with_state(types.SimpleNamespace(), self._members(node)),
+        "array": _array,
+        "object_array": _object_array,
+        "tensor": _tensor,
+        **dict.fromkeys(["meta", "sparse", "quantized", "wrapper"], _parts_of_tensor),
+        "torch": lambda self, node: "torch." + node["name"],
+        "device": lambda self, node: "" + node["name"],
+        "size": lambda self, node: tuple(map(scalars.decode_inner, node["sizes"])),
+        "enum": _enum,
+        "named_tuple": _named_tuple,
+        "dataclass": _dataclass,
+        "pytree": _pytree,
+        "registered": _registered,
+        "pickle": _pickle,
+        "unsaved": lambda self, node: self._placeholder(node, None, self._store.remedy_for_unsaved),
+    }
 
 
 @functools.lru_cache(maxsize=256)
@@ -298,16 +354,6 @@ def _plain_named_tuple(fields: tuple[str, ...]) -> Any:
     return namedtuple("NamedTuple", fields, rename=True)  # type: ignore[misc]
 
 
-def _with_state(value: Any, state: dict[str, Any]) -> Any:
+def with_state(value: Any, state: dict[str, Any]) -> Any:
     vars(value).update(state)
     return value
-
-
-def _with_flags(tensor: torch.Tensor, node: Node) -> torch.Tensor:
-    requires_grad = node.get("requires_grad") is True
-    if node.get("parameter") is not True:
-        return tensor.requires_grad_() if requires_grad else tensor
-    if not isinstance(tensor, LazyTensor):
-        return torch.nn.Parameter(tensor, requires_grad)
-    tensor._saved_as_parameter = True  # `nn.Parameter(tensor)` would read it
-    return tensor.requires_grad_(requires_grad)

@@ -1,106 +1,88 @@
-"""Flattens a tree into JSON nodes and datasets. The nodes are a copy: later changes to the tree do not reach them."""
+"""Flattens a tree into nodes and datasets. The nodes are a copy: later changes to the tree do not reach them."""
 
 import argparse
 import enum
+import functools
 import inspect
 import json
+import math
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 
-from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError, is_system_error, warn
+from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError, is_system_error, warn_once
 from h5ckpt._format.dtypes import NUMPY_TYPES
-from h5ckpt._format.manifest import MAX_DEPTH, MAX_SPEC_ITEMS, too_deep, too_many_items
 from h5ckpt._format.names import names_for
-from h5ckpt._tree import classes, registry, scalars
+from h5ckpt._format.nodes import Node, Path, Tagged
+from h5ckpt._format.spec import MAX_DEPTH, MAX_SPEC_ITEMS, too_deep, too_many_items
+from h5ckpt._tree import classes, registry, scalars, subclasses
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.placeholder import Placeholder
-from h5ckpt._tree.scalars import Node
-from h5ckpt._tree.tensor_nodes import TensorEncoder
-
-Path = str | None
 
 # Past these sizes, values go into datasets, which keeps the spec small and quick to parse.
 _INLINE_BYTES = 4096
 _INLINE_CHARACTERS = 1 << 16
 _INLINE_NUMBERS = 4096
 _MAX_WARNINGS = 20
+# Shared containers can make a small object a vast tree. After this many, its whole size is worked out first.
+_CONTAINERS_BEFORE_MEASURING = 20_000
+_SEQUENCES = (list, tuple, deque)
 
 
 class Reference(NamedTuple):
     """Stands in a tree for a value that is stored elsewhere, and gives its node once its path is known."""
 
-    node_at: Callable[[str], Node]
+    node_at: Callable[[Path], Node]
+
+
+class _Cycle(CheckpointError):
+    """A container holds itself."""
 
 
 class Encoder:
-    def __init__(self, file: str, datasets: Datasets, *, allow_pickle: bool, quiet: bool = False) -> None:
-        self._file, self._datasets, self._allow_pickle = file, datasets, allow_pickle
-        self._tensors = TensorEncoder(file, datasets, self.encode, self.members)
+    """Knows Python and NumPy. `_tensors.encoding` adds torch."""
+
+    def __init__(self, datasets: Datasets, *, allow_pickle: bool, quiet: bool = False) -> None:
+        self._file, self._datasets, self._allow_pickle = datasets.file, datasets, allow_pickle
         self._ancestors: dict[int, Path] = {}
         self._named_path = ""
-        self._items, self._warnings = 0, _MAX_WARNINGS if quiet else 0
+        self._root: Any = None
+        self._items = self._containers = 0
+        self._warnings = _MAX_WARNINGS if quiet else 0
         self._inline = 0  # positive inside keys and sets, whose nodes are compared and so must hold their data
-        self._containers: dict[type, Callable[[Any, Path], Node]] = {
-            dict: lambda value, path: {"type": "dict", **self.members(value, path)},
-            list: self._list,
-            tuple: lambda value, path: {"type": "tuple", **self._sequence(value, path)},
-            OrderedDict: self._ordered_dict,
-            defaultdict: self._default_dict,
-            Counter: lambda value, path: {"type": "counter", **self.members(value, path)},
-            deque: lambda value, path: {"type": "deque", "maxlen": value.maxlen, **self._sequence(value, path)},
-            set: self._set,
-            frozenset: self._set,
-            slice: lambda value, path: {"type": "slice", **self._sequence((value.start, value.stop, value.step), path)},
-            argparse.Namespace: lambda value, path: {"type": "namespace", **self.members(vars(value), path)},
-            types.SimpleNamespace: lambda value, path: {"type": "simple_namespace", **self.members(vars(value), path)},
-            np.ndarray: self._array,
-            np.memmap: self._array,
-            Reference: lambda value, path: value.node_at(path),
-        }
 
     def encode_tree(self, value: Any, path: str = "", *, inline: bool = False) -> Node:
-        self._inline = int(inline)
-        try:
-            return self.encode(value, path)
-        finally:
-            # These refer to self, and that cycle would keep the tensors alive until the next collection.
-            del self._containers, self._tensors
+        self._root, self._inline = value, int(inline)
+        return self.encode(value, path)
 
     def encode(self, value: Any, path: Path) -> Node:
         kind = type(value)
-        if kind in scalars.ENCODERS:
-            return scalars.ENCODERS[kind](value)
-        if kind is str:
-            if len(value) <= _INLINE_CHARACTERS or self._inline:
-                return scalars.encode_str(value)
-            return {"type": "str", **self._blob(value.encode("utf-8", "surrogatepass"), path)}
-        if kind is bytes or kind is bytearray:
-            return {"type": kind.__name__, **self._blob(bytes(value), path)}
-        if kind is torch.Tensor and (node := self._tensors.encode_ordinary(value, path)) is not None:
-            return node
-        self._enter(value, path)
-        outer_path, self._named_path = self._named_path, self._named_path if path is None else path
-        try:
-            return self._containers.get(kind, self._object)(value, path)
-        finally:
-            del self._ancestors[id(value)]
-            self._named_path = outer_path
+        if (leaf := self._LEAVES.get(kind)) is not None:
+            return leaf(self, value, path)
+        return self._nested(value, path, self._CONTAINERS.get(kind, Encoder._object))
 
-    def _enter(self, value: Any, path: Path) -> None:
-        if id(value) in self._ancestors:
-            raise CheckpointError(
+    def _nested(self, value: Any, path: Path, encode: Callable[[Any, Any, Path], Node]) -> Node:
+        ancestors, outer_path = self._ancestors, self._named_path
+        if id(value) in ancestors:
+            raise _Cycle(
                 f"{self._file}: the tree is cyclic: {self._describe(path)} is the same object as "
-                f"{self._describe(self._ancestors[id(value)])}, which contains it. Remove that reference."
+                f"{self._describe(ancestors[id(value)])}, which contains it. Remove that reference."
             )
-        if len(self._ancestors) >= MAX_DEPTH:
-            raise too_deep(self._file, path or self._named_path)
-        self._ancestors[id(value)] = path
+        if len(ancestors) >= MAX_DEPTH:
+            raise too_deep(self._file, path or outer_path)
+        self._containers += 1
+        if self._containers == _CONTAINERS_BEFORE_MEASURING and _count_items(self._root, {}) > MAX_SPEC_ITEMS:
+            raise too_many_items(self._file)
+        ancestors[id(value)], self._named_path = path, outer_path if path is None else path
+        try:
+            return encode(self, value, path)
+        finally:
+            del ancestors[id(value)]
+            self._named_path = outer_path
 
     def _describe(self, path: Path) -> str:
         if path is None:
@@ -109,40 +91,48 @@ class Encoder:
 
     def _count(self, items: int) -> None:
         self._items += items
-        if self._items > MAX_SPEC_ITEMS:  # shared containers can make a small object a vast tree
+        if self._items > MAX_SPEC_ITEMS:
             raise too_many_items(self._file)
 
     def _warn(self, path: Path, problem: str) -> None:
         self._warnings += 1
         if self._warnings <= _MAX_WARNINGS:
             more = " Further values like it are not reported." if self._warnings == _MAX_WARNINGS else ""
-            warn(f"{self._file}: {self._describe(path)} {problem}{more}", PickleWarning)
+            warn_once(self._file, f"{self._describe(path)} {problem}{more}", PickleWarning)
 
-    def _children(self, values: Iterable[Any], names: Iterable[Any], path: Path) -> list[Node]:
+    def _children(self, values: list[Any], keys: list[Node] | None, path: Path) -> list[Node]:
+        if _are_nodes_already(values):
+            return values
+        encode = self.encode
         if path is None:
-            return [self.encode(value, None) for value in values]
-        prefix = f"{path}/" if path else ""
-        return [self.encode(value, f"{prefix}{name}") for value, name in zip(values, names, strict=True)]
+            return [encode(value, None) for value in values]
+        prefix, names = f"{path}/" if path else "", range(len(values)) if keys is None else names_for(keys)
+        return [encode(value, f"{prefix}{name}") for value, name in zip(values, names, strict=True)]
 
-    def _inlined(self, values: Iterable[Any]) -> list[Node]:
+    def _inlined(self, values: list[Any]) -> list[Node]:
         self._inline += 1
         try:
-            return [value if type(value) is str and value.isascii() else self.encode(value, None) for value in values]
+            return self._children(values, None, None)
         finally:
             self._inline -= 1
 
-    def members(self, mapping: Mapping[Any, Any], path: Path) -> dict[str, Node]:
+    def members(self, mapping: Mapping[Any, Any], path: Path) -> Tagged:
         self._count(2 * len(mapping))
-        items = list(mapping.items())
-        keys = self._inlined([key for key, _ in items])
-        return {"keys": keys, "values": self._children([value for _, value in items], names_for(keys), path)}
+        keys, values = list(mapping), list(mapping.values())
+        keys = keys if _are_nodes_already(keys) else self._inlined(keys)
+        return {"keys": keys, "values": self._children(values, keys, path)}
 
-    def _sequence(self, values: Any, path: Path) -> dict[str, Node]:
-        values = list(values)
+    def _sequence(self, sequence: Iterable[Any], path: Path) -> Tagged:
+        values = list(sequence)
         if len(values) > _INLINE_NUMBERS and not self._inline and (packed := _packed(values)) is not None:
-            return {"dataset": self._datasets.add_array(packed, path)}
+            return {"dataset": self._datasets.add_array(packed, packed.shape, path)}
         self._count(len(values))
-        return {"items": self._children(values, range(len(values)), path)}
+        return {"items": self._children(values, None, path)}
+
+    def _str(self, value: str, path: Path) -> Node:
+        if len(value) <= _INLINE_CHARACTERS or self._inline:
+            return scalars.encode_str(value)
+        return {"type": "str", **self._blob(value.encode("utf-8", "surrogatepass"), path)}
 
     def _list(self, values: list[Any], path: Path) -> Node:
         fields = self._sequence(values, path)
@@ -151,10 +141,10 @@ class Encoder:
     def _set(self, values: set[Any] | frozenset[Any], path: Path) -> Node:
         self._count(len(values))
         # Sorted, because the order of a set differs from process to process.
-        return {"type": type(values).__name__, "items": sorted(self._inlined(values), key=json.dumps)}
+        return {"type": type(values).__name__, "items": sorted(self._inlined(list(values)), key=json.dumps)}
 
     def _ordered_dict(self, value: OrderedDict[Any, Any], path: Path) -> Node:
-        node: Node = {"type": "ordered_dict", **self.members(value, path)}
+        node: Tagged = {"type": "ordered_dict", **self.members(value, path)}
         if vars(value):
             node["attributes"] = self.members(vars(value), None)
         return node
@@ -169,74 +159,85 @@ class Encoder:
             )
         return {"type": "default_dict", "factory": factory, **self.members(value, path)}
 
-    def _blob(self, data: bytes, path: Path) -> dict[str, Node]:
+    def _blob(self, data: bytes, path: Path) -> Tagged:
         if len(data) <= _INLINE_BYTES or self._inline:
             return {"data": scalars.to_base64(data)}
         return {"dataset": self._datasets.add_bytes(data, path)}
 
     def _array(self, array: np.ndarray, path: Path) -> Node:
-        dtype, plain = array.dtype, np.asarray(array)
+        dtype, stored, shape = array.dtype, np.asarray(array), array.shape
         if dtype.kind == "O":
             self._count(array.size)
-            items = self._children(plain.reshape(-1), range(array.size), path)
-            return {"type": "object_array", "shape": list(array.shape), "items": items}
+            items = self._children(list(stored.reshape(-1)), None, path)
+            return {"type": "object_array", "shape": list(shape), "items": items}
         descr = scalars.encode_numpy_dtype(dtype)
         if descr is None or not dtype.itemsize:
             return self._pickled(array, path)
-        if dtype.name in NUMPY_TYPES:
-            stored = plain if dtype.isnative else plain.byteswap().view(dtype.newbyteorder("="))
-        else:
-            raw = np.frombuffer(plain.tobytes(), np.uint8)
-            whole_word = dtype.itemsize in (1, 2, 4, 8)
-            stored = (
-                raw.view(f"u{dtype.itemsize}").reshape(array.shape) if whole_word else raw.reshape(-1, dtype.itemsize)
-            )
-        index = self._datasets.add_array(stored, path, array)
+        if dtype.name not in NUMPY_TYPES and dtype.itemsize in (1, 2, 4, 8):
+            stored = stored.view(f"u{dtype.itemsize}")
+        elif dtype.name not in NUMPY_TYPES:
+            stored, shape = np.squeeze(stored)[..., None].view(np.uint8), (array.size, dtype.itemsize)
+        index = self._datasets.add_array(stored, shape, path, array)
         return {"type": "array", "dataset": index, "descr": descr, "shape": list(array.shape)}
 
     def _object(self, value: Any, path: Path) -> Node:
-        node = self._known_object(value, path)
-        return self._pickled(value, path) if node is NotImplemented else node
-
-    def _known_object(self, value: Any, path: Path) -> Node:
         kind = type(value)
         if kind is Placeholder:
             return self._placeholder(value, path)
-        if (known := registry.by_class.get(kind)) is not None:
-            try:
-                encoded = known.encode(value)
-            except registry.Unencodable:
-                return NotImplemented
-            return {"type": "registered", "name": known.name, "value": self.encode(encoded, path)}
-        if isinstance(value, torch.Tensor):
-            return self._tensors.encode(value, path) or NotImplemented
+        if (known := registry.by_class.get(kind)) is None:
+            return self._unregistered(value, path)
+        try:
+            encoded = known.encode(value)
+        except registry.Unencodable:
+            return self._pickled(value, path)
+        return {"type": "registered", "name": known.name, "value": self.encode(encoded, path)}
+
+    def _unregistered(self, value: Any, path: Path) -> Node:
+        kind, name = type(value), classes.class_name(type(value))
+        if subclasses.is_omegaconf(name):
+            return self._subclass(value, subclasses.take_config_apart(value), path)
         if classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
-            return self.encode(value.state_dict(), path)
+            # An `AppState` leaves its stateful members as they are, so that a sharded save sees which are per rank.
+            return self.encode(
+                value._state_to_encode() if hasattr(kind, "_state_to_encode") else value.state_dict(), path
+            )
         if isinstance(value, np.generic):
-            return scalars.encode_numpy_scalar(value) or NotImplemented
+            return scalars.encode_numpy_scalar(value) or self._pickled(value, path)
         if isinstance(value, np.dtype):
             descr = scalars.encode_numpy_dtype(value)
-            return NotImplemented if descr is None else {"type": "numpy_dtype", "descr": descr}
-        node: Node = {"class": classes.class_name(kind)}
+            return self._pickled(value, path) if descr is None else {"type": "numpy_dtype", "descr": descr}
         if isinstance(value, enum.Enum):
-            name = value.name if value.name in kind.__members__ else None  # combined flags have none
-            return {"type": "enum", **node, "name": name, "value": self._inlined([value.value])[0]}
+            member = value.name if value.name in kind.__members__ else None  # combined flags have none
+            return {"type": "enum", "class": name, "name": member, "value": self._inlined([value.value])[0]}
         if classes.is_named_tuple(kind) and not getattr(value, "__dict__", None):
-            return {"type": "named_tuple", **node, **self.members(dict(zip(value._fields, value, strict=True)), path)}
-        if (hooks := classes.pytree_node(kind)) is not None:
-            return self._pytree(value, hooks, node, path)
-        if classes.is_plain_dataclass(kind):
-            return {"type": "dataclass", **node, **self.members(classes.dataclass_state(value), path)}
-        return NotImplemented
+            fields = dict(zip(value._fields, value, strict=True))
+            return {"type": "named_tuple", "class": name, **self.members(fields, path)}
+        return self._instance(value, path)
 
-    def _pytree(self, value: Any, hooks: Any, node: Node, path: Path) -> Node:
-        children, context = hooks.flatten_fn(value)
-        children = list(children)
-        # Mappings usually give their keys as the context, and those make better names than positions.
-        named = type(context) is list and all(type(key) is str for key in context)
-        keys = context if named and len(set(context)) == len(context) == len(children) else range(len(children))
-        members = self.members(dict(zip(keys, children, strict=True)), path)
-        return {"type": "pytree", **node, "context": self.encode(context, None), **members}
+    def _instance(self, value: Any, path: Path) -> Node:
+        kind = type(value)
+        if classes.is_plain_dataclass(kind):
+            state = classes.dataclass_state(value)
+            return {"type": "dataclass", "class": classes.class_name(kind), **self.members(state, path)}
+        if (base := subclasses.base_of(kind)) is not None:
+            first = len(self._datasets.records)
+            try:
+                return self._subclass(value, subclasses.take_apart(value, base), path)
+            except _Cycle:  # such as a child that knows its parent, which only pickle can keep
+                self._datasets.forget_from(first)
+        return self._pickled(value, path)
+
+    def _subclass(self, value: Any, parts: subclasses.Parts, path: Path) -> Node:
+        plain = self._CONTAINERS[type(parts.items)](self, parts.items, path)
+        node: Tagged = plain if isinstance(plain, dict) else {"type": "list", "items": plain}  # type: ignore[typeddict-item]
+        node["class"] = classes.class_name(type(value))
+        if parts.attributes:
+            node["attributes"] = self.members(parts.attributes, None)
+        if parts.mirrored:
+            node["mirrored"] = parts.mirrored
+        if parts.flags:
+            node["flags"] = parts.flags
+        return node
 
     def _refuse_pickle(self, name: str, path: Path) -> None:
         if not self._allow_pickle:
@@ -253,12 +254,7 @@ class Encoder:
         except Exception as error:
             if isinstance(error, CheckpointError) or is_system_error(error):  # from reading a lazy tensor in it
                 raise
-            self._warn(
-                path,
-                f"is a {name} that cannot be pickled ({error}), so it is NOT saved and will load as a placeholder. "
-                "Leave it out, or teach it to h5ckpt.register_type.",
-            )
-            return {"type": "unsaved", "class": name}
+            return self._unsaved(name, f"that cannot be pickled ({error})", path)
         self._warn(
             path,
             f"is a {name}, so it is pickled and will need load(..., allow_pickle=True). "
@@ -266,16 +262,91 @@ class Encoder:
         )
         return {"type": "pickle", "class": name, **self._blob(data, path)}
 
+    def _unsaved(self, name: str, reason: str, path: Path) -> Node:
+        if path == "":
+            raise UnsupportedTypeError(
+                f"{self._file} was not saved, as it would hold nothing: the object is a {name} {reason}. "
+                "Pass a dict or a list, as in dict(model.named_parameters())."
+            )
+        self._warn(
+            path,
+            f"is a {name} {reason}, so it is NOT saved and will load as a placeholder. "
+            "Leave it out, or teach it to h5ckpt.register_type.",
+        )
+        return {"type": "unsaved", "class": name}
+
     def _placeholder(self, value: Placeholder, path: Path) -> Node:
         if value._pickled is None:
-            return {"type": "unsaved", "class": value._class_name}
+            return self._unsaved(value._class_name, "that was loaded as a placeholder", path)
         self._refuse_pickle(value._class_name, path)
         return {"type": "pickle", "class": value._class_name, **self._blob(value._pickled, path)}
 
+    _LEAVES: ClassVar[dict[type, Callable[[Any, Any, Path], Node]]] = {
+        **{kind: scalars.as_method(encode) for kind, encode in scalars.ENCODERS.items()},
+        str: _str,
+        bytes: lambda self, value, path: {"type": "bytes", **self._blob(value, path)},
+        bytearray: lambda self, value, path: {"type": "bytearray", **self._blob(bytes(value), path)},
+        Reference: lambda self, value, path: value.node_at(path),
+    }
+    _CONTAINERS: ClassVar[dict[type, Callable[[Any, Any, Path], Node]]] = {
+        dict: lambda self, value, path: {"type": "dict", **self.members(value, path)},
+        list: _list,
+        tuple: lambda self, value, path: {"type": "tuple", **self._sequence(value, path)},
+        OrderedDict: _ordered_dict,
+        defaultdict: _default_dict,
+        Counter: lambda self, value, path: {"type": "counter", **self.members(value, path)},
+        deque: lambda self, value, path: {"type": "deque", "maxlen": value.maxlen, **self._sequence(value, path)},
+        set: _set,
+        frozenset: _set,
+        slice: lambda self, cut, path: {"type": "slice", **self._sequence((cut.start, cut.stop, cut.step), path)},
+        argparse.Namespace: lambda self, value, path: {"type": "namespace", **self.members(vars(value), path)},
+        types.SimpleNamespace: lambda self, value, path: {
+            "type": "simple_namespace",
+            **self.members(vars(value), path),
+        },
+        np.ndarray: _array,
+        np.memmap: _array,
+    }
+
+
+def _are_nodes_already(values: list[Any]) -> bool:
+    """Tell, without a loop in Python, whether JSON holds all of these values as they are."""
+    kinds = set(map(type, values))
+    if not kinds <= {str, int, float, bool, type(None)}:
+        return False
+    for kind in kinds:
+        alike: list[Any] = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
+        if kind is str and (max(map(len, alike)) > _INLINE_CHARACTERS or not all(map(str.isascii, alike))):
+            return False
+        if kind is int and max(map(abs, alike)) > scalars.MAX_JSON_INT:
+            return False
+        if kind is float and not all(map(math.isfinite, alike)):
+            return False
+    return True
+
+
+def _count_items(value: Any, counted: dict[int, int], depth: int = 0) -> int:
+    """Count the containers that a tree has when each shared one stands in it many times."""
+    if id(value) not in counted:
+        counted[id(value)] = 0  # cycles are reported where they are met
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, _SEQUENCES) else ()
+        inner = (member for member in members if isinstance(member, (dict, *_SEQUENCES)))
+        counted[id(value)] = 1 + sum(_count_items(member, counted, depth + 1) for member in inner if depth < MAX_DEPTH)
+    return counted[id(value)]
+
 
 def _takes_no_arguments(method: Any) -> bool:
+    return _binds(getattr(method, "__func__", None)) if inspect.ismethod(method) else _can_bind(method)
+
+
+@functools.lru_cache(maxsize=256)
+def _binds(function: Callable[..., Any]) -> bool:
+    return _can_bind(function, None)
+
+
+def _can_bind(function: Callable[..., Any], *args: object) -> bool:
     try:
-        inspect.signature(method).bind()
+        inspect.signature(function).bind(*args)
     except TypeError:
         return False
     except ValueError:  # written in C, so it does not say

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
-from torch.torch_version import TorchVersion
 
 Value = TypeVar("Value")
 
@@ -18,6 +16,8 @@ class Registration(NamedTuple):
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
 
+
+_TORCH_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")
 
 by_class: dict[type, Registration] = {}
 by_name: dict[str, Registration] = {}
@@ -31,7 +31,7 @@ def register_type(cls: type[Value], name: str, encode: Callable[[Value], Any], d
     """
     if not (isinstance(cls, type) and isinstance(name, str) and name and callable(encode) and callable(decode)):
         raise TypeError("register_type takes a class, a non-empty name, an encode function and a decode function")
-    if cls.__module__ == "builtins" or cls in (torch.Tensor, torch.nn.Parameter):
+    if cls.__module__ == "builtins" or f"{cls.__module__}.{cls.__qualname__}" in _TORCH_TENSORS:
         raise ValueError(f"{cls.__qualname__} is saved by h5ckpt itself. Register a subclass instead.")
     known = by_name.get(name)
     # Running a notebook cell again makes a new class with the old name.
@@ -74,23 +74,12 @@ def _python_generator(state: Any) -> random.Random:
     return generator
 
 
-def _torch_generator(saved: Any) -> torch.Generator:
-    device = torch.device(saved["device"])
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise Unencodable
-    return torch.Generator(device).set_state(saved["state"].cpu())
-
-
 def _iso_text(moment: datetime.datetime) -> str:
     if moment.fold or not (moment.tzinfo is None or moment.tzinfo is datetime.timezone.utc):
         raise Unencodable
     return moment.isoformat()
 
 
-register_type(TorchVersion, "torch.version", lambda version: "".join(version), TorchVersion)
-register_type(
-    torch.Generator, "torch.Generator", lambda g: {"device": str(g.device), "state": g.get_state()}, _torch_generator
-)
 register_type(random.Random, "random.Random", random.Random.getstate, _python_generator)
 register_type(
     np.random.RandomState, "numpy.RandomState", lambda g: _known_numpy_state(g.get_state(legacy=False)), _random_state

@@ -9,13 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
-Node = Any
+from h5ckpt._format.nodes import Node, Tagged
 
 # Beyond this, many JSON parsers round.
 MAX_JSON_INT = 1 << 53
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _PATHS = {
     "posix": (pathlib.PosixPath if os.name != "nt" else pathlib.PurePosixPath),
     "windows": (pathlib.WindowsPath if os.name == "nt" else pathlib.PureWindowsPath),
@@ -56,15 +54,9 @@ def _encode_path(flavour: str) -> Callable[[Any], Node]:
     return lambda path: {"type": "path", "flavour": flavour, "text": encode_str(str(path))}
 
 
-def encode_torch_constant(value: Any) -> Node:
-    return {"type": "torch", "name": str(value).removeprefix("torch.")}
-
-
-def decode_torch_constant(name: str) -> Any:
-    value = vars(torch)[name]
-    if not isinstance(value, _TORCH_CONSTANTS):
-        raise ValueError(f"torch.{name} is not a constant")
-    return value
+def as_method(convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Fit a function of a value or a node into the tables of the encoder and the decoder."""
+    return lambda coder, value, path=None: convert(value)
 
 
 ENCODERS: dict[type, Callable[[Any], Node]] = {
@@ -75,9 +67,6 @@ ENCODERS: dict[type, Callable[[Any], Node]] = {
     complex: lambda value: {"type": "complex", "real": encode_float(value.real), "imag": encode_float(value.imag)},
     type(...): lambda value: {"type": "ellipsis"},
     range: lambda value: {"type": "range", "bounds": [encode_int(n) for n in (value.start, value.stop, value.step)]},
-    torch.device: lambda value: {"type": "device", "name": str(value)},
-    torch.Size: lambda value: {"type": "size", "sizes": [encode_int(size) for size in value]},
-    **dict.fromkeys(_TORCH_CONSTANTS, encode_torch_constant),
     pathlib.PosixPath: _encode_path("posix"),
     pathlib.WindowsPath: _encode_path("windows"),
     pathlib.PurePosixPath: _encode_path("pure_posix"),
@@ -85,31 +74,28 @@ ENCODERS: dict[type, Callable[[Any], Node]] = {
 }
 
 
-def _decode_inner(node: Node) -> Any:
+def decode_inner(node: Node) -> Any:
     if not isinstance(node, dict):
         return node
     return decode_str(from_base64(node["data"])) if node["type"] == "str" else _NUMBERS[node["type"]](node)
 
 
-_NUMBERS: dict[str, Callable[[Node], Any]] = {
+_NUMBERS: dict[str, Callable[[Tagged], Any]] = {
     "int": lambda node: int(node["hex"], 16),
     "float": lambda node: struct.unpack(">d", bytes.fromhex(node["bits"]))[0],
 }
-DECODERS: dict[str, Callable[[Node], Any]] = {
+DECODERS: dict[str, Callable[[Tagged], Any]] = {
     **_NUMBERS,
-    "complex": lambda node: complex(_decode_inner(node["real"]), _decode_inner(node["imag"])),
+    "complex": lambda node: complex(decode_inner(node["real"]), decode_inner(node["imag"])),
     "ellipsis": lambda node: ...,
-    "range": lambda node: range(*map(_decode_inner, node["bounds"])),
-    "device": lambda node: torch.device(node["name"]),
-    "size": lambda node: torch.Size([_decode_inner(size) for size in node["sizes"]]),
-    "torch": lambda node: decode_torch_constant(node["name"]),
-    "path": lambda node: _PATHS[node["flavour"]](_decode_inner(node["text"])),
+    "range": lambda node: range(*map(decode_inner, node["bounds"])),
+    "path": lambda node: _PATHS[node["flavour"]](decode_inner(node["text"])),
     "numpy_dtype": lambda node: decode_numpy_dtype(node["descr"]),
     "numpy_scalar": lambda node: _decode_numpy_scalar(decode_numpy_dtype(node["descr"]), from_base64(node["data"])),
 }
 
 
-def encode_numpy_dtype(dtype: np.dtype) -> Node | None:
+def encode_numpy_dtype(dtype: np.dtype) -> Node:
     """Describe a dtype as `.npy` files do, or give None if that would not bring it back."""
     if dtype.hasobject or dtype.metadata:
         return None
@@ -126,7 +112,7 @@ def _as_lists(descr: Any) -> Any:
     return descr if isinstance(descr, str | int) else [_as_lists(part) for part in descr]
 
 
-def _as_descr(node: Node) -> Any:
+def _as_descr(node: Any) -> Any:
     if isinstance(node, str):
         return node
     return [(name, _as_descr(kind), *map(tuple, shape)) for name, kind, *shape in node]
@@ -146,7 +132,7 @@ def _decode_numpy_scalar(dtype: np.dtype, data: bytes) -> Any:
     return value
 
 
-def encode_numpy_scalar(value: np.generic) -> Node | None:
+def encode_numpy_scalar(value: np.generic) -> Tagged | None:
     descr = encode_numpy_dtype(value.dtype)
     if descr is None or (not value.dtype.itemsize and value.dtype.kind not in "US"):
         return None

@@ -2,24 +2,27 @@
 
 import functools
 import os
+import pickle
 import statistics
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorProperties, TensorStorageMetadata
-from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import h5ckpt
 from benchmarks.harness import Bench, remove, sync, warm
 from benchmarks.states import Training
-from h5ckpt._distributed.index import IndexBuilder, Written
-from h5ckpt._distributed.outline import Slot
-from h5ckpt._format.shards import Chunk
-from h5ckpt._io.files import locate
+from h5ckpt._distributed.assigning import Assignment, Report
+from h5ckpt._distributed.encoding import Part
+from h5ckpt._distributed.index import Index
+from h5ckpt._distributed.merging import Outline
+from h5ckpt._format.nodes import dict_node
+from h5ckpt._format.records import Record
+from h5ckpt._io.files import locate_place
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveOptions
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter
 
@@ -67,25 +70,24 @@ def _as_rank(rank: int, bench: Bench) -> None:
     dist.destroy_process_group()
 
 
-def _build_index(bench: Bench, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-    outline, options = {name: Slot(name) for name in metadata.state_dict_metadata}, SaveOptions()
-    contents = IndexBuilder("index", metadata, results).build(outline, "0" * 12, options, nested=True)
-    Engine(writer="mock").save(lambda: contents, locate(bench.folder / "index.h5"), options)
+def _build_index(bench: Bench, reports: list[Report]) -> None:
+    index = Index(locate_place(bench.folder), len(reports))
+    Assignment(index, reports, set())
+    index.check_chunks()
+    Engine(writer="mock").save(Job(index.plan(None, checksums=True), index.folder.child("index.h5"), SaveOptions()))
 
 
 def index_planning(bench: Bench) -> None:
     names, contenders = [f"layers.{number}.weight" for number in range(3 if bench.tiny else 100)], {}
+    tree = dict_node({name: {"type": "tensor", "dataset": number} for number, name in enumerate(names)})
     for ranks in (16, 64, 256, 1024):
-        whole = TensorStorageMetadata(TensorProperties(), torch.Size([8 * ranks, 512]), [])
-        results = [
-            [
-                WriteResult(MetadataIndex(name), 0, Written("float32", "cpu", chunk))
-                for number, name in enumerate(names)
-                for chunk in [Chunk(rank, number, (8 * rank, 0), (8, 512), f"tensors/{name}@{8 * rank},0")]
-            ]
+        records = {number: Record(name, "float32", (8 * ranks, 512), "cpu") for number, name in enumerate(names)}
+        outline = pickle.dumps(Outline(tree, records, frozenset(records)))
+        reports = [
+            Report(outline, {n: [Part((8 * rank, 0), (8, 512), len(names) + n)] for n in records}, [], {}, set())
             for rank in range(ranks)
         ]
-        contenders[str(ranks)] = functools.partial(_build_index, bench, Metadata(dict.fromkeys(names, whole)), results)
+        contenders[str(ranks)] = functools.partial(_build_index, bench, reports)
     print(f"\n| Index of {len(names)} tensors: simulated ranks | Median ms | ms per rank |\n|---|---:|---:|")
     for ranks_text, seconds in bench.time(contenders).items():
         median = statistics.median(seconds) * 1e3

@@ -169,7 +169,8 @@ def test_convert_names_what_it_cannot_do_and_writes_nothing(cli):
     assert "cannot be compressed" in cli("convert", "a.h5", "b.pt", "--compression", "zstd", status=2)
     assert os.listdir() == ["a.h5"]
     cli("convert", "a.h5", "b.pt", "--allow-pickle")
-    assert "--allow-pickle" in cli("ls", "b.pt", status=2)
+    assert "<unsaved: fractions:Fraction>" in cli("ls", "b.pt")
+    assert "--allow-pickle" in cli("convert", "b.pt", "c.h5")
 
 
 def memory_of_commands(folder):
@@ -219,4 +220,4 @@ def test_damaged_torch_files_do_not_pass_as_sound(cli):
     assert "no checksums" in cli("verify", "legacy.pt")
     torch.save(weights(), "a.pt")
     flip("a.pt", 1_000_000)
-    assert "a.pt is damaged" in cli("convert", "a.pt", "a.h5", status=2)
+    assert "a.pt: 'model/big' is damaged" in cli("convert", "a.pt", "a.h5", status=2)

@@ -12,7 +12,7 @@ from reference_reader import Data
 import h5ckpt
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.seal import find_seal
-from h5ckpt._tree.decoding import Decoder
+from h5ckpt._tensors.decoding import TorchDecoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore::h5ckpt.PickleWarning")
 
@@ -70,7 +70,7 @@ def test_the_spec_is_enough_to_read_a_sharded_folder():
 
 def test_the_spec_names_every_node_type_and_dtype():
     named = set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in (ROOT / "spec").glob("*.md"))))
-    assert {*Decoder("", None, allow_pickle=False)._decoders, *ITEMSIZE} <= named
+    assert {*TorchDecoder._DECODERS, *ITEMSIZE} <= named
 
 
 @pytest.mark.parametrize("name", ["v1-tensors.h5", "v1-zstd.h5"])

@@ -1,33 +1,31 @@
+"""The CUDA path, on a real GPU or on the simulator."""
+
 import copy
+import gc
 import os
 
 import pytest
 import torch
-from helpers import ALL_DTYPES, MB, assert_same, random_tensor, weights
+from gpu_helpers import STAGINGS, on_gpu, training
+from helpers import ALL_DTYPES, MB, assert_same, hdf5_tool, random_tensor, weights
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 import h5ckpt
-from h5ckpt._tensors import cuda
+from h5ckpt import distributed
+from h5ckpt._tensors import devices
+from h5ckpt.distributed import PerRank
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
-def on_gpu(tree, device="cuda"):
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+@pytest.fixture(params=STAGINGS, ids=str)
+def saver(request):
+    with h5ckpt.Saver(**request.param) as saver:
+        yield saver
 
 
 def keep_the_stream_busy():
     torch.cuda._sleep(10**9)
-
-
-@pytest.fixture(
-    params=[{}, {"staging": "device"}, {"max_staging_bytes": MB}, {"staging": "device", "max_staging_bytes": MB}],
-    ids=str,
-)
-def saver(request):
-    with h5ckpt.Saver(**request.param) as saver:
-        yield saver
 
 
 @pytest.mark.parametrize("call", ["save", "async_save"])
@@ -69,7 +67,7 @@ def test_dtypes_views_and_options(path, saver):
 @pytest.mark.parametrize("spare", [0, MB, 1 << 50])
 def test_device_staging_copes_with_any_spare_memory_and_gives_it_back(path, monkeypatch, spare):
     state = on_gpu(weights())
-    monkeypatch.setattr(cuda, "spare_bytes", lambda device, cached: spare)
+    monkeypatch.setattr(devices.SpareMemory, "on", lambda self, device: spare)
     before = torch.cuda.memory_allocated()
     with h5ckpt.Saver(staging="device") as saver:
         saver.async_save(state, path).result()
@@ -91,19 +89,18 @@ def test_overlap_is_exact(path, saver):
 
 
 def test_a_failure_to_pin_leaves_cuda_usable(path, monkeypatch):
-    register = cuda._register
-    # Registering memory twice makes CUDA itself fail.
-    monkeypatch.setattr(
-        cuda, "_register", lambda view, device: register(view[:0x1000], device) and register(view, device)
-    )
-    with h5ckpt.Saver() as saver:
-        with pytest.warns(h5ckpt.MemoryWarning):
-            buffer = cuda.HostBuffer(MB)
-            buffer.pin_for([torch.device("cuda", 0)])
-        cuda._unregister(buffer.view, torch.device("cuda", 0), os.getpid())
-        monkeypatch.setattr(cuda, "_register", lambda view, device: False)
-        with pytest.warns(h5ckpt.MemoryWarning):
-            saver.async_save(on_gpu(weights()), path)
+    pin, owners = devices.pin, []
+
+    def pin_twice(view, owner, device):
+        """Registering memory twice makes CUDA itself fail."""
+        owners.append(nn.Module())
+        return pin(view[:0x1000], owners[-1], device) and pin(view, owner, device)
+
+    monkeypatch.setattr(devices, "pin", pin_twice)
+    with h5ckpt.Saver() as saver, pytest.warns(h5ckpt.MemoryWarning, match="ordinary memory"):
+        saver.async_save(on_gpu(weights()), path)
+    owners.clear()
+    assert torch.ones(3, device="cuda").add(1).sum().item() == 6
     assert_same(h5ckpt.load(path), weights())
 
 
@@ -138,3 +135,163 @@ def test_the_cuda_generator_resumes(path):
     expected = torch.rand(3, device="cuda")
     h5ckpt.load_into(h5ckpt.RNGState(), path)
     assert torch.equal(torch.rand(3, device="cuda"), expected)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_training_goes_on_during_a_save_and_resumes_bit_for_bit(path, saver, overlap):
+    def run(model, optimizer, step):
+        for _ in range(3):
+            step()
+        return [model.state_dict(), optimizer.state_dict()]
+
+    model, optimizer, step = training()
+    run(model, optimizer, step)
+    if overlap:
+        saver.overlap_with(optimizer)
+    saving = saver.async_save({"model": model, "optimizer": optimizer, "rng": h5ckpt.RNGState()}, path)
+    expected = run(model, optimizer, step)
+    saving.result()
+    for map_location in (None, "cache", "cuda"):
+        model, optimizer, step = training()
+        state = h5ckpt.load(path, map_location)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        h5ckpt.RNGState().load_state_dict(state["rng"])
+        assert_same(run(model, optimizer, step), expected)
+    assert "/optimizer/state/0/exp_avg " in hdf5_tool("h5ls", "-r", path)
+
+
+def test_nan_payloads_survive_every_staging(path, saver):
+    tree = {str(dtype): random_tensor(dtype, (330, 70)) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
+    saver.async_save(on_gpu(tree), path)
+    assert_same(h5ckpt.load(path, "cpu"), tree)
+
+
+@pytest.mark.parametrize("context", ["inference mode", "default device", "side stream"])
+def test_unusual_views_in_unusual_contexts(path, saver, context):
+    def views(tree):
+        flipped = tree["complex"].conj()
+        return {**tree, "conjugate": flipped, "negative": flipped.imag, "row": tree["row"].expand(9, 70)}
+
+    plain = {
+        "complex": torch.randn(300, 400, dtype=torch.complex64),
+        "images": torch.randn(40, 30, 20, 25).contiguous(memory_format=torch.channels_last),
+        "row": torch.randn(1, 70),
+        "empty": torch.empty(0, 3),
+        "scalar": torch.tensor(3),
+        "mask": torch.rand(77) > 0.5,
+    }
+    contexts = {
+        "inference mode": torch.inference_mode(),
+        "default device": torch.device("cuda:0"),
+        "side stream": torch.cuda.stream(torch.cuda.Stream()),
+    }
+    with contexts[context]:
+        saver.async_save(views(on_gpu(plain)), path).result()
+        loaded = on_gpu(h5ckpt.load(path, {}), "cpu")
+    assert_same(loaded, views(plain))
+
+
+@pytest.mark.parametrize("options", [*STAGINGS, {"max_staging_bytes": 0}], ids=str)
+@pytest.mark.parametrize("call", ["save", "async_save"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_save_follows_the_callers_own_stream(path, options, call, sharded):
+    """A new thread starts on the default stream, so only a caller on another shows that the copies wait for it."""
+    state = {"big": torch.ones(3_000_000, device="cuda"), "own": PerRank(torch.ones(5000, device="cuda"))}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), h5ckpt.Saver(**options) as saver:
+        keep_the_stream_busy()
+        for tensor in (state["big"], state["own"].value):
+            tensor.add_(1)
+        getattr(distributed, call)(state, path, saver=saver) if sharded else getattr(saver, call)(state, path)
+        for tensor in (state["big"], state["own"].value):
+            tensor.zero_()
+    torch.cuda.synchronize()
+    distributed.load(state, path)
+    assert state["big"].eq(2).all() and state["own"].value.eq(2).all()
+    assert state["own"].value.is_cuda and h5ckpt.load(path, {})["big"].is_cuda
+
+
+def test_per_rank_values_take_no_device_memory(path):
+    state = {"memory bank": PerRank(torch.ones(1_000_000, device="cuda"))}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    distributed.async_save(state, path).result()
+    assert torch.cuda.max_memory_allocated() == before
+
+
+def test_lazy_tensors_move_to_the_gpu(path):
+    model, fresh = nn.Linear(300, 700), nn.Linear(300, 700).cuda()
+    h5ckpt.save(model, path)
+    lazy = h5ckpt.load(path)
+    for moved in (lazy["weight"].cuda(), lazy["weight"].t().cuda().t(), lazy["weight"].to("cuda", non_blocking=True)):
+        assert_same(moved, model.weight.detach())
+    fresh.load_state_dict(lazy)
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+def test_a_meta_model_gets_its_memory_on_the_gpu(path):
+    h5ckpt.save(saved := nn.Linear(300, 700), path)
+    h5ckpt.load_into(model := nn.Linear(300, 700, device="meta"), path, device="cuda")
+    assert model.weight.is_cuda
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+class MovingAverage:
+    def __init__(self):
+        self.shadow = torch.zeros(100, device="cuda")
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]
+
+
+def test_restored_state_stays_on_the_gpu(path):
+    def build():
+        optimizer = training(lr=torch.tensor(0.1, device="cuda"), capturable=True)[1]
+        return {"average": MovingAverage(), "own": PerRank(torch.zeros(9, device="cuda")), "optimizer": optimizer}
+
+    h5ckpt.save(build(), path)
+    h5ckpt.load_into(target := build(), path)
+    restored = target["average"].shadow, target["own"].value, target["optimizer"].param_groups[0]["lr"]
+    assert [tensor.device.type for tensor in restored] == ["cuda"] * 3
+
+
+def test_narrow_optimizer_state_is_widened_as_it_is_read(path):
+    def build():
+        weight = nn.Parameter(torch.zeros(8_000_000, device="cuda"))
+        weight.grad = torch.ones_like(weight)
+        return torch.optim.SGD([weight], momentum=0.9)
+
+    stepped, fresh = build(), build()
+    stepped.step()
+    h5ckpt.save(stepped, path, args=h5ckpt.SaveArgs(dtype=torch.bfloat16))
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    h5ckpt.load_into(fresh, path)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 16_000_000
+    assert_same(fresh.state_dict(), stepped.state_dict())
+
+
+@pytest.mark.parametrize("way", ["open saver", "overlap", "dcp"])
+def test_a_fork_after_a_gpu_save_is_harmless(path, way):
+    model, optimizer, step = training()
+    step()
+    saver = h5ckpt.Saver()
+    if way == "dcp":
+        writer = distributed.H5StorageWriter(path)
+        torch.distributed.checkpoint.async_save(model.state_dict(), storage_writer=writer).result()
+    else:
+        saver.overlap_with(*[optimizer] * (way == "overlap")).async_save([model, optimizer], path).result()
+    assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1, timeout=60))) == 4
+    if not (child := os.fork()):
+        try:
+            saver.save(torch.ones(3), path + ".child")
+            saver.close()
+            gc.collect()
+        finally:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and h5ckpt.load(path + ".child").sum() == 3
+    saver.close()

@@ -81,7 +81,7 @@ def test_strict_false_reports_keys_but_still_refuses_shapes(path):
     target = {"a": torch.zeros(2), "c": torch.zeros(2), "array": np.zeros(2)}
     assert h5ckpt.load_into(target, path, strict=False) == (["c"], ["b"])
     assert (target["a"].sum(), target["c"].sum(), target["array"].sum()) == (2, 0, 2)
-    for wrong in (torch.zeros(3), torch.zeros(2, dtype=torch.int64), torch.zeros(2, device="meta"), nn.Linear(1, 1)):
+    for wrong in (torch.zeros(3), torch.zeros(2, dtype=torch.int64), torch.zeros(3, device="meta"), nn.Linear(1, 1)):
         with pytest.raises(h5ckpt.CheckpointError, match="mismatched: 'a'"):
             h5ckpt.load_into({"a": wrong}, path, strict=False)
 

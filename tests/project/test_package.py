@@ -7,8 +7,8 @@ import sys
 from helpers import ROOT, run_python
 
 LAYERS = [
-    *["_errors", "_format", "_io", "_stores", "_tensors", "_tree", "_save", "_load", "_readers", "_loading", "_state"],
-    *["_distributed", "_manager", "_lightning", "_cli", "distributed", "lightning", "__main__", "__init__"],
+    *["_errors", "_format", "_io", "_stores", "_tree", "_write", "_foreign", "_tensors", "_save", "_load", "_state"],
+    *["_distributed", "_manager", "_lightning", "_cli", "distributed", "lightning", "numpy", "__main__", "__init__"],
 ]
 
 

@@ -245,7 +245,7 @@ def test_the_manager_on_two_ranks(tmp_path):
 
 def disagree(rank, folder):
     for save in (distributed.save, lambda *args: distributed.async_save(*args).result()):
-        with pytest.raises(h5ckpt.CheckpointError, match="'x' is a deque"):
+        with pytest.raises(h5ckpt.CheckpointError, match="'x' differs in structure"):
             save({"x": deque([PerRank(1)]) if rank else 1}, folder)
     with pytest.raises(h5ckpt.CheckpointError, match="'w' differs in structure, shape or dtype"):
         distributed.save({"w": torch.ones(rank + 1)}, folder)

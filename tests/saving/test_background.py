@@ -209,8 +209,8 @@ def test_a_save_from_a_signal_handler_outlasts_the_one_it_interrupts(path, monke
         calls.append(None)
         if len(calls) == 1:
             signal.raise_signal(signal.SIGUSR1)
-        elif len(calls) == 2 and handler_fails:
-            raise OSError(errno.EIO, "Input/output error")
+        elif len(calls) == 3 and handler_fails:
+            raise OSError(errno.EIO, "Input/output error")  # the first two were the older file's and its folder's
 
     calls, before = [], signal.signal(signal.SIGUSR1, on_signal)
     monkeypatch.setattr(os, "fsync", fsync)

@@ -1,7 +1,6 @@
 import copy
 import os
 import threading
-import time
 
 import psutil
 import pytest
@@ -12,8 +11,7 @@ from torch import nn
 import h5ckpt
 from h5ckpt._format import layout
 from h5ckpt._io import memory
-from h5ckpt._save import overlap, staging
-from h5ckpt._tensors import cuda
+from h5ckpt._save import copying, overlap
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -121,48 +119,19 @@ def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
     assert len(plans) == 2 and h5ckpt.load(path)["other"].shape == (3,)
 
 
-@pytest.mark.parametrize("spare", [0, 100_000, 10**9, "refused"])
-def test_device_staging_takes_what_fits(path, monkeypatch, spare):
-    """With the CPU standing in for the device."""
-    snapshots, copy_on_device = [], staging.copy_on_device
-
-    def spy(copies, device):
-        if spare == "refused":
-            raise torch.OutOfMemoryError
-        snapshots.append(sum(len(copy.out) for copy in copies))
-        return copy_on_device(copies, device)
-
-    monkeypatch.setattr(cuda, "spare_bytes", lambda device, cached: 10**9 if spare == "refused" else spare)
-    monkeypatch.setattr(staging, "copy_on_device", spy)
-    state = {**weights(), "strided": torch.arange(12).view(3, 4).t()}
-    expected = copy.deepcopy(state)
-    with h5ckpt.Saver(staging="device") as saver:
-        saver.async_save(state, path)
-        for tensor in (*state["model"].values(), state["other"], state["strided"]):
-            tensor.zero_()
-    assert_same(h5ckpt.load(path), expected)
-    assert snapshots == {100_000: [61_300], 10**9: [2_861_300]}.get(spare, [])
-
-
-def test_a_failure_to_pin_warns_and_leaves_usable_memory(monkeypatch):
-    monkeypatch.setattr(cuda, "_register", lambda view, device: False)
-    buffer = cuda.HostBuffer(10_000)
-    with pytest.warns(h5ckpt.MemoryWarning, match="ordinary memory"):
-        buffer.pin_for([torch.device("cuda:0")])
-    assert len(buffer.view) == 10_000
-
-
 @pytest.fixture
 def late_copies(monkeypatch):
-    """Deferred copies start late, so that training runs ahead of them unless something holds it back."""
-    copy_now = staging.copy_now
+    """Deferred copies start only once training waits for them, or the test lets them go."""
+    copy_deferred, go = copying.copy_deferred, threading.Event()
 
-    def late(copies):
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(0.3)
-        copy_now(copies)
+    def late(*arguments):
+        while not arguments[-1].is_awaited and not go.wait(0.001):
+            pass
+        copy_deferred(*arguments)
 
-    monkeypatch.setattr(staging, "copy_now", late)
+    monkeypatch.setattr(copying, "copy_deferred", late)
+    yield go
+    go.set()
 
 
 def trained(max_norm=None):
@@ -188,6 +157,7 @@ def test_overlap_is_exact_because_of_the_fence(path, late_copies, fenced, monkey
             monkeypatch.setattr(overlap.Fence, "cross", lambda fence: None)
         future = saver.async_save(state, path)
         step()
+        late_copies.set()
         if fenced:
             assert_same(h5ckpt.load(path), expected)
         else:

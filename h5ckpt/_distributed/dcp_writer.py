@@ -1,0 +1,225 @@
+"""The storage writer for `dcp.save`. DCP plans who writes what, and each file is an ordinary job."""
+
+import dataclasses
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+
+from h5ckpt._distributed.index import Index, chunk_key, rank_file_mark, value_node
+from h5ckpt._errors import CheckpointError
+from h5ckpt._foreign.dcp import nested_as_dcp
+from h5ckpt._format.names import join, names_for
+from h5ckpt._format.nodes import Node, Path
+from h5ckpt._format.records import Record
+from h5ckpt._format.shards import Chunk, rank_file_name
+from h5ckpt._io.locations import Place
+from h5ckpt._save import groups
+from h5ckpt._save.encoding import encode_metadata
+from h5ckpt._save.engine import Engine
+from h5ckpt._save.job import Job
+from h5ckpt._save.options import SaveOptions, StorageRules
+from h5ckpt._tensors.datasets import is_step_count
+from h5ckpt._tree.datasets import Datasets, Storage
+from h5ckpt._tree.encoding import Encoder, Reference
+from h5ckpt._write.plan import Plan, Written
+
+# Users make a writer for each save, so the queue, the staging memory and the helper process are kept here.
+# DCP's calls cannot wait for part of a state to be written, so all of it is staged.
+engine = Engine(max_staging_bytes=1 << 62)
+
+_this_save = threading.local()
+
+
+class _Assignment(NamedTuple):
+    """Reaches its rank by being unpickled there. With plan caching, DCP then drops it and uses an earlier plan."""
+
+    save_id: str
+    rank: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, tuple(self)
+
+
+def _received(save_id: str, rank: int) -> _Assignment:
+    _this_save.assignment = _Assignment(save_id, rank)
+    return _this_save.assignment
+
+
+class _Stored(NamedTuple):
+    """Where a rank put a chunk of a tensor."""
+
+    dtype: str
+    device: str | None
+    chunk: Chunk
+
+
+def finished_future(value: Any) -> "torch.futures.Future[Any]":
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(value)
+    return future
+
+
+def is_path(checkpoint_id: Any) -> bool:
+    return isinstance(checkpoint_id, str) or hasattr(checkpoint_id, "__fspath__")
+
+
+class _FileJob(Job):
+    """DCP's thread waits for it, but training does not. So what was staged can go through the helper process."""
+
+    def deliver(self) -> Written:
+        assert self.plan is not None and isinstance(self.location, Place)
+        self.may_use_helper = self.means.workers.may_use_helper(self.plan)
+        return self.write_part(self.plan, self.location, self.options.progress)
+
+
+class _RulesByName(StorageRules):
+    """Takes the paths in a rank's file for those that `args` speaks of."""
+
+    def __init__(self, options: SaveOptions, known: Mapping[str, tuple[str, tuple[int, ...]]]) -> None:
+        super().__init__(options)
+        self._known = known
+
+    def storage_for(self, path: str) -> Storage:
+        path, shape = self._known.get(path, (path, (0,)))
+        storage = super().storage_for(path)
+        return storage._replace(dtype=None) if is_step_count(path, shape) else storage
+
+
+class DcpWriter(StorageWriter):
+    """Serves one save at a time."""
+
+    def __init__(self, options: SaveOptions) -> None:
+        self._folder: Place | None = None
+        self._options = options
+
+    @property
+    def folder(self) -> Place:
+        if self._folder is None:
+            raise ValueError("H5StorageWriter needs a directory: pass one to it, or checkpoint_id to DCP")
+        return self._folder
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return is_path(checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        _this_save.assignment = None
+        if groups.rank_and_size(None)[1] > 1 and not kwargs.get("use_collectives", True):
+            raise CheckpointError(
+                f"{self.folder.name}: without collectives no rank can commit for all. Leave use_collectives=True."
+            )
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        self._index = Index(self.folder, len(plans))
+        _received(self._index.save_id, 0)  # without a process group, nothing is pickled
+        return [
+            dataclasses.replace(plan, storage_data=_Assignment(self._index.save_id, rank))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> "torch.futures.Future[list[WriteResult]]":
+        save_id, rank = getattr(_this_save, "assignment", None) or plan.storage_data
+        place = self.folder.child(rank_file_name(save_id, rank))
+        if place.exists():
+            raise CheckpointError(f"{place.name} exists, and a rank's file is never written twice. Save again.")
+        chunks = {
+            chunk_key(item.index.fqn, item.index.offset or ()): item
+            for item in plan.items
+            if item.type is not WriteItemType.BYTE_IO
+        }
+        values = [item for item in plan.items if item.type is WriteItemType.BYTE_IO]
+        tree = {
+            "tensors": {key: planner.resolve_data(item).detach() for key, item in chunks.items()},  # type: ignore[union-attr]
+            "values": {item.index.fqn: _value_of(item, planner) for item in values},
+        }
+        options = dataclasses.replace(self._options, metadata=None)
+        own = engine.means.encoding.plan(tree, place.name, options, rules=self._rules(chunks, planner))
+        own.spec.metadata = rank_file_mark(save_id, rank)
+        results = _chunk_results(list(chunks.values()), own, rank) + [
+            WriteResult(item.index, 0, None) for item in values
+        ]
+        engine.save(_FileJob(own, place, options))
+        return finished_future(results)
+
+    def _rules(self, chunks: dict[str, WriteItem], planner: SavePlanner) -> StorageRules:
+        steps_by_name, known = getattr(planner, "mappings", {}), {}
+        for name, item in zip(names_for(list(chunks)), chunks.values(), strict=True):
+            assert item.tensor_data is not None
+            steps = steps_by_name.get(item.index.fqn, (item.index.fqn,))
+            known[join("tensors", name)] = (
+                "/".join(names_for([step])[0] for step in steps),
+                tuple(item.tensor_data.size),
+            )
+        return _RulesByName(self._options, known)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        index, options = self._index, dataclasses.replace(self._options, progress=False)
+        _describe(index, metadata, results)
+        StorageRules(options).warn_unmatched(index.file, (tensor.record.path for tensor in index.tensors))
+        plan = index.plan(
+            encode_metadata(options.metadata, index.file), bool(options.checksum), bool(metadata.planner_data)
+        )
+        index.commit(lambda place: engine.save(_FileJob(plan, place, options)).nbytes)
+        del self._index
+
+
+def _value_of(item: WriteItem, planner: Any) -> Any:
+    """DCP hands values over as pickles, which we keep off the disk."""
+    if hasattr(planner, "lookup_object"):
+        return planner.lookup_object(item.index)
+    pickled = planner.resolve_data(item)  # made just now, in this process
+    pickled.seek(0)
+    return torch.load(pickled, weights_only=False)
+
+
+def _chunk_results(chunks: list[WriteItem], plan: Plan, rank: int) -> list[WriteResult]:
+    results = []
+    tree: Any = plan.spec.tree
+    for item, node in zip(chunks, tree["values"][0]["values"], strict=True):
+        if node["type"] != "tensor" or "class" in node:
+            raise CheckpointError(
+                f"{item.index.fqn!r} is a {node.get('class', node['type'])} tensor, which DCP cannot store in chunks. "
+                "Use h5ckpt.distributed.save, which saves it whole."
+            )
+        record = plan.spec.records[node["dataset"]]
+        assert item.tensor_data is not None
+        chunk = Chunk(rank, node["dataset"], tuple(item.tensor_data.chunk.offsets), record.shape, record.path)
+        results.append(WriteResult(item.index, record.nbytes, _Stored(record.dtype, record.device, chunk)))
+    return results
+
+
+def _describe(index: Index, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+    """Give the index the tree that DCP's own flattening implies."""
+    stored: dict[str, list[_Stored]] = defaultdict(list)
+    value_ranks: dict[str, int] = {}
+    for rank, of_rank in enumerate(results):
+        for result in of_rank:
+            if result.storage_data is None:
+                value_ranks[result.index.fqn] = rank
+            else:
+                stored[result.index.fqn].append(result.storage_data)
+
+    def node_of(name: str, path: Path) -> Node:
+        entry = metadata.state_dict_metadata.get(name)
+        if name in value_ranks:
+            return value_node(value_ranks[name], name, path or "")
+        if not isinstance(entry, TensorStorageMetadata) or len({found.dtype for found in stored[name]}) != 1:
+            raise index.does_not_add_up(path or "")
+        number = index.add(Record("", stored[name][0].dtype, tuple(entry.size), stored[name][0].device), path, tie=name)
+        index.tensors[number].chunks.extend(found.chunk for found in stored[name] if all(found.chunk.sizes))
+        return {"type": "tensor", "dataset": number}
+
+    steps = metadata.planner_data or {}
+    leaves = {name: Reference(functools.partial(node_of, name)) for name in {**steps, **metadata.state_dict_metadata}}
+    index.tree = Encoder(Datasets(index.file), allow_pickle=False).encode_tree(nested_as_dcp(leaves, steps))
+    index.check_chunks()

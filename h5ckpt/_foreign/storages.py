@@ -1,0 +1,208 @@
+"""The stores of foreign files: flat storages with a zip's CRCs, and the tensors that are views of them."""
+
+import functools
+import math
+import threading
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from h5ckpt._errors import CorruptCheckpointError
+from h5ckpt._format.blocks import View, box_slices, boxes
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.records import Record
+from h5ckpt._io import forks
+from h5ckpt._io.sources import Source, replaced
+from h5ckpt._io.threads import run_parallel
+from h5ckpt._stores.base import Origin, Piece, Store, UnreadableRecord
+from h5ckpt._tree.datasets import Datasets
+from h5ckpt._tree.payloads import Payload, PayloadStore, StoredPayload
+
+_STEP_BYTES = 4 << 20
+_CRC_POLYNOMIAL = 0xEDB88320
+
+
+@dataclass(eq=False)
+class Member:
+    """A run of bytes in a file, such as a member of a zip archive."""
+
+    name: str
+    nbytes: int
+    locate: Callable[[], tuple[Source, int]]  # which may take a read, so it is done when the bytes are wanted
+    crc: int = 0  # torch can be told to leave it zero
+    used_by: str | None = None
+    _read: dict[int, tuple[int, int]] = field(default_factory=dict)  # where each read so far stopped, and its CRC
+
+    @functools.cached_property
+    def _place(self) -> tuple[Source, int]:
+        return self.locate()
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        source, offset = self._place
+        if source.read_into(offset + start, out) < len(out):
+            raise (
+                replaced(source.name)
+                if source.changed()
+                else CorruptCheckpointError(f"{source.name} is cut short, within {self.name}. Copy it again.")
+            )
+        if self.crc and len(out):
+            self._read[start] = start + len(out), zlib.crc32(out)
+
+    def passes_check(self) -> bool:
+        """Join the CRCs of what has been read, and read only what they leave out."""
+        position = total = 0
+        starts = sorted(self._read)
+        while self.crc and position < self.nbytes:
+            if position not in self._read:
+                place = bisect_right(starts, position)
+                stop = min(position + _STEP_BYTES, starts[place] if place < len(starts) else self.nbytes)
+                self.read_into(position, memoryview(bytearray(stop - position)))
+            stop, crc = self._read[position]
+            total, position = _joined_crc(total, crc, stop - position), stop
+        self._read.clear()
+        return total == self.crc
+
+
+def _times(first: int, second: int) -> int:
+    """Multiply two polynomials modulo CRC-32's, with their bits reversed as zlib has them."""
+    product = 0
+    while first:
+        if first & 0x80000000:
+            product ^= second
+        first, second = first << 1 & 0xFFFFFFFF, second >> 1 ^ _CRC_POLYNOMIAL * (second & 1)
+    return product
+
+
+@functools.lru_cache(maxsize=1024)
+def _shift(nbytes: int) -> int:
+    """Give x to the power of so many bytes' bits."""
+    if nbytes <= 1:
+        return 0x80000000 >> 8 * nbytes
+    return _times(_shift(nbytes // 2), _shift(nbytes - nbytes // 2))
+
+
+def _joined_crc(first: int, second: int, second_bytes: int) -> int:
+    return _times(first, _shift(second_bytes)) ^ second if first else second
+
+
+class Storages(Store):
+    """Offers each member as a flat array of some dtype."""
+
+    def __init__(self, source: Source) -> None:
+        self.name, self.records, self._source = source.name, [], source
+        self.job_bytes, self.threads = source.job_bytes, source.threads
+        self._members: list[Member] = []
+        self._numbers: dict[tuple[Member, str], int] = {}
+        self._unconfirmed: set[Member] = set()
+        self._confirming = forks.PerProcess(threading.Lock)
+
+    def number_of(self, member: Member, dtype: str) -> int:
+        if (member, dtype) not in self._numbers:
+            self._numbers[member, dtype] = len(self.records)
+            self.records.append(Record(member.name, dtype, (member.nbytes // ITEMSIZE[dtype],), "cpu"))
+            self.records[-1].cut_into_blocks()
+            self._members.append(member)
+        return self._numbers[member, dtype]
+
+    def read(self, pieces: Sequence[Piece]) -> None:
+        for index, start, out in pieces:
+            self._members[index].read_into(start, out)
+            if self._members[index].crc:
+                self._unconfirmed.add(self._members[index])
+
+    def _damaged(self, members: list[Member]) -> list[Member]:
+        damaged: list[Member] = []
+
+        def check(member: Member) -> None:
+            if member.passes_check():
+                member.crc = 0  # once is enough
+            else:
+                damaged.append(member)
+            self._unconfirmed.discard(member)
+
+        with self._confirming.get():
+            run_parallel(check, members, self.threads)
+        if self._source.changed():
+            raise replaced(self.name)
+        return damaged
+
+    def confirm(self) -> None:
+        for member in self._damaged(list(self._unconfirmed)):
+            raise UnreadableRecord.of(self.name, member.used_by or member.name, _fault(member))
+
+    def structure_faults(self) -> dict[str, str]:
+        return {
+            member.used_by or member.name: _fault(member)
+            for member in self._damaged(list(dict.fromkeys(self._members)))
+        }
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def _fault(member: Member) -> str:
+    return f"is damaged: the zip member {member.name} fails its checksum"
+
+
+class ViewPayload(Payload):
+    """A strided view of a flat record of another store."""
+
+    __slots__ = ("record", "store", "view")
+    mutable = False
+
+    def __init__(self, store: Store, record: int, view: View) -> None:
+        self.store, self.record, self.view = store, record, view
+
+    def fill(self, start: int, out: memoryview) -> None:
+        itemsize = ITEMSIZE[self.store.records[self.record].dtype]
+        if self.view.is_run:
+            self.store.read([Piece(self.record, self.view.first * itemsize + start, out)])
+            return
+        flat = np.frombuffer(out, f"V{itemsize}")
+        for box in boxes(self.view.sizes, start // itemsize, start // itemsize + len(flat)):
+            view = self.view.box(*box)
+            count = math.prod(view.sizes)
+            self._gather(view, flat[:count].reshape(view.sizes))
+            flat = flat[count:]
+
+    def _gather(self, view: View, out: np.ndarray) -> None:
+        for corner, sizes in view.cut(_STEP_BYTES // out.itemsize):
+            part = view.box(corner, sizes)
+            raw = bytearray(part.reach * out.itemsize)
+            self.store.read([Piece(self.record, part.first * out.itemsize, memoryview(raw))])
+            strides = [
+                stride * out.itemsize if size > 1 else 0 for size, stride in zip(sizes, part.strides, strict=True)
+            ]
+            out[box_slices(corner, sizes)] = np.ndarray(sizes, out.dtype, raw, 0, strides)
+
+
+class ForeignStore(PayloadStore):
+    """The datasets of a tree that was put together from the records of other stores."""
+
+    def __init__(self, datasets: Datasets, inner: Sequence[Store]) -> None:
+        super().__init__(datasets.file, datasets.records, datasets.payloads)
+        self._inner = inner
+        if inner:
+            self.job_bytes, self.threads = inner[0].job_bytes, inner[0].threads
+
+    def origins(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
+        payload = self._payloads[self.owner(index)]
+        if isinstance(payload, ViewPayload):
+            return iter([Origin((0,) * len(sizes), payload.store, payload.record, payload.view.box(corner, sizes))])
+        if isinstance(payload, StoredPayload):
+            return payload.store.origins(payload.record, corner, sizes)
+        return super().origins(index, corner, sizes)
+
+    def confirm(self) -> None:
+        for store in self._inner:
+            store.confirm()
+
+    def structure_faults(self) -> dict[str, str]:
+        return {path: fault for store in self._inner for path, fault in store.structure_faults().items()}
+
+    def close(self) -> None:
+        for store in self._inner:
+            store.close()

@@ -1,0 +1,129 @@
+"""The public ways to load."""
+
+import inspect
+import logging
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from typing import Any
+
+import torch
+
+from h5ckpt._errors import logger, size_text
+from h5ckpt._format.renaming import Rename
+from h5ckpt._io import memory
+from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._io.sources import Source
+from h5ckpt._load import torch_files
+from h5ckpt._load.into import Into
+from h5ckpt._load.opening import identified, open_checkpoint, open_identified, scan_torch_file
+from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy
+from h5ckpt._load.report import IncompatibleKeys
+from h5ckpt._load.tree import build_tree
+
+# The last three are those that `torch.load` passes on to pickle.
+_TORCH_LOAD_KEYWORDS = {*inspect.signature(torch.load).parameters, "encoding", "errors", "fix_imports"} - {"f"}
+
+
+def load(
+    file: FileLike,
+    map_location: MapLocation = None,
+    *,
+    verify: bool = True,
+    allow_pickle: bool = False,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+    **torch_load_kwargs: Any,
+) -> Any:
+    """Load a checkpoint, after any save that this process still has pending for it.
+
+    Also opens `torch.save`, safetensors and Cerebras files, and sharded, DCP and Hugging Face folders.
+
+    Args:
+        file: A path, an fsspec URI or a binary file object.
+        map_location: None gives lazy CPU tensors, read at each use; "cache", lazy ones that are kept after the
+            first. A device, a dict or a callable gives plain tensors, as in `torch.load`.
+        verify: Check each block against its checksum when it is read.
+        allow_pickle: Unpickle values that were pickled, which can run any code. Otherwise they load as placeholders.
+        progress: Show a progress bar.
+        storage_options: Passed to fsspec for a URI.
+        torch_load_kwargs: Passed to `torch.load` for a `torch.save` file, and ignored for other files.
+    """
+    check_map_location(map_location)
+    location = locate(file, storage_options)
+    _log_memory(location.name, "before")
+    with identified(location) as (location, source, kind):
+        if torch_load_kwargs.get("pickle_module") is None and (odd := torch_load_kwargs.keys() - _TORCH_LOAD_KEYWORDS):
+            raise TypeError(f"load() got an unexpected keyword argument {min(odd)!r} for {location.name}")
+        if kind == "torch":
+            with closing(source):
+                tree = _load_torch_file(source, map_location, verify, allow_pickle, progress, torch_load_kwargs)
+        else:
+            checkpoint = open_identified(location, source, kind, verify=verify, allow_pickle=allow_pickle)
+            tree = build_tree(checkpoint, map_location, allow_pickle=allow_pickle, progress=progress)
+    _log_memory(location.name, "after")
+    return tree
+
+
+def _load_torch_file(
+    source: Source,
+    map_location: MapLocation,
+    verify: bool,
+    allow_pickle: bool,
+    progress: bool,
+    keywords: dict[str, Any],
+) -> Any:
+    """`torch.load` comes first where it is safe, as it keeps strides and whatever shares a storage."""
+    map_location = "cpu" if is_lazy(map_location) else map_location
+
+    def through_torch() -> Any:
+        return torch_files.load_torch_file(source, map_location, verify=verify, allow_pickle=allow_pickle, **keywords)
+
+    if allow_pickle or keywords.get("weights_only") is not None or keywords.get("pickle_module") is not None:
+        return through_torch()
+    found = scan_torch_file(source, verify=verify, allow_pickle=False, encoding=keywords.get("encoding", "utf-8"))
+    if found is None:
+        return through_torch()
+    if found.is_as_torch_writes and torch_files.passes_for_weights(found):
+        with suppress(torch_files.NotOnlyWeights):
+            return through_torch()
+    elif not keywords.get("mmap"):
+        torch_files.warn_about_size(source)
+    return build_tree(found.checkpoint, map_location, progress=progress)
+
+
+def _log_memory(file: str, moment: str) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        used, available = size_text(memory.resident_bytes()), size_text(memory.available_bytes())
+        logger.debug("%s: memory %s loading: %s used, %s available", file, moment, used, available)
+
+
+def load_into(
+    target: Any,
+    file: FileLike,
+    *,
+    key: str | None = None,
+    strict: bool = True,
+    rename: Rename = None,
+    ignore: str | Iterable[str] = (),
+    device: str | int | torch.device | None = None,
+    verify: bool = True,
+    allow_pickle: bool = False,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> IncompatibleKeys:
+    """Fill modules, optimizers, tensors, other stateful objects, or a dict or list of them, in place.
+
+    Bytes go from the file to the target's own memory. Keys and shapes are checked before anything changes.
+    Afterwards each part of the target holds the saved value, or is named in the result or in a warning.
+
+    Args:
+        target: What to fill.
+        file: As for `load`, like the options that are not listed here.
+        key: The tensor path of the branch to load, such as "model". By default, the whole tree.
+        strict: Refuse missing and unexpected keys. If False, they are passed over and returned.
+        rename: A dict of prefixes, old to new, or a function from a path in the file, below `key`, to the target's.
+        ignore: Globs of paths, after renaming, that are left alone on both sides and not reported.
+        device: Where a meta tensor gets its memory. By default, the CPU.
+    """
+    location, into = locate(file, storage_options), Into(key, strict, rename, ignore, device, allow_pickle, progress)
+    return into.fill(target, lambda: open_checkpoint(location, verify=verify, allow_pickle=allow_pickle))

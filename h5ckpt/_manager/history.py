@@ -1,0 +1,100 @@
+"""What a manager remembers of its folder, so that a save need not list or open every step. Pruning goes by it."""
+
+from h5ckpt._errors import listed, warn
+from h5ckpt._manager.retention import Retention
+from h5ckpt._manager.steps import Metrics, Step, StepFolder
+
+# The folder is listed again after one save for each so many steps in it.
+_STEPS_PER_LISTING = 64
+
+
+class History:
+    def __init__(self, folder: StepFolder, retention: Retention) -> None:
+        self._folder, self._retention = folder, retention
+        listing = folder.listing()
+        folder.remove_abandoned({**listing.steps, **listing.unfinished})
+        self.steps = listing.steps  # replaced rather than changed, as the caller's thread reads it too
+        self.damaged: set[int] = set()
+        self._readable: set[int] = set()
+        self._scores: dict[int, float] = {}
+        self._without_metrics: set[int] = set()
+        self._spared: set[int] = set()
+        self._saves_since_listing = 0
+
+    def latest_sound(self) -> tuple[int, Step] | None:
+        return next((pair for pair in reversed(self.steps.items()) if pair[0] not in self.damaged), None)
+
+    def note_commit(self, number: int, step: Step, metrics: Metrics) -> None:
+        is_in_order = number >= next(reversed(self.steps), 0)
+        steps = {**self.steps, number: step}
+        self.steps = steps if is_in_order else dict(sorted(steps.items()))
+        self._forget(number)
+        self._note(number, metrics)
+
+    def _note(self, number: int, metrics: Metrics) -> None:
+        self._readable.add(number)
+        if (score := self._retention.score(metrics)) is not None:
+            self._scores[number] = score
+
+    def _forget(self, number: int) -> None:
+        self._scores.pop(number, None)
+        for known in (self._readable, self._without_metrics, self.damaged):
+            known.discard(number)
+
+    def _counts(self, number: int) -> bool:
+        if number not in self._readable and (metadata := self.steps[number].metadata()) is not None:
+            metrics = metadata.get("metrics")
+            self._note(number, metrics if isinstance(metrics, dict) else {})
+            if not isinstance(metrics, dict):
+                self._without_metrics.add(number)
+        return number in self._readable and number not in self.damaged
+
+    def prune(self, newest: int) -> None:
+        """Later steps, left by a run that was rolled back, and unreadable ones neither count nor go."""
+        self._saves_since_listing += 1
+        if self._saves_since_listing * _STEPS_PER_LISTING >= len(self.steps):
+            self._list_again(newest)
+        expendable, best = self._judge(newest)
+        if self._saves_since_listing and not all(self.steps[number].main_file.exists() for number in best):
+            self._list_again(newest)
+            expendable, best = self._judge(newest)
+        for number in expendable:
+            self.steps[number].remove()
+            steps = self.steps.copy()
+            del steps[number]
+            self.steps = steps
+            self._forget(number)
+
+    def _list_again(self, newest: int) -> None:
+        listing = self._folder.listing(self.steps)
+        for number in self.steps.keys() - listing.steps.keys():
+            self._forget(number)
+        self.steps, self._saves_since_listing = listing.steps, 0
+        self._folder.remove_abandoned(listing.unfinished)
+        for number, step in listing.unfinished.items():
+            if number < newest:
+                step.remove()
+
+    def _judge(self, newest: int) -> tuple[list[int], list[int]]:
+        """Give the steps to remove, and the best steps that they were compared with."""
+        if self._retention.keeps_all:
+            return [], []
+        numbers = list(self.steps)
+        while numbers and numbers[-1] > newest:
+            numbers.pop()
+        old = list(self._retention.past_their_time(numbers, self._counts))
+        if self._retention.best is None or not old:
+            return old, []
+        for number in self.steps.keys() - self._readable:
+            self._counts(number)
+        scores = self._scores.copy()
+        for number in (*self.damaged.copy(), *list(self.steps)[len(numbers) :]):
+            scores.pop(number, None)
+        best = self._retention.best_of(scores)
+        if news := [number for number in old if number in self._without_metrics and number not in self._spared]:
+            self._spared.update(news)
+            warn(
+                f"{listed([self.steps[number].place.name for number in news], 5)} has no metrics in its metadata, so "
+                "it may be the best step, and is not pruned. Delete it by hand if it is not needed."
+            )
+        return [number for number in old if number not in best and number not in self._without_metrics], best

@@ -1,1 +1,0 @@
-"""Recognises files by their content, and opens each kind that can be read."""

@@ -1,0 +1,51 @@
+"""Takes the plan of a file from the caller's tree."""
+
+from typing import Any
+
+from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._format.nodes import Node
+from h5ckpt._io.memory import collector_paused
+from h5ckpt._save.options import SaveOptions, StorageRules
+from h5ckpt._tensors.datasets import Memo, TensorDatasets
+from h5ckpt._tensors.encoding import TorchEncoder
+from h5ckpt._write.plan import Plan
+
+
+class Encoding:
+    """Encodes one tree after another, each with what the last one worked out about its tensors."""
+
+    def __init__(self) -> None:
+        self._memo: Memo = {}
+
+    @collector_paused
+    def plan(
+        self,
+        obj: Any,
+        file: str,
+        options: SaveOptions,
+        make_encoder: Any = TorchEncoder,
+        rules: StorageRules | None = None,
+    ) -> Plan:
+        """Copy the tree's structure and small values. Tensors and arrays are only referred to."""
+        own_rules = rules or StorageRules(options)
+        datasets = TensorDatasets(file, own_rules.storage_for, self._memo)
+        metadata = encode_metadata(options.metadata, file)
+        tree = make_encoder(datasets, allow_pickle=options.allow_pickle).encode_tree(obj)
+        if rules is None:
+            own_rules.warn_unmatched(file, (record.path for record in datasets.records))
+        self._memo = datasets.memo or self._memo
+        return Plan.of(tree, datasets, metadata, bool(options.checksum))
+
+
+def encode_metadata(metadata: Any, file: str) -> Node:
+    if metadata is None:
+        return None
+    datasets = TensorDatasets(file)
+    remedy = f"{file}: metadata takes plain values only. Put tensors, arrays and objects in the saved tree."
+    try:
+        node = TorchEncoder(datasets, allow_pickle=False).encode_tree(metadata, "metadata", inline=True)
+    except UnsupportedTypeError as error:
+        raise UnsupportedTypeError(remedy) from error
+    if datasets.records:
+        raise UnsupportedTypeError(f"{remedy} {datasets.records[0].path!r} is not plain; for a scalar, use .item().")
+    return node

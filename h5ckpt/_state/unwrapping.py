@@ -1,0 +1,117 @@
+"""Names tensors as the plain model would, whatever nesting of DDP, compile and checkpoint wrappers holds them."""
+
+import functools
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from h5ckpt._tensors import private
+
+
+def namer(root: nn.Module) -> Callable[[str], str]:
+    """Give what turns a key of `root`'s state dict, or the name of a parameter or submodule, into the plain one."""
+
+    @functools.cache
+    def find(name: str) -> tuple[nn.Module | None, tuple[str, ...]]:
+        if not name:
+            return root, ()
+        outer, _, last = name.rpartition(".")
+        module, steps = find(outer)
+        inner = {} if module is None else private.submodules(module)
+        while last not in inner and private.CHECKPOINTED in inner:  # this wrapper drops its name from state dicts
+            module = inner[private.CHECKPOINTED]
+            inner = private.submodules(module)
+        is_ddp = last == "module" and isinstance(module, nn.parallel.DistributedDataParallel)
+        is_wrapped = last in inner and (is_ddp or last in (private.COMPILED, private.CHECKPOINTED))
+        return inner.get(last), steps if is_wrapped else (*steps, last)
+
+    return lambda name: ".".join(find(name)[1])
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    if is_flattened(module):
+        return FlattenedModule(module).state_dict()
+    state, plain = module.state_dict(), namer(module)
+    unwrapped = OrderedDict((plain(key), value) for key, value in state.items())
+    if (versions := private.module_versions(state)) is not None:  # the innermost comes last, and so counts
+        private.set_module_versions(
+            unwrapped, OrderedDict((plain(prefix), entry) for prefix, entry in versions.items())
+        )
+    return unwrapped
+
+
+def parameter_names(optimizer: torch.optim.Optimizer, module: nn.Module | None) -> list[list[str]]:
+    """Name the parameters of each group. Without one module that has them all, they go by position."""
+    if module is not None and is_flattened(module):
+        return [group["params"] for group in optimizer_state(optimizer, module)["param_groups"]]
+    groups = [group["params"] for group in optimizer.param_groups]
+    if module is None:
+        names = {id(parameter): f"#{n}" for n, parameter in enumerate(p for group in groups for p in group)}
+    else:
+        plain = namer(module)
+        names = {id(parameter): plain(name) for name, parameter in module.named_parameters()}
+    return [[names[id(parameter)] for parameter in group] for group in groups]
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module | None) -> dict[str, Any]:
+    if module is not None and is_flattened(module):
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        with _never_stepped(optimizer):
+            return get_optimizer_state_dict(module, optimizer)
+    state, names = optimizer.state_dict(), parameter_names(optimizer, module)
+    pairs = list(zip(state["param_groups"], names, strict=True))
+    by_number = {number: name for group, own in pairs for number, name in zip(group["params"], own, strict=True)}
+    return {
+        **state,
+        # Other keys are state of the optimizer as a whole.
+        "state": {by_number.get(key, key): entry for key, entry in state["state"].items()},
+        "param_groups": [{**group, "params": own} for group, own in pairs],
+    }
+
+
+def is_flattened(module: nn.Module) -> bool:
+    """Tell whether the first FSDP, which flattens parameters, holds any of a module. Only torch can name those."""
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    return wrapper is not None and any(isinstance(part, wrapper) for part in module.modules())
+
+
+class FlattenedModule:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def state_dict(self) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+        return get_model_state_dict(self._module)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from torch.distributed.checkpoint.state_dict import set_model_state_dict
+
+        set_model_state_dict(self._module, state)
+
+    def _plan_filling(self, filling: Any, node: Any, path: str) -> None:
+        state = self.state_dict()
+        filling.plan(state, node, path)
+        filling.then(lambda: self.load_state_dict(state))
+
+
+class _NeverEmpty(defaultdict[Any, Any]):
+    def __bool__(self) -> bool:
+        return True
+
+
+@contextmanager
+def _never_stepped(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """DCP takes a step to create the state of an optimizer that has none, which would change the run."""
+    state = optimizer.state
+    optimizer.state = state or _NeverEmpty(dict)
+    try:
+        yield
+    finally:
+        optimizer.state = state

@@ -1,0 +1,167 @@
+"""Encodes what needs torch: its constants, and dense, sparse, quantized, meta and subclassed tensors."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._format.nodes import Node, Path, Tagged
+from h5ckpt._format.records import MAX_RANK
+from h5ckpt._tensors import classes, private
+from h5ckpt._tensors.classes import COMPRESSED_SPARSE_PARTS, constant_name
+from h5ckpt._tensors.datasets import TensorDatasets
+from h5ckpt._tensors.lazy import LazyTensor, attributes_of
+from h5ckpt._tensors.raw import is_strided
+from h5ckpt._tree.classes import class_name
+from h5ckpt._tree.encoding import Encoder
+from h5ckpt._tree.scalars import encode_int
+
+_ORDINARY_CLASSES = (torch.Tensor, torch.nn.Parameter, LazyTensor)
+_SHARDED_CLASSES = {"DTensor": "torch.distributed.tensor", "ShardedTensor": "torch.distributed._shard.sharded_tensor"}
+_PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
+
+
+class TorchEncoder(Encoder):
+    _datasets: TensorDatasets
+
+    def __init__(self, datasets: TensorDatasets, *, allow_pickle: bool, quiet: bool = False) -> None:
+        super().__init__(datasets, allow_pickle=allow_pickle, quiet=quiet)
+        self._first_seen: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+
+    def _ordinary(self, tensor: torch.Tensor, path: Path) -> Node:
+        """The quick way for nearly all tensors."""
+        if tensor.__dict__ or not is_strided(tensor):
+            return self._nested(tensor, path, TorchEncoder._tensor)
+        node = self._dense(tensor, tensor, path)
+        return with_flags(node, tensor) if tensor.requires_grad or type(tensor) is not torch.Tensor else node
+
+    def _unregistered(self, value: Any, path: Path) -> Node:
+        return self._tensor(value, path) if isinstance(value, torch.Tensor) else super()._unregistered(value, path)
+
+    def _instance(self, value: Any, path: Path) -> Node:
+        hooks = classes.pytree_hooks(type(value))
+        if hooks is None:
+            return super()._instance(value, path)
+        members, context = pytree_members(value, hooks)
+        node: Tagged = {"type": "pytree", "class": class_name(type(value)), **self.members(members, path)}
+        node["context"] = self.encode(context, None)
+        return node
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Node:
+        kind = type(tensor)
+        if kind not in _ORDINARY_CLASSES and (node := self._in_parts(tensor, path)) is not None:
+            return with_flags(node, tensor)
+        if kind not in _ORDINARY_CLASSES and hasattr(kind, "__tensor_flatten__"):
+            node = self._wrapper(tensor, path)
+            return self._pickled(tensor, path) if node is None else with_flags(node, tensor)
+        if (node := self._data(tensor, path)) is None:
+            return self._pickled(tensor, path)
+        if kind not in _ORDINARY_CLASSES:
+            node["class"] = class_name(kind)
+        if attributes := attributes_of(tensor):
+            node["attributes"] = self.members(attributes, None)
+        return with_flags(node, tensor)
+
+    def _in_parts(self, tensor: torch.Tensor, path: Path) -> Tagged | None:
+        """The hook for a tensor of which this rank holds only a part, which one file cannot take."""
+        for name, module in _SHARDED_CLASSES.items():
+            if isinstance(tensor, getattr(sys.modules.get(module), name, ())):
+                raise UnsupportedTypeError(
+                    f"{self._file}: {self._describe(path)} is a {name}, of which this rank holds only a part. "
+                    "Call h5ckpt.distributed.save(state, directory) on every rank, and keep it out of PerRank."
+                )
+        return None
+
+    def _data(self, tensor: torch.Tensor, path: Path) -> Tagged | None:
+        """Give None for a tensor that only pickle can save."""
+        values = tensor
+        if type(tensor) not in _ORDINARY_CLASSES:
+            dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            if dispatches or torch.nn.parameter.is_lazy(tensor):
+                return None
+            values = private.as_plain(tensor)
+        if is_strided(values):
+            return self._dense(values, tensor, path)
+        if values.is_nested or values.dim() > MAX_RANK:
+            return None
+        if values.is_meta and values.layout is torch.strided:
+            geometry: Tagged = {"shape": list(values.shape), "strides": list(values.stride())}
+            return {"type": "meta", "dtype": constant_name(values.dtype), **geometry}
+        if values.is_quantized:
+            return self._quantized(values, path)
+        if not values.is_meta and (values.layout is torch.sparse_coo or values.layout in COMPRESSED_SPARSE_PARTS):
+            return self._sparse(values.detach(), path)
+        return None
+
+    def _dense(self, values: torch.Tensor, original: torch.Tensor, path: Path) -> Tagged:
+        return self._tensor_node(self._datasets.add_tensor(values, path), original)
+
+    def _tensor_node(self, index: int, original: torch.Tensor) -> Tagged:
+        link = self._datasets.records[index].link
+        # One object under two names comes back as one object, which matters for its gradient.
+        first, _ = self._first_seen.setdefault((id(original), index if link is None else link), (index, original))
+        return (
+            {"type": "tensor", "dataset": index}
+            if first == index
+            else {"type": "tensor", "dataset": index, "same_as": first}
+        )
+
+    def _sparse(self, tensor: torch.Tensor, path: Path) -> Tagged:
+        node: Tagged = {"type": "sparse", "layout": constant_name(tensor.layout), "shape": list(tensor.shape)}
+        if tensor.layout is torch.sparse_coo:
+            node["coalesced"], parts = tensor.is_coalesced(), private.uncoalesced_parts(tensor)
+        else:
+            parts = {name: getattr(tensor, name)() for name in COMPRESSED_SPARSE_PARTS[tensor.layout]}
+        return {**node, **self.members(parts, path)}
+
+    def _quantized(self, tensor: torch.Tensor, path: Path) -> Tagged:
+        parts: dict[str, Any] = {"integers": tensor.contiguous().int_repr()}
+        if tensor.qscheme() in _PER_TENSOR:
+            parts.update(scale=tensor.q_scale(), zero_point=tensor.q_zero_point())
+        else:
+            scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+            parts.update(scales=scales, zero_points=zero_points, axis=tensor.q_per_channel_axis())
+        with self._datasets.without_casts():
+            members = self.members(parts, path)
+        return {"type": "quantized", "dtype": constant_name(tensor.dtype), "shape": list(tensor.shape), **members}
+
+    def _wrapper(self, tensor: Any, path: Path) -> Tagged | None:
+        names, context = tensor.__tensor_flatten__()
+        if not all(type(size) is int for size in (*tensor.shape, *tensor.stride())):  # jagged: sizes are symbols
+            return None
+        with self._datasets.without_casts():
+            members = self.members({name: getattr(tensor, name) for name in names}, path)
+        geometry: Tagged = {"shape": list(tensor.shape), "strides": list(tensor.stride())}
+        name = class_name(type(tensor))
+        return {"type": "wrapper", "class": name, **geometry, "context": self.encode(context, None), **members}
+
+    _LEAVES: ClassVar[dict[type, Callable[[Any, Any, Path], Node]]] = {
+        **Encoder._LEAVES,
+        torch.Tensor: _ordinary,
+        torch.nn.Parameter: _ordinary,
+        torch.device: lambda self, value, path: {"type": "device", "name": str(value)},
+        torch.Size: lambda self, value, path: {"type": "size", "sizes": [encode_int(size) for size in value]},
+        **dict.fromkeys(
+            classes.CONSTANT_TYPES, lambda self, value, path: {"type": "torch", "name": constant_name(value)}
+        ),
+    }
+
+
+def with_flags(node: Tagged, tensor: torch.Tensor) -> Tagged:
+    if isinstance(tensor, torch.nn.Parameter):
+        node["parameter"] = True
+    if tensor.requires_grad:
+        node["requires_grad"] = True
+    return node
+
+
+def pytree_members(value: object, hooks: Any) -> tuple[dict[Any, Any], Any]:
+    """Give the children of an instance of one of torch's pytree classes, and its context."""
+    children, context = hooks.flatten_fn(value)
+    children = list(children)
+    # Mappings usually give their keys as the context, and those make better names than positions.
+    named = type(context) is list and all(type(key) is str for key in context)
+    keys = context if named and len(set(context)) == len(context) == len(children) else range(len(children))
+    return dict(zip(keys, children, strict=True)), context

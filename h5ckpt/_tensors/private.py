@@ -1,0 +1,219 @@
+"""Every private name of torch that the package uses. tests/project/test_private_names.py has a test for each.
+
+Lazy tensors also define hooks that torch looks for on them: `_is_param`, `_typed_storage` and `__torch_dispatch__`.
+"""
+
+import datetime
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import _pytree
+
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
+
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+# The names under which wrappers keep the module that they wrap.
+COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+# Tensors
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Count the in-place writes that autograd has seen."""
+    return tensor._version
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd makes tensors of zeros that have no memory."""
+    return tensor._is_zerotensor()
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def copy_sign_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Enqueue many copies in one call."""
+    torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Give the tensor inside a DTensor, and any other as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def uncoalesced_parts(sparse: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"indices": sparse._indices(), "values": sparse._values()}
+
+
+def empty_quantized(shape: Sequence[int], dtype: torch.dtype, **scheme: Any) -> torch.Tensor:
+    make: Any = torch._empty_affine_quantized if "scale" in scheme else torch._empty_per_channel_affine_quantized
+    return make(shape, dtype=dtype, device="cpu", **scheme)
+
+
+# Subclasses and dispatch
+
+
+def as_subclass(cls: type[Subclass], tensor: torch.Tensor, requires_grad: bool = False) -> Subclass:
+    """Unlike the public method, this gives a leaf."""
+    return torch.Tensor._make_subclass(cls, tensor, requires_grad)  # type: ignore[arg-type, return-value]
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach().as_subclass(torch.Tensor)
+
+
+def make_wrapper(cls: type[Subclass], shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> Subclass:
+    """Give a CPU tensor without memory. C code that skips dispatch raises on it instead of crashing."""
+    tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def take_storage(wrapper: torch.Tensor, plain: torch.Tensor) -> None:
+    """Give a wrapper the storage and geometry of a plain tensor, unseen by dispatch and autograd."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        torch.Tensor.set_(wrapper, plain.untyped_storage(), plain.storage_offset(), plain.shape, plain.stride())  # type: ignore[call-overload]
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def before_data_assignment(hook: Callable[[torch.Tensor], None]) -> torch.library.Library:
+    """Have `tensor.data = source` call `hook(source)` first, for as long as the result lives."""
+    compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(keys: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
+        hook(source)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+            return decomposed(compatible, target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", kernel, "PythonTLSSnapshot", with_keyset=True)
+    return library
+
+
+def pytree_hooks() -> dict[Any, Any]:
+    """Give torch's registry of classes with `flatten_fn` and `unflatten_fn`."""
+    return _pytree.SUPPORTED_NODES
+
+
+# Modules
+
+
+def has_own_loader(module: torch.nn.Module) -> bool:
+    """Tell whether a module's class does more than copy tensors when it loads its own part of a state dict."""
+    plain = torch.nn.Module, torch.nn.modules.batchnorm._NormBase
+    return all(type(module)._load_from_state_dict is not cls._load_from_state_dict for cls in plain)
+
+
+def has_load_hooks(module: torch.nn.Module) -> bool:
+    """That of an activation checkpointing wrapper only puts its prefix back, and does not count."""
+    return len(module._load_state_dict_pre_hooks) > (CHECKPOINTED in module._modules)
+
+
+def submodules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def tensor_slots(module: torch.nn.Module) -> Iterable[dict[str, Any]]:
+    """Give the dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def module_versions(state: Any) -> Any:
+    return getattr(state, "_metadata", None)
+
+
+def set_module_versions(state: Any, versions: Any) -> None:
+    state._metadata = versions
+
+
+# Processes
+
+
+def timeout_of(group: Any) -> datetime.timedelta | None:
+    with suppress(AttributeError, RuntimeError):
+        return group._get_backend(torch.device(group._device_types[0])).options._timeout
+    return None
+
+
+def broadcast_buffers(parallel: torch.nn.Module) -> list[torch.Tensor]:
+    """Give the buffers that a `DistributedDataParallel` takes from rank 0 at each step."""
+    settings = vars(parallel)
+    syncs = settings.get("forward_sync_buffers", settings.get("broadcast_buffers"))
+    return list(settings.get("modules_buffers", ())) if syncs else []
+
+
+def flatten_as_dcp(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Give the items of a state under DCP's names for them, and the keys that lead to each."""
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    return flatten_state_dict(state)
+
+
+def start_loader_workers_through(wrapper: Callable[..., None]) -> Callable[[], None]:
+    """Have new DataLoader workers run `wrapper(*arguments)`, which must pickle. Gives the way to undo that."""
+    from torch.utils.data._utils import worker
+
+    previous, worker._worker_loop = worker._worker_loop, wrapper
+
+    def undo() -> None:
+        if worker._worker_loop is wrapper:
+            worker._worker_loop = previous
+
+    return undo
+
+
+def run_loader_worker(after_torchs_handlers: Callable[[], None], *arguments: Any) -> None:
+    """In a worker process, do what `wrapper` has taken the place of."""
+    from torch.utils.data._utils import signal_handling
+
+    set_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers_and_ours() -> None:
+        set_handlers()
+        after_torchs_handlers()
+
+    signal_handling._set_worker_signal_handlers = set_handlers_and_ours  # type: ignore[assignment]
+    loader_worker_loop()(*arguments)
+
+
+@functools.cache
+def loader_worker_loop() -> Callable[..., None]:
+    """Give torch's own loop. The first call comes before it is wrapped."""
+    from torch.utils.data._utils import worker
+
+    return worker._worker_loop
+
+
+def overlook_dead_loader_workers() -> None:
+    """Keep torch's SIGCHLD handler from raising in the middle of whatever the main thread does."""
+    from torch.utils.data._utils import signal_handling
+
+    signal_handling._error_if_any_worker_fails = lambda: None

@@ -1,0 +1,87 @@
+"""Brings the bytes of a plan's payloads within reach, to be written or only hashed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+from h5ckpt._format.blocks import checksum
+from h5ckpt._format.records import Record
+from h5ckpt._io import system
+from h5ckpt._io.lanes import Lanes
+from h5ckpt._io.memory import view_at
+from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._stores.base import Piece, Span
+from h5ckpt._write.plan import Control, Plan, Tuning
+
+HASH_BATCH_BYTES = 8 << 20
+
+
+class Gatherer:
+    def __init__(self, plan: Plan, tuning: Tuning, control: Control) -> None:
+        self._plan, self._tuning, self._control = plan, tuning, control
+        self._host_lanes = Lanes()
+
+    def threads(self, usual: int) -> int:
+        lanes = self._plan.device_lanes
+        return (lanes and lanes.most_threads) or self._tuning.threads or usual
+
+    @contextmanager
+    def copied(self, spans: list[Span], places: list[int], nbytes: int, usual_bytes: int) -> Iterator[memoryview]:
+        """Copy spans to these places of a buffer. Hashing and writing our own copy keeps the two in agreement."""
+        self._control.check()
+        payloads, lanes = self._plan.payloads, self._plan.device_lanes
+        if lanes is None or not any(payloads[index].is_on_device(start) for index, start, _ in spans):
+            lanes = self._host_lanes
+        with lanes.borrow(nbytes, usual_bytes) as lane:
+            with lanes.copying(lane):
+                for (index, start, stop), place in zip(spans, places, strict=True):
+                    payloads[index].fill(start, lane.view[place : place + stop - start])
+            yield lane.view
+
+    def checksums(self, indices: Sequence[int]) -> dict[int, list[int]]:
+        """Give the checksum of each block of these records."""
+        records = self._plan.spec.records
+        found = self.checksums_of(spans_of(records, indices, HASH_BATCH_BYTES))
+        return {index: [found[index, number] for number in range(records[index].grid.count)] for index in indices}
+
+    def checksums_of(self, spans: Iterable[Span]) -> dict[tuple[int, int], int]:
+        """Give checksums by record and block number. Host memory is hashed where it lies."""
+        records, payloads = self._plan.spec.records, self._plan.payloads
+        found: dict[tuple[int, int], int] = {}
+
+        def note(index: int, start: int, raw: memoryview) -> None:
+            for number, _, block in blocks_of(records[index], Piece(index, start, raw)):
+                found[index, number] = checksum(block)
+
+        def work(batch: list[Span]) -> None:
+            self._control.check()
+            for index, start, stop in batch:
+                if payloads[index].address:
+                    note(index, start, view_at(payloads[index].address + start, stop - start))
+            if others := [span for span in batch if not payloads[span.record].address]:
+                *places, nbytes = accumulate((stop - start for _, start, stop in others), initial=0)
+                with self.copied(others, places, nbytes, HASH_BATCH_BYTES) as buffer:
+                    for (index, start, stop), place in zip(others, places, strict=True):
+                        note(index, start, buffer[place : place + stop - start])
+
+        sized = ((span.stop - span.start, span) for span in spans if span.start < span.stop)
+        run_parallel(work, batches(sized, HASH_BATCH_BYTES), self.threads(min(16, system.usable_cores())))
+        return found
+
+
+def spans_of(records: list[Record], indices: Sequence[int], most_bytes: int) -> Iterator[Span]:
+    for index in indices:
+        record = records[index]
+        if record.nbytes <= most_bytes:
+            yield Span(index, 0, record.nbytes)
+        else:
+            yield from (Span(index, *cut) for cut in record.grid.cut(0, record.nbytes, most_bytes))
+
+
+def blocks_of(record: Record, piece: Piece) -> list[tuple[int, int, memoryview]]:
+    """Give the number, start and bytes of each block in a piece of whole blocks."""
+    if record.block is None:
+        return [(0, 0, piece.out)]
+    grid, start = record.grid, piece.start
+    bounds = ((number, *grid.span(number)) for number in grid.covering(start, start + len(piece.out)))
+    return [(number, low, piece.out[low - start : high - start]) for number, low, high in bounds]

@@ -1,0 +1,29 @@
+import torch
+from helpers import MB
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+STAGINGS = [
+    {"worker": "thread"},
+    {"worker": "process"},
+    {"staging": "device", "worker": "thread"},
+    {"staging": "device", "worker": "process"},
+    {"max_staging_bytes": MB},
+    {"staging": "device", "max_staging_bytes": MB},
+]
+
+
+def on_gpu(tree, device="cuda:0"):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+
+
+def training(device="cuda:0", **options):
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.randn(4, 64).to(device)).square().sum().backward()
+        optimizer.step()
+
+    return model, optimizer, step
