@@ -6,12 +6,14 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 
 logger = logging.getLogger("h5ckpt")
 
 _OWN_FRAMES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _warned: set[str] = set()
+_rewording: ContextVar[Mapping[str, str]] = ContextVar("h5ckpt rewording")
 
 
 class CheckpointError(RuntimeError):
@@ -46,12 +48,31 @@ class PickleWarning(UserWarning):
     """A value was pickled, left out, or loaded as a placeholder."""
 
 
+def in_callers_words(message: str) -> str:
+    for ours, theirs in _rewording.get({}).items():
+        message = message.replace(ours, theirs)
+    return message
+
+
+@contextlib.contextmanager
+def reworded(keywords: Mapping[str, str]) -> Iterator[None]:
+    """Have messages name the keywords of a framework that calls us, in place of our own."""
+    token = _rewording.set(keywords)
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = tuple(in_callers_words(part) if isinstance(part, str) else part for part in error.args)
+        raise
+    finally:
+        _rewording.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the nearest line outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(in_callers_words(message), category, stacklevel=level)
 
 
 def warn_once(file: str, problem: str, category: type[Warning] = UserWarning) -> None:

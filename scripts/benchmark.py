@@ -1,12 +1,11 @@
 """Measure h5ckpt beside its peers, in interleaved runs, and print the ratios as Markdown."""
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
 import torch
-from benchmarks import background, chart, files, footprint, ranks
+from benchmarks import background, chart, files, footprint, frameworks, ranks, runs, stores
 from benchmarks.harness import Bench, describe_machine
 
 SUITES = {
@@ -16,6 +15,12 @@ SUITES = {
     "memory": footprint.memory,
     "compression": footprint.compression,
     "stall": background.stall,
+    "pace": background.pace,
+    "python": background.python_work,
+    "store": stores.object_store,
+    "incremental": runs.incremental,
+    "history": runs.long_history,
+    "frameworks": frameworks.blocked_time,
     "ranks": ranks.beside_dcp,
     "index": ranks.index_planning,
 }
@@ -28,19 +33,25 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--tiny", action="store_true", help="check that the benchmark runs; its figures mean nothing")
+    parser.add_argument("--brief", action="store_true", help="make only the headline comparisons")
     parser.add_argument("--json", type=Path, help="also write every timing here")
     parser.add_argument("--chart", type=Path, help="draw the files suite to this SVG or PNG file")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory(dir=options.directory, prefix="benchmark-") as folder:
-        bench = Bench(Path(folder).resolve(), torch.device(options.device), options.repeats, options.tiny)
+        bench = Bench(
+            Path(folder).resolve(),
+            torch.device(options.device),
+            options.repeats,
+            options.tiny,
+            options.brief,
+            options.json,
+        )
         print(describe_machine(bench))
         for name in options.suites or SUITES:
             SUITES[name](bench)
             bench.clear()
-    if options.json:
-        options.json.write_text(json.dumps(bench.results, indent=1))
     if options.chart:
         chart.draw(bench.results, describe_machine(bench), options.chart)
 

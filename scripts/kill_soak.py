@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import multiprocessing
 import os
 import random
@@ -9,76 +10,136 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 import h5ckpt
 
-WAYS = ("save", "async_save", "zstd", "direct", "manager", "sharded")
+# Each way of saving, and who is killed.
+WAYS = {
+    **dict.fromkeys(["save", "async_save", "zstd", "direct", "manager", "sharded"], "trainer"),
+    **{
+        f"{way}, helper, kill {victim}": victim
+        for way in ("async_save", "manager")
+        for victim in ("trainer", "helper", "both")
+    },
+    "incremental": "trainer",
+    "incremental, sharded": "trainer",
+}
 
 
 def state(step: int) -> dict[str, Any]:
     """Every element depends on the step, so a mixture of two saves cannot pass."""
     sizes = (1_500_000, 300_000, 1000, 1)
-    return {"step": step, "tensors": [torch.arange(size, dtype=torch.int32) + step for size in sizes]}
+    return {
+        "step": step,
+        "tensors": [torch.arange(size, dtype=torch.int32) + step for size in sizes],
+        "seldom changed": [torch.arange(100_000, dtype=torch.int32) + step // period for period in (3, 7, 10**9)],
+    }
 
 
 def keep_saving(way: str, place: Path, first: int, committed: Any) -> None:
     torch.set_num_threads(1)
-    saver = h5ckpt.Saver(writer="direct" if way == "direct" else "auto", io_buffer_bytes=1 << 20)
-    manager = h5ckpt.CheckpointManager(place, keep_last=2) if way == "manager" else None
+    logging.getLogger("h5ckpt").setLevel(logging.ERROR)
+    worker = "process" if "helper" in way else "thread"
+    saver = h5ckpt.Saver(writer="direct" if way == "direct" else "auto", worker=worker, io_buffer_bytes=1 << 20)
+    options = {"keep_last": 2, "saver": saver, "incremental": "incremental" in way, "sharded": "sharded" in way}
+    manager = h5ckpt.CheckpointManager(place, **options) if is_managed(way) else None
     for step in itertools.count(first):
-        if manager is not None:
-            manager.save(step, state(step)).result()
-        elif way == "sharded":
-            h5ckpt.distributed.async_save(state(step), place).result()
-        elif way == "async_save":
-            saver.async_save(state(step), place).result()
-        else:
-            saver.save(state(step), place, compression="zstd" if way == "zstd" else None)
+        try:
+            if manager is not None:
+                manager.save(step, state(step)).result()
+            elif way == "sharded":
+                h5ckpt.distributed.async_save(state(step), place).result()
+            elif way.startswith("async_save"):
+                saver.async_save(state(step), place).result()
+            else:
+                saver.save(state(step), place, compression="zstd" if way == "zstd" else None)
+        except h5ckpt.CheckpointError as error:
+            assert "the helper process ended" in str(error) and WAYS[way] != "trainer"
+            continue
         committed.value = step
 
 
+def is_managed(way: str) -> bool:
+    return way.startswith(("manager", "incremental"))
+
+
 def check(way: str, place: Path, committed: int) -> int:
-    if way == "manager":
-        _, loaded = h5ckpt.CheckpointManager(place).load_latest("cpu")
+    if is_managed(way):
+        manager = h5ckpt.CheckpointManager(place)
         assert not list(place.glob(".*")), "the manager left a dead writer's file"
+        for step in manager.steps():
+            torch.testing.assert_close(loaded := manager.load(step, "cpu"), state(step), rtol=0, atol=0)
     else:
         h5ckpt.verify(place)
         loaded = h5ckpt.load(place, "cpu")
-    assert loaded["step"] in (committed, committed + 1), f"step {committed} was committed, but {loaded['step']} loads"
+    assert loaded["step"] >= committed, f"step {committed} was committed, but {loaded['step']} loads"
     torch.testing.assert_close(loaded, state(loaded["step"]), rtol=0, atol=0)
     return loaded["step"]
 
 
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "a process hangs"
+        time.sleep(0.001)
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(victim: str, trainer: Any, committed: Any, delay: float) -> None:
+    """Return once no process of that trainer's is left."""
+    helpers = psutil.Process(trainer.pid).children()
+    time.sleep(delay)
+    for helper in helpers if victim != "trainer" else ():
+        helper.kill()
+    if victim == "helper":
+        before = committed.value
+        wait_until(lambda: committed.value > before + 1)  # training goes on, with a new helper
+        psutil.Process(trainer.pid).suspend()
+        helpers = psutil.Process(trainer.pid).children()
+    trainer.kill()
+    trainer.join()
+    wait_until(lambda: all(map(has_ended, helpers)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=500)
+    parser.add_argument("--kills", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="take only the ways with this in their name, such as incremental")
     parser.add_argument("--directory", help="on the file system to test; by default the temporary folder")
     options = parser.parse_args()
     warnings.filterwarnings("error", "Skipping step")
     context, chance, tally = multiprocessing.get_context("forkserver"), random.Random(options.seed), Counter[str]()
-    context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._load.api"])
+    context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._manager.manager"])
     with tempfile.TemporaryDirectory(dir=options.directory) as folder:
-        steps = dict.fromkeys(WAYS, 0)
-        for way in itertools.islice(itertools.cycle(WAYS), options.kills):
+        steps = {way: 0 for way in WAYS if options.only in way}
+        for way in itertools.islice(itertools.cycle(list(steps)), options.kills):
             place, committed = Path(folder, way), context.RawValue("q", 0)
-            writer = context.Process(target=keep_saving, args=(way, place, steps[way] + 1, committed))
-            writer.start()
-            while not committed.value:
-                assert writer.is_alive()
-                time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.08))
-            writer.kill()
-            writer.join()
-            leftovers = list(Path(folder).rglob(f"*-{writer.pid}-*.h5ckpt-tmp"))
+            trainer = context.Process(target=keep_saving, args=(way, place, steps[way] + 1, committed))
+            trainer.start()
+            wait_until(lambda: committed.value)  # noqa: B023
+            kill(WAYS[way], trainer, committed, chance.uniform(0, 0.08))
+            leftovers = list(Path(folder).rglob("*.h5ckpt-tmp"))
             steps[way] = check(way, place, committed.value)
-            after_rename = steps[way] > committed.value
+            is_late = steps[way] > committed.value
             tally[
-                "with a file half written" if leftovers else "just after a commit" if after_rename else "elsewhere"
+                "with a file half written"
+                if leftovers
+                else "after a commit, or while pruning"
+                if is_late
+                else "elsewhere"
             ] += 1
             for file in filter(os.path.exists, leftovers):
                 file.unlink()

@@ -1,6 +1,7 @@
 import os
 import threading
 
+import helpers
 import hypothesis
 import pytest
 
@@ -20,6 +21,14 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-programs", action="store_true", help="fail, not skip, where h5ls or Azurite is missing")
+
+
+def pytest_configure(config):
+    helpers.programs_are_required = config.getoption("--require-programs")
 
 
 @pytest.fixture(params=[None, "cache", "cpu"], ids=str)

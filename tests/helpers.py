@@ -3,12 +3,16 @@ import datetime
 import json
 import multiprocessing
 import os
+import re
+import shutil
 import struct
 import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 import traceback
+import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +24,8 @@ import numpy as np
 import pytest
 import torch
 import xxhash
+
+import h5ckpt
 
 ROOT = Path(__file__).parent.parent
 MB = 1 << 20
@@ -104,7 +110,16 @@ def run_python(code, *args, check=True, **options):
     return done
 
 
+programs_are_required = False
+
+
+def need_program(name):
+    if shutil.which(name) is None:
+        (pytest.fail if programs_are_required else pytest.skip)(f"needs {name}, which scripts/test installs")
+
+
 def hdf5_tool(*command, plugins=False):
+    need_program(command[0])
     environment = {name: value for name, value in os.environ.items() if name != "HDF5_PLUGIN_PATH"}
     if plugins:
         environment["HDF5_PLUGIN_PATH"] = hdf5plugin.PLUGIN_PATH
@@ -210,3 +225,40 @@ def forge(path, spec=None, table=None):
     words[127] = xxhash.xxh3_64_intdigest(struct.pack("<127Q", *words[:127]))
     struct.pack_into("<128Q", data, at, *words)
     Path(path).write_bytes(data)
+
+
+def assert_same_tensors(got, want):
+    """Like `assert_same` for flat dicts, whatever their order and class."""
+    assert_same(*({key: tensors[key].detach() for key in sorted(tensors)} for tensors in (got, want)))
+
+
+def without_paths(message):
+    """A test's folder is named after the test, so it would match nearly any pattern."""
+    return re.sub(r"(?<![\w/:])/\S+", "", str(message))
+
+
+def complains(call, about):
+    """Tell whether `call` gives a CheckpointError or a warning that matches `about`."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            call()
+        except h5ckpt.CheckpointError as error:
+            if not re.search(about, without_paths(error)):
+                raise
+            return True
+    return any(re.search(about, without_paths(warning.message)) for warning in caught)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return found
+
+
+def cli(*arguments):
+    from h5ckpt._cli.main import main
+
+    return main(list(map(str, arguments)))

@@ -13,6 +13,7 @@ from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.nodes import bare, select, tagged_in
 from h5ckpt._format.renaming import renamed
 from h5ckpt._io.files import locate_place
+from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveArgs, SaveOptions
@@ -39,9 +40,12 @@ def run(options: Namespace) -> int:
         )
     if options.compression and target != "h5ckpt":
         raise ValueError(f"{destination.name}: the {target} format cannot be compressed. Leave out --compression.")
+    if options.base and target != "h5ckpt":
+        raise ValueError(f"{destination.name}: the {target} format cannot have a base. Leave out --base.")
     if not options.force and destination.exists():
         raise CheckpointError(f"{destination.name} exists. Pass --force to overwrite it.")
     settings = SaveOptions(options.compression, SaveArgs(dtype=_dtype(options.dtype)), progress=shows_progress())
+    basis = basis_for(destination, options.base, settings, options.storage_options)
     source = open_argument(options.source, options)
     tree = renamed(
         select(_selected(source, options.select), options.root or "", source.name),
@@ -56,7 +60,7 @@ def run(options: Namespace) -> int:
         )
     plan = plan_of_copy(source, tree, settings)
     if target == "h5ckpt":
-        nbytes = Engine().save(Job(plan, destination, settings)).nbytes
+        nbytes = Engine().save(Job(plan, destination, settings, basis)).nbytes
     else:
         nbytes = export(plan, source.name, target, destination, allow_pickle=options.allow_pickle)
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")

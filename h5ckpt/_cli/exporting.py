@@ -2,9 +2,6 @@
 
 import io
 import json
-import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import closing
@@ -15,23 +12,37 @@ import torch
 from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._foreign.safetensors import DTYPES, import_safetensors
+from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import key_text
 from h5ckpt._format.nodes import Node, bare
-from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
+from h5ckpt._io.progress import Advance, progress_bar
 from h5ckpt._io.sinks import Sink, WriteMode
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.tree import build_tree
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.payloads import PayloadStore
-from h5ckpt._write.plan import Plan
+from h5ckpt._write.plan import Control, Destination, Plan, Tuning
+from h5ckpt._write.safetensors import write_safetensors
 
 
 def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
     """Write "torch" or "safetensors", and give the size of the file."""
     view = Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
-    return _commit(destination, _for_torch(view, allow_pickle) if target == "torch" else _for_safetensors(view))
+    if target == "torch":
+        return _commit(destination, _for_torch(view, allow_pickle), plan.nbytes)
+    names, metadata = _flat_names(view), _string_metadata(decode_plain(view.spec.metadata, view.name))
+    with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
+        control = _Counting(advance)
+        return write_safetensors(plan, names, metadata, Destination(destination, WriteMode(), Tuning()), control)
+
+
+class _Counting(Control):
+    def __init__(self, advance: Advance) -> None:
+        self._advance = advance
+
+    def advance(self, nbytes: int) -> None:
+        self._advance(nbytes)
 
 
 def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], None]:
@@ -48,10 +59,7 @@ def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], No
     return lambda file: torch.save(tree, file)
 
 
-def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
-    import_safetensors("Writing safetensors")
-    from safetensors.torch import save_file
-
+def _flat_names(view: Checkpoint) -> dict[str, int]:
     names: dict[str, Entry] = {}
     refused: list[str] = []
 
@@ -62,7 +70,7 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
                 visit(child, [*keys, key_text(key)])
         elif (
             entry.kind == "tensor"
-            and view.store.records[node["dataset"]].dtype in DTYPES.values()
+            and view.store.records[node["dataset"]].dtype in SAFETENSORS_DTYPES.values()
             and name not in names
             and name != "__metadata__"
         ):
@@ -76,14 +84,6 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
             f"{view.name}: safetensors holds only dense tensors of common types under distinct names, so it "
             f"cannot hold {listed(refused, 30)}. Nothing was written. Choose the tensors with --root or --select."
         )
-    flat: Node = {
-        "type": "dict",
-        "keys": list(names),
-        "values": [{"type": "tensor", "dataset": entry.node["dataset"]} for entry in names.values()],
-    }
-    tensors = build_tree(
-        Checkpoint(Spec(flat, view.store.records), view.store, view.size), "cpu", progress=shows_progress()
-    )
     owners: dict[int, str] = {}
     tied = [
         name
@@ -92,17 +92,7 @@ def _for_safetensors(view: Checkpoint) -> Callable[[IO[bytes]], None]:
     ]
     if tied:
         complain(f"warning: safetensors cannot hold ties, so {listed(tied)} is stored as a copy")
-    tensors = {name: tensor.clone() if name in tied else tensor for name, tensor in tensors.items()}
-    metadata = _string_metadata(decode_plain(view.spec.metadata, view.name))
-
-    def write(file: IO[bytes]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "tensors")
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
-            with open(path, "rb") as built:
-                shutil.copyfileobj(built, file, 1 << 22)
-
-    return write
+    return {name: entry.node["dataset"] for name, entry in names.items()}
 
 
 def _has_context(node: Node) -> bool:
@@ -131,10 +121,9 @@ class _SinkFile(io.RawIOBase):
         return len(raw)
 
 
-def _commit(destination: Place, write: Callable[[Any], None]) -> int:
+def _commit(destination: Place, write: Callable[[Any], None], nbytes: int) -> int:
     """Other formats get the same all-or-nothing commit as ours."""
-    with closing(destination.sink(WriteMode("buffered"))) as sink:
-        sink.open(0)
+    with closing(destination.sink(WriteMode("buffered"))) as first, closing(first.open(nbytes, is_exact=False)) as sink:
         file = _SinkFile(sink)
         write(file)
         sink.commit(file.size, lambda: None)

@@ -3,6 +3,7 @@
 import json
 import math
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,10 @@ def run(options: Namespace) -> int:
         metadata = checkpoint.spec.metadata
         summary = {"file": checkpoint.name, "format": checkpoint.format, "file_bytes": checkpoint.size}
         summary.update(_totals(root, store), metadata=_json_value(metadata))
+        bases: Counter[str] = Counter()
+        for index in {store.owner(entry.dataset) for entry in whole.walk() if entry.dataset is not None}:
+            bases.update(store.bases(index))
+        summary.update({"bases": dict(sorted(bases.items()))} if bases else {})
     if options.stats:
         _add_stats(rows, store)
     if options.json:
@@ -36,6 +41,8 @@ def run(options: Namespace) -> int:
         print(json.dumps({**summary, "entries": entries}, indent=1, allow_nan=False))
         return 0
     say(f"{checkpoint.name}: {checkpoint.format}, {size_text(checkpoint.size)} on disk; {_totals_text(summary)}")
+    for name, nbytes in sorted(bases.items()):
+        say(f"base: {name}, for {size_text(nbytes)}")
     if metadata is not None:
         say(f"metadata: {value_text(metadata)}")
     _print_rows(rows)
@@ -63,6 +70,7 @@ def _rows(entry: Entry, store: Store, level: int, depth: float) -> Iterator[Row]
         record, owner = store.records[index], store.owner(index)
         row.update(dtype=record.dtype, shape=list(record.shape), bytes=record.nbytes, _dataset=index)
         row.update(compression=record.compression, tied_to=None if owner == index else store.records[owner].path)
+        row.update({"bases": sorted(bases)} if (bases := store.bases(index)) else {})
         yield {**row, "stored_bytes": store.stored_bytes(index)} if record.compression else row
     elif entry.children is None or _is_one_value(entry):
         yield {**row, "value": _json_value(entry.node), "_text": value_text(entry.node)}
@@ -110,6 +118,8 @@ def _notes(row: Row) -> str:
     notes = [] if row["kind"] == "tensor" else [row["kind"]]
     if row["compression"]:
         notes.append(f"compressed to {size_text(row['stored_bytes'])}")
+    if "bases" in row:
+        notes.append(f"in {', '.join(row['bases'])}")
     if row["tied_to"]:
         notes.append(f"tied to {row['tied_to']}")
     if row.get("stats"):

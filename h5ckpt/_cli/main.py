@@ -93,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--dtype", help="cast floating-point tensors, as in --dtype bfloat16")
     convert.add_argument("--compression", choices=["zstd"], help="compress an h5ckpt file")
+    convert.add_argument(
+        "--base", metavar="FILE", help="refer to this h5ckpt file, beside DST, for tensors that it holds"
+    )
     convert.add_argument("--force", action="store_true", help="overwrite DST")
     return parser
 

@@ -12,6 +12,7 @@ from h5ckpt._state.per_rank import PerRank, RNGState
 from h5ckpt._tensors import private
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.encoding import TorchEncoder
+from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tensors.raw import DTYPE_NAMES, storage_key
 from h5ckpt._tensors.shards import Corner, is_sharded, local_parts
 
@@ -78,4 +79,7 @@ class ShareEncoder(TorchEncoder):
                 Part(corner, tuple(part.shape), datasets.add_tensor(part, f"{path}@{corner}", storage))
                 for corner, part in parts.items()
             ]
+            for part in self._share.parts[index]:
+                if isinstance(payload := datasets.payloads.get(part.record), TensorPayload):
+                    payload.whole = tensor
         return self._tensor_node(index, tensor)

@@ -56,6 +56,7 @@ class Index:
         self.save_id, self._older_files = secrets.token_hex(6), rank_files_in(folder)
         self.tree: Node = None
         self.tensors: list[ShardedTensor] = []
+        self.bases: set[str] = set()  # the files beside the folder that the ranks' files refer to
         self._first_by_tie: dict[Hashable, int] = {}
 
     def add(self, like: Record, path: Path, tie: Hashable) -> int:
@@ -93,6 +94,7 @@ class Index:
             "nested": nested,
             "tensors": [tensor.record.to_json() for tensor in self.tensors],
             "chunk_counts": [len(tensor.chunks) for tensor in self.tensors],
+            **({"bases": sorted(self.bases)} if self.bases else {}),
         }
         spec = Spec(self.tree, [record], metadata, checksums, shards)
         return Plan(spec, {0: BytesPayload(cells.tobytes())}, virtuals=virtual_datasets(self.tensors, self.save_id))

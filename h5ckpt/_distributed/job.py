@@ -8,6 +8,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 from h5ckpt._distributed.assigning import Assignment, Report, Task
 from h5ckpt._distributed.encoding import Share, ShareEncoder
-from h5ckpt._distributed.index import Index, rank_file_mark, remove_uncommitted
+from h5ckpt._distributed.index import Index, committed_save, rank_file_mark, remove_uncommitted
 from h5ckpt._distributed.merging import Outline
 from h5ckpt._errors import CheckpointError, listed, warn
 from h5ckpt._format.dtypes import ITEMSIZE
@@ -35,7 +36,7 @@ from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.payloads import BytesPayload, TailPayload
 from h5ckpt._write.gathering import Gatherer
-from h5ckpt._write.plan import Plan, Written
+from h5ckpt._write.plan import Basis, Plan, Reference, Written
 
 Said = TypeVar("Said")
 Answer = TypeVar("Answer")
@@ -65,11 +66,17 @@ class ShardedJob(Job):
     location: Place
 
     def __init__(
-        self, state: Any, folder: Place, options: SaveOptions, engine: Engine, group: groups.Group = None
+        self,
+        state: Any,
+        folder: Place,
+        options: SaveOptions,
+        engine: Engine,
+        group: groups.Group = None,
+        basis: Basis | None = None,
     ) -> None:
         self._rank, self._world_size = groups.rank_and_size(group)
         self.is_collective = self._world_size > 1
-        super().__init__(state, folder, options)
+        super().__init__(state, folder, options, basis)
         self._group = groups.twin_of(group, engine) if self.is_collective else None
         self._run = _runs.setdefault(self._group, _Run()) if self.is_collective else _Run()
         self._run.calls += 1
@@ -83,6 +90,8 @@ class ShardedJob(Job):
         if self._is_new_structure:
             self._run.records, self._run.broadcast = plan.spec.records, _broadcast_buffers(plan)
         self._broadcast = self._run.broadcast
+        if self.basis is not None:
+            self.sparing = self.means.frozen.spare(plan, self.basis, is_sharded=True)
         return plan
 
     def hand_over(self) -> None:
@@ -94,19 +103,26 @@ class ShardedJob(Job):
     def deliver(self) -> Written:
         began_at, own_files = time.perf_counter(), []
 
-        def write_own(save_id: str, tasks: list[Task]) -> Written:
+        def write_own(save_id: str, tasks: list[Task], previous: tuple[str, str] | None) -> Written:
             own_files.append(rank_file_name(save_id, self._rank))
             plan = self._plan_of_rank(save_id, tasks)
-            return self.write_part(plan, self.location.child(own_files[0]), self.options.progress)
+            if (basis := self.basis) is not None:
+                earlier = (
+                    [basis.folder.child(previous[0]).child(rank_file_name(previous[1], self._rank))] if previous else []
+                )
+                plan.basis = basis._replace(earlier=tuple(earlier), way_there="../")
+            self._written = self.write_part(plan, self.location.child(own_files[0]), self.options.progress)
+            return self._written._replace(frozen={})
 
         try:
             answer = self._ask_first_rank(self._report, self._assign)
-            nbytes, writing_seconds = self._ask_first_rank(lambda: write_own(*answer), self._commit)
+            nbytes, reused_bytes = self._ask_first_rank(lambda: write_own(*answer), self._commit)
         except _Failed as failed:
             # After a lost connection the ranks might not agree, so then the file stays.
             remove_uncommitted(self.location, own_files)
             raise failed.args[0] from failed.args[0].__cause__
-        return Written(nbytes, writing_seconds, time.perf_counter() - began_at - writing_seconds)
+        syncing_seconds = time.perf_counter() - began_at - self._written.writing_seconds
+        return self._written._replace(nbytes=nbytes, syncing_seconds=syncing_seconds, reused_bytes=reused_bytes)
 
     def _report(self) -> tuple[tuple[int, str], Report]:
         if self.failure is not None:
@@ -130,7 +146,9 @@ class ShardedJob(Job):
             pickle.dumps(outline), self._share.parts, list(self._share.values), checksums, self._broadcast
         )
 
-    def _assign(self, said: list[tuple[tuple[int, str], Report]]) -> list[tuple[str, list[Task]]]:
+    def _assign(
+        self, said: list[tuple[tuple[int, str], Report]]
+    ) -> list[tuple[str, list[Task], tuple[str, str] | None]]:
         name = self.location.name
         if len(stamps := dict.fromkeys(stamp for stamp, _ in said)) > 1:
             raise CheckpointError(
@@ -149,11 +167,21 @@ class ShardedJob(Job):
                 f"{name}: {listed(news)} differs between ranks, and only the first rank's is saved, for all of them. "
                 "To keep each rank's own, wrap it in h5ckpt.distributed.PerRank."
             )
-        return [(index.save_id, tasks) for tasks in assignment.tasks]
+        previous = self._previous_save()
+        return [(index.save_id, tasks, previous) for tasks in assignment.tasks]
+
+    def _previous_save(self) -> tuple[str, str] | None:
+        """Give the folder and the id of the step before this one, in an incremental run."""
+        for folder in self.basis.earlier if self.basis else ():
+            with suppress(OSError):
+                if (save_id := committed_save(folder)) is not None:
+                    return folder.basename, save_id
+        return None
 
     def _plan_of_rank(self, save_id: str, tasks: list[Task]) -> Plan:
         assert self.plan is not None
         whole, datasets = self.plan, Datasets(self.location.name)
+        frozen: dict[int, Reference | None] = {}
 
         def add(index: int, path: str, first_row: int, sizes: tuple[int, ...], channels_last: bool = False) -> int:
             old = whole.spec.records[index]
@@ -161,6 +189,7 @@ class ShardedJob(Job):
             storage = Storage(block_bytes=max(1, old.grid.chunk_bytes), codec=whole.codecs.get(owner))
             record = storage.applied_to(Record(path, old.dtype, sizes, old.device, channels_last))
             first, payload = first_row * math.prod(sizes[1:]) * ITEMSIZE[old.dtype], whole.payloads[owner]
+            frozen.update(self.sparing.describe(owner, len(datasets.records), (first, sizes)))
             return datasets.add(record, TailPayload(payload, first) if first else payload, storage.codec)
 
         def add_own(index: int, path: Path) -> int:
@@ -177,15 +206,16 @@ class ShardedJob(Job):
         values = relocated(dict_node(self._share.values), add_own, "values")
         tree = dict_node({"tensors": dict_node(chunks), "values": values})
         plan = Plan.of(tree, datasets, rank_file_mark(save_id, self._rank), whole.spec.checksums)
-        plan.device_lanes = whole.device_lanes
+        plan.device_lanes, plan.frozen = whole.device_lanes, frozen
         return plan
 
-    def _commit(self, written: list[Written]) -> list[tuple[int, float]]:
+    def _commit(self, written: list[Written]) -> list[tuple[int, int]]:
         assert self.plan is not None
+        self._index.bases.update(*(of_rank.bases for of_rank in written))
         plan, nbytes = self._index.plan(self.plan.spec.metadata, self.plan.spec.checksums), written[0].nbytes
         if self.means.writer != "mock":
             nbytes = self._index.commit(lambda place: self.write_part(plan, place).nbytes)
-        return [(nbytes, of_rank.writing_seconds) for of_rank in written]
+        return [(nbytes, sum(of_rank.reused_bytes for of_rank in written))] * len(written)
 
     def _ask_first_rank(self, say: Callable[[], Said], decide: Callable[[list[Said]], list[Answer]]) -> Answer:
         """Have every rank `say` something, and the first `decide` on an answer for each. A failure reaches all."""

@@ -3,7 +3,7 @@
 import functools
 import io
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.records import Record, checked_shape
 from h5ckpt._format.spec import MAX_DEPTH, Spec
 from h5ckpt._io.locations import LocalPath, Location, Place, open_beside
-from h5ckpt._io.sources import PartOfSource, Source
+from h5ckpt._io.sources import Extent, PartOfSource, Source
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.sharded import MAX_OPEN_FILES, ChunkedStore
 from h5ckpt._tree.datasets import Datasets
@@ -60,6 +60,10 @@ class _DcpStore(ChunkedStore):
                 )
             self._opened[number] = self._open_item(source)
         return self._opened[number]
+
+    def extents(self, index: int) -> Iterator[Extent]:
+        for file, offset, nbytes in (self.items[chunk.rank] for chunk in self.chunks(index)):
+            yield Extent(self.source(file), offset, nbytes, is_verbatim=False)
 
     def stored_bytes(self, index: int) -> int:
         return self.records[index].nbytes

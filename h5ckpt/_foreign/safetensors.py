@@ -3,31 +3,20 @@
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError, malformed
+from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import names_for
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.records import Record
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.sources import Source, replaced
+from h5ckpt._io.merging import read_merged
+from h5ckpt._io.sources import Extent, Source, replaced
 from h5ckpt._stores.base import Checkpoint, Piece, Store
 
 _MAX_HEADER_BYTES = 100_000_000
-DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"{code}{bits}": f"{kind}{bits}" for code, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
-}
 
 
 def import_safetensors(file: str) -> Any:
@@ -48,12 +37,16 @@ class _SafetensorsStore(Store):
         self.job_bytes, self.threads = source.job_bytes, source.threads
 
     def read(self, pieces: Sequence[Piece]) -> None:
-        for index, start, out in pieces:
-            if self._source.read_into(self._offsets[index] + start, out) < len(out):
-                raise replaced(self.name, self.records[index].path)
+        wanted = ((self._offsets[piece.record] + piece.start, len(piece.out), piece.out, piece) for piece in pieces)
+        for piece, raw in read_merged(self._source, wanted):
+            if len(raw) < len(piece.out):
+                raise replaced(self.name, self.records[piece.record].path)
+
+    def extents(self, index: int) -> Iterator[Extent]:
+        yield Extent(self._source, self._offsets[index], self.records[index].nbytes)
 
     def confirm(self) -> None:
-        if self._source.changed():  # the format has no checksums
+        if self._source.changed_under_reads():  # the format has no checksums
             raise replaced(self.name)
 
     def close(self) -> None:
@@ -84,11 +77,11 @@ def _vetted_header(source: Source) -> tuple[dict[str, Any], int]:
 
 
 def _record(file: str, path: str, entry: dict[str, Any]) -> Record:
-    if entry["dtype"] not in DTYPES:
+    if entry["dtype"] not in SAFETENSORS_DTYPES:
         raise UnsupportedTypeError(
             f"{file}: {path!r} is {entry['dtype']}, which torch lacks. Open it with safetensors."
         )
-    dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
+    dtype, shape = SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"])
     if entry["dtype"] == "F4":  # torch packs two in an element
         shape = (*shape[:-1], shape[-1] // 2)
     record = Record(path, dtype, shape, "cpu")

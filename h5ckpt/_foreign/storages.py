@@ -15,7 +15,7 @@ from h5ckpt._format.blocks import View, box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.records import Record
 from h5ckpt._io import forks
-from h5ckpt._io.sources import Source, replaced
+from h5ckpt._io.sources import Extent, Source, replaced
 from h5ckpt._io.threads import run_parallel
 from h5ckpt._stores.base import Origin, Piece, Store, UnreadableRecord
 from h5ckpt._tree.datasets import Datasets
@@ -37,11 +37,11 @@ class Member:
     _read: dict[int, tuple[int, int]] = field(default_factory=dict)  # where each read so far stopped, and its CRC
 
     @functools.cached_property
-    def _place(self) -> tuple[Source, int]:
+    def place(self) -> tuple[Source, int]:
         return self.locate()
 
     def read_into(self, start: int, out: memoryview) -> None:
-        source, offset = self._place
+        source, offset = self.place
         if source.read_into(offset + start, out) < len(out):
             raise (
                 replaced(source.name)
@@ -113,6 +113,9 @@ class Storages(Store):
             if self._members[index].crc:
                 self._unconfirmed.add(self._members[index])
 
+    def extents(self, index: int) -> Iterator[Extent]:
+        yield Extent(*self._members[index].place, self._members[index].nbytes)
+
     def _damaged(self, members: list[Member]) -> list[Member]:
         damaged: list[Member] = []
 
@@ -125,7 +128,7 @@ class Storages(Store):
 
         with self._confirming.get():
             run_parallel(check, members, self.threads)
-        if self._source.changed():
+        if self._source.changed() if damaged else self._source.changed_under_reads():
             raise replaced(self.name)
         return damaged
 
@@ -195,6 +198,14 @@ class ForeignStore(PayloadStore):
         if isinstance(payload, StoredPayload):
             return payload.store.origins(payload.record, corner, sizes)
         return super().origins(index, corner, sizes)
+
+    def extents(self, index: int) -> Iterator[Extent]:
+        payload, record = self._payloads[self.owner(index)], self.records[index]
+        if isinstance(payload, StoredPayload):
+            yield from payload.store.extents(payload.record)
+        elif isinstance(payload, ViewPayload) and payload.view.is_run:
+            for source, offset, *_ in payload.store.extents(payload.record):
+                yield Extent(source, offset + payload.view.first * ITEMSIZE[record.dtype], record.nbytes)
 
     def confirm(self) -> None:
         for store in self._inner:

@@ -29,6 +29,11 @@ class Layout:
     offsets: dict[int, int]  # of each uncompressed record that has bytes of its own
     extents: list[tuple[int, bytes]]  # all HDF5 metadata
 
+    @property
+    def head_offsets(self) -> list[int]:
+        """Give, in order, where each part starts that is not data."""
+        return sorted([self.seal_offset, self.spec_offset, self.table_offset, *(offset for offset, _ in self.extents)])
+
 
 def spec_capacity(nbytes: int) -> int:
     """Round up, so that a layout outlasts changing values yet never depends on earlier saves."""
@@ -85,7 +90,8 @@ class Planner:
         return access
 
     def place_datasets(self) -> None:
-        records, order, codecs = self._records, file_order(self._records), self._codecs
+        records, codecs = self._records, self._codecs
+        order = [index for index in file_order(records) if records[index].base is None]
         seal = Record(SEAL_PATH, "uint64", (SEAL_BYTES // 8,))
         self._index_offsets = [self._allocate(self._create(seal, self._contiguous), seal)]
         spec = Record(SPEC_PATH, "uint8", (self._spec_bytes,))

@@ -25,6 +25,7 @@ class Record:
     block: tuple[int, int] | None = None
     compression: str | None = None  # "zstd", or "hdf5" for a filter that libhdf5 applies
     link: int | None = None  # the earlier record that this one is tied to
+    base: tuple[str, str] | None = None  # the other file that holds its bytes, and their path there
     nbytes: int = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -73,6 +74,8 @@ class Record:
             entry["block"] = self.block
         if self.compression is not None:
             entry["compression"] = self.compression
+        if self.base is not None:
+            entry["base"] = self.base
         return entry
 
 
@@ -122,6 +125,11 @@ def _parse_options(record: Record, entry: dict[str, Any]) -> None:
     record.compression = entry.get("compression")
     if record.compression not in (None, "zstd", "hdf5") or (record.compression and not record.nbytes):
         raise ValueError(f"{record.path!r} has an invalid compression")
+    if "base" in entry:
+        file, path = entry["base"]
+        if type(file) is not str or type(path) is not str or record.compression or not record.nbytes:
+            raise ValueError(f"{record.path!r} has an invalid base")
+        record.base = file, path
     if "block" in entry:
         axis, rows = checked_shape(entry["block"])
         if not record.nbytes or not 1 <= rows <= record.hdf5_shape[axis]:

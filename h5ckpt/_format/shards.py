@@ -18,6 +18,7 @@ CHUNKS_PATH = f"{RESERVED_GROUP}/chunks"
 RANK_FILE = re.compile(r"rank-\d{5,}-(?P<save>[0-9a-f]{12})\.h5")
 OWN_FILES = re.compile(f"{RANK_FILE.pattern}|{re.escape(INDEX_NAME)}")
 
+SHARED_FILE = re.compile(r"shared-[0-9a-f]{12}\.h5")  # holds what the steps of an incremental run have in common
 _MAX_GRID_CELLS = 1 << 24
 
 

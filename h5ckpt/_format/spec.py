@@ -10,9 +10,10 @@ from h5ckpt._format.nodes import Node
 from h5ckpt._format.records import Record, parse_records
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES = frozenset(["zstd", "hdf5", "shards"])
+KNOWN_FEATURES = frozenset(["zstd", "hdf5", "shards", "base"])
 
 MAX_DEPTH = 128
+MAX_USES_OF_BASE_RECORD = 64  # by one file, whose memory it would otherwise multiply without limit
 MAX_SPEC_BYTES = 256 << 20
 MAX_SPEC_ITEMS = 16_000_000
 _PUNCTUATION = (b",", b"[", b"{")
@@ -30,8 +31,13 @@ class Spec:
         """Give each record's first row in the block table, then the number of rows."""
         return list(accumulate((record.table_rows for record in self.records), initial=0))
 
+    def bases(self) -> set[str]:
+        """Give the names of the other checkpoint files that hold bytes of this one."""
+        return {record.base[0] for record in self.records if record.base} | set((self.shards or {}).get("bases", ()))
+
     def to_bytes(self, file: str) -> bytes:
         features = {record.compression for record in self.records if record.compression}
+        features.update(["base"] if self.bases() else [])
         document = {
             "format": "h5ckpt",
             "version": FORMAT_VERSION,
@@ -114,5 +120,7 @@ def parse_spec(spec: bytes, file: str) -> Spec:
         if type(document["checksums"]) is not bool:
             raise ValueError("'checksums' is not a boolean")
         records = parse_records(document["datasets"])
+        if any(record.base for record in records) and not (document["checksums"] and "base" in document["requires"]):
+            raise ValueError("it has a base, but does not say so or has no checksums")
         shards = document["shards"] if "shards" in document["requires"] else None
         return Spec(document["tree"], records, document["metadata"], document["checksums"], shards)

@@ -14,7 +14,7 @@ StorageOptions = Mapping[str, Any] | None
 
 # Two letters at least, since "C://data" is a Windows path.
 _URI = re.compile(r"([a-zA-Z][\w+.-]+::)*[a-zA-Z][\w+.-]+://")
-_LOCAL_URI = re.compile(r"(file|local)://")
+_LOCAL_URI = re.compile(r"((simplecache|filecache|blockcache|cached)::)*(file|local)://")  # a local file needs no cache
 
 
 def locate(file: FileLike | Location, storage_options: StorageOptions = None) -> Location:
@@ -38,9 +38,12 @@ def locate_place(file: Any, storage_options: StorageOptions = None) -> Place:
         )
     name = os.fsdecode(file)
     if local := _LOCAL_URI.match(name):
-        return LocalPath(name, os.path.abspath(name[local.end() :]))
+        path = re.sub(r"^/(?=[A-Za-z]:)", "", name[local.end() :]) if os.name == "nt" else name[local.end() :]
+        return LocalPath(name, os.path.abspath(os.path.expanduser(path)))
     if _URI.match(name):
         return RemotePath(name, storage_options)
     if re.match(r"(s3|gs|gcs):/[^/]", name):
         raise ValueError(f"{name} looks like a URI that pathlib has taken a slash from. Pass URIs as strings.")
-    return LocalPath(name)
+    at_home = os.path.expanduser(name)
+    is_literal = at_home == name or (os.path.lexists(name) and not os.path.lexists(at_home))
+    return LocalPath(name if is_literal else at_home)

@@ -4,8 +4,8 @@ import errno
 import io
 import os
 import re
-import shutil
 import stat
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import suppress
@@ -13,7 +13,8 @@ from typing import IO, Any
 
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._io import system, temporaries
-from h5ckpt._io.sinks import AtomicFileSink, Check, SeekingSink, Sink, SpoolSink, WriteMode, write_all
+from h5ckpt._io.disks import AtomicFileSink, make_folders
+from h5ckpt._io.sinks import SeekingSink, Sink, SpecialFileSink, StreamSink, WriteMode
 from h5ckpt._io.sources import Source, is_plain_file, open_path, open_stream
 
 
@@ -44,6 +45,17 @@ class Location(ABC):
 class Place(Location):
     """A location with a name, which may also be a folder."""
 
+    @property
+    @abstractmethod
+    def basename(self) -> str: ...
+
+    def make_folder(self, sync: bool) -> None:
+        """Where there are real folders. A failure is left for the save itself to report."""
+
+    def resolved(self) -> "Place":
+        """Give the place that links lead to."""
+        return self
+
     @abstractmethod
     def child(self, name: str) -> "Place": ...
 
@@ -58,7 +70,7 @@ class Place(Location):
         """Give a value that changes when the file is replaced, or None if there is no file."""
 
     def version_if_cheap(self) -> Hashable:
-        """Like `version`, but with no request to a server. Gives what no version equals if that cannot be done."""
+        """Like `version`, but with no request to a server. If that cannot be done, as if there were no file."""
         return self.version()
 
     def process_settings(self) -> dict[str, Any]:
@@ -90,7 +102,20 @@ class LocalPath(Place):
 
     @property
     def identity(self) -> str:
-        return os.path.realpath(self.path)
+        real = os.path.realpath(self.path)
+        ignores_case = sys.platform == "darwin" and os.path.exists(os.path.dirname(real).swapcase())
+        return real.casefold() if ignores_case else os.path.normcase(real)
+
+    @property
+    def basename(self) -> str:
+        return os.path.basename(self.path)
+
+    def make_folder(self, sync: bool) -> None:
+        with suppress(OSError):
+            make_folders(self.path, sync=sync)
+
+    def resolved(self) -> "LocalPath":
+        return LocalPath(os.path.realpath(self.path))
 
     def open(self) -> Source:
         if os.path.isdir(self.path):
@@ -105,11 +130,11 @@ class LocalPath(Place):
         if kind == stat.S_IFDIR:
             raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file in it", self.name)
         if self.is_reachable_from_other_processes():
-            return AtomicFileSink(self.identity, mode)
-        return SpoolSink(self._copy_to_special_file)  # a rename would replace the pipe or device itself
+            return AtomicFileSink(os.path.realpath(self.path), mode)
+        return SpecialFileSink(self.path)
 
     def pinned(self) -> "LocalPath":
-        return LocalPath(self.name, self.identity) if self.is_reachable_from_other_processes() else self
+        return LocalPath(self.name, os.path.realpath(self.path)) if self.is_reachable_from_other_processes() else self
 
     def is_reachable_from_other_processes(self) -> bool:
         """Pipes, devices and files without a name are reached through this process's descriptors."""
@@ -124,11 +149,7 @@ class LocalPath(Place):
             status = os.stat(self.path)
         except OSError:  # then writing says what is wrong
             return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def _copy_to_special_file(self, spool: str, check: Check) -> None:
-        with open(spool, "rb") as built, open(self.path, "wb") as special:
-            shutil.copyfileobj(built, special)
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def child(self, name: str) -> "LocalPath":
         return LocalPath(os.path.join(self.name, name), os.path.join(self.path, name))
@@ -188,16 +209,10 @@ class FileObject(Location):
             if plain and mode.fsync:
                 system.sync_file(stream.fileno())
 
-        def copy(spool: str, check: Check) -> None:
-            with open(spool, "rb") as built:
-                while part := built.read(4 << 20):
-                    write_all(stream, part)
-            finish()
-
-        # Others may claim to seek and then refuse (gzip) or ignore it (append mode).
-        if isinstance(stream, io.BytesIO) or (plain and "a" not in stream.mode):
+        if isinstance(stream, io.BytesIO):
             return SeekingSink(stream, finish)
-        return SpoolSink(copy)
+        # Others may claim to seek and then refuse (gzip) or ignore it (append mode).
+        return StreamSink(stream, finish, seeks=plain and "a" not in stream.mode)
 
     def _require(self, method: str, query: str, mode: str) -> None:
         usable = hasattr(self._stream, method) and not getattr(self._stream, "closed", False)

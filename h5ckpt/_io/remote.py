@@ -1,31 +1,35 @@
-"""Checkpoints behind fsspec URIs."""
+"""Checkpoints behind fsspec URIs, and what the errors of their clients mean."""
 
 import errno
+import json
 import os
 import posixpath
-import threading
+import re
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from h5ckpt._errors import logger
+from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.locations import Place
+from h5ckpt._io.object_stores import UPLOADS
+from h5ckpt._io.remote_source import RemoteSource, open_from_web, open_through_cache, version_in
 from h5ckpt._io.sinks import Check, Sink, SpoolSink, WriteMode
-from h5ckpt._io.sources import Source, replaced
-from h5ckpt._io.temporaries import temporary_name
+from h5ckpt._io.sources import Source
+from h5ckpt._io.temporaries import is_abandoned, temporary_name
+from h5ckpt._io.uploading import UploadSink
 
 Result = TypeVar("Result")
 
-PART_BYTES = 16 << 20
 RETRY_DELAYS_SECONDS = (0.5, 2.0, 8.0)
-
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# On these an object appears only when its upload completes, and a rename would be a copy.
-_OBJECT_STORES = {*_EXTRAS, "abfs", "az"}
-_MAX_PARTS = 9000
-_MAX_PREFETCH_BYTES = 256 << 20
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "VersionId", "mtime", "created")
+# The client of each object store, and the extra that installs it.
+_CLIENTS = {
+    **dict.fromkeys(["s3", "s3a"], ("s3fs", "s3")),
+    **dict.fromkeys(["gs", "gcs"], ("gcsfs", "gcs")),
+    **dict.fromkeys(["az", "abfs", "abfss"], ("adlfs", "azure")),
+}
+# These never wrap another file system, so "::" after them is part of a name.
+_INNERMOST = {*_CLIENTS, "memory", "http", "https", "ftp", "sftp", "ssh", "hf"}
 
 
 class RemotePath(Place):
@@ -33,35 +37,50 @@ class RemotePath(Place):
 
     def __init__(self, uri: str, options: Mapping[str, Any] | None) -> None:
         self.name, self._options = uri, dict(options or {})
+        self._scheme = uri.partition("://")[0].rpartition("::")[2]
         self.resolve()  # so that a missing package shows at the call
 
-    def resolve(self) -> tuple[Any, str]:
-        """Give fsspec's file system, which it caches for each process, and our path on it."""
+    def _outermost(self) -> tuple[Any, str]:
         import fsspec
 
         try:
+            if "::" in self.name and self.name.startswith(f"{self._scheme}://") and self._scheme in _INNERMOST:
+                system, path = fsspec.core.url_to_fs(self.name.replace("::", "\0"), **self._options)
+                return system, path.replace("\0", "::")
             return fsspec.core.url_to_fs(self.name, **self._options)
         except ImportError as error:
-            extra = next((extra for scheme, extra in _EXTRAS.items() if f"{scheme}://" in self.name), None)
-            if extra is None:
-                raise ImportError(f"{self.name}: {error}") from error
-            package = {"s3": "s3fs", "gcs": "gcsfs"}[extra]
-            raise ImportError(
-                f"{self.name} needs {package}. Run `pip install {package}`, or install h5ckpt[{extra}]."
-            ) from error
+            package, extra = next((pair for key, pair in _CLIENTS.items() if f"{key}://" in self.name), ("", ""))
+            remedy = f" needs {package}. Run `pip install {package}`, or install h5ckpt[{extra}]."
+            raise ImportError(self.name + (remedy if package else f": {error}")) from error
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from error
+
+    def resolve(self) -> tuple[Any, str]:
+        """Give fsspec's client, which it keeps for each process, and our path on it. Caches are passed by."""
+        from fsspec.implementations.cached import CachingFileSystem
+
+        system, path = self._outermost()
+        while isinstance(system, CachingFileSystem):
+            system = system.fs
+        return system, path
 
     def request(self, call: Callable[[Any, str], Result], check: Check = lambda: None) -> Result:
         """Make a request, repeat it after transient errors, and raise the client's own errors as `OSError`."""
         for delay in (*RETRY_DELAYS_SECONDS, None):
+            system = None
             try:
-                return call(*self.resolve())
+                system, path = self.resolve()
+                return call(system, path)
+            except CheckpointError:
+                raise
             except Exception as error:
                 check()
                 if delay is None or not _is_transient(error):
                     raise _as_os_error(error, self.name) from error
                 logger.warning("%s: %r; trying again in %g s", self.name, error, delay)
+                if system is not None and not system.async_impl:  # such as sftp's, which connects only once
+                    for client in (system, self._outermost()[0]):
+                        client.clear_instance_cache()
                 time.sleep(delay)
         raise AssertionError("the last attempt returns or raises")
 
@@ -77,50 +96,36 @@ class RemotePath(Place):
         system, path = self.resolve()
         return system.unstrip_protocol(path).rstrip("/")
 
+    @property
+    def basename(self) -> str:
+        return posixpath.basename(self.resolve()[1].rstrip("/"))
+
     def open(self) -> Source:
         info = self.info()
         if info["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
-        return RemoteSource(self, info)
+        if self.name.startswith(("simplecache::", "filecache::")):
+            return open_through_cache(self, self.identity, info, self._outermost()[0].storage[-1])
+        return open_from_web(self, info) if self._scheme in ("http", "https") else RemoteSource(self, info)
 
     def sink(self, mode: WriteMode) -> Sink:
-        return SpoolSink(self._upload)
+        return UploadSink(self, UPLOADS[self._scheme]) if self._is_object_store() else SpoolSink(self._deliver)
 
-    def _upload(self, spool: str, check: Check) -> None:
-        interrupted, done = threading.Event(), threading.Event()
-        failures: list[BaseException] = []
+    def _is_object_store(self) -> bool:
+        """Another client may have been registered for the scheme."""
+        packages = {kind.__module__.partition(".")[0] for kind in type(self.resolve()[0]).__mro__}
+        return self._scheme in _CLIENTS and _CLIENTS[self._scheme][0] in packages
 
-        def check_all() -> None:
-            check()
-            if interrupted.is_set():
-                raise InterruptedError(errno.EINTR, "The upload was interrupted", self.name)
-
-        def upload() -> None:
-            try:
-                self.request(lambda system, path: _put(system, spool, path, check_all), check_all)
-            except BaseException as error:
-                failures.append(error)
-            finally:
-                done.set()
-
-        if threading.current_thread() is not threading.main_thread():
-            upload()
-        else:
-            # The clients clean up after an Exception only, so Ctrl-C must reach them as one.
-            threading.Thread(target=upload, name="h5ckpt-upload", daemon=True).start()
-            try:
-                done.wait()
-            except BaseException:
-                interrupted.set()
-                done.wait()
-                raise
-        if failures:
-            raise failures.pop()
+    def _deliver(self, spool: str, check: Check) -> None:
+        is_atomic = self._scheme in (*_CLIENTS, "hf")  # there a file appears whole, and a rename would be a copy
+        self.request(lambda system, path: _put(system, spool, path, check, is_atomic), check)
+        if self.info()["type"] != "file":
+            raise OSError(errno.EISDIR, "The file system has put a folder there. Choose another name", self.name)
 
     def _sibling(self, edit: Callable[[str], str]) -> "RemotePath":
-        # In a chain such as "simplecache::s3://bucket/key", the first part with a path holds ours.
+        # In a chain such as "zip://a.h5::s3://bucket/key", the first part with a path holds ours.
         scheme, _, rest = self.name.partition("://")
-        path, chained, tail = rest.partition("::")
+        path, chained, tail = (rest, "", "") if scheme in _INNERMOST else rest.partition("::")
         return RemotePath(f"{scheme}://{edit(path.rstrip('/'))}{chained}{tail}", self._options)
 
     def child(self, name: str) -> "RemotePath":
@@ -131,12 +136,38 @@ class RemotePath(Place):
 
     def version(self) -> Hashable:
         try:
-            return _version(self.info())
+            return version_in(self.info())
         except FileNotFoundError:
             return None
 
+    def version_if_cheap(self) -> Hashable:
+        return None
+
     def is_reachable_from_other_processes(self) -> bool:
-        return False
+        """Live objects among the options, such as a session, and a program's own client classes stay here."""
+        if self._scheme not in _CLIENTS or not type(self.resolve()[0]).__module__.startswith(_CLIENTS[self._scheme][0]):
+            return False
+        try:
+            json.dumps([self._options, self.process_settings()])
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def process_settings(self) -> dict[str, Any]:
+        import fsspec
+
+        return {"environment": dict(os.environ), "fsspec": fsspec.config.conf, "folder": os.getcwd()}
+
+    def adopt_settings(self, settings: dict[str, Any]) -> None:
+        import fsspec
+
+        with suppress(OSError):
+            os.chdir(settings["folder"])  # credentials may be named by a relative path
+        if (dict(os.environ), fsspec.config.conf) != (settings["environment"], settings["fsspec"]):
+            for current, wanted in ((os.environ, settings["environment"]), (fsspec.config.conf, settings["fsspec"])):
+                current.clear()
+                current.update(wanted)
+            fsspec.get_filesystem_class(self._scheme).clear_instance_cache()
 
     def exists(self) -> bool:
         try:
@@ -167,96 +198,90 @@ class RemotePath(Place):
                 with suppress(OSError):  # object stores have no folders to remove
                     self.request(lambda system, path: system.rmdir(path))
 
+    def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
+        def changed_at(name: str) -> float:
+            return self.child(name).request(lambda system, path: system.modified(path).timestamp())
 
-def _put(system: Any, spool: str, path: str, check: Check) -> None:
+        with suppress(OSError):
+            for name in () if self._scheme in _CLIENTS else self.entries():
+                with suppress(OSError):
+                    if is_abandoned(name, targets, only_of, changed_at):
+                        self.child(name).remove()
+
+
+def _put(system: Any, spool: str, path: str, check: Check, is_atomic: bool) -> None:
+    from fsspec import AbstractFileSystem
     from fsspec.callbacks import Callback
 
     size = os.path.getsize(spool)
 
     class Checking(Callback):
         def call(self, *args: Any, **kwargs: Any) -> None:
-            if self.value < size:  # after the last byte the object may be in place already
+            if self.value < size:  # after the last byte the file may be in place already
                 check()
 
-    protocols = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
-    if protocols & _OBJECT_STORES:
-        parts = {"chunksize": PART_BYTES * (1 + size // (_MAX_PARTS * PART_BYTES))} if protocols & {*_EXTRAS} else {}
-        system.put_file(spool, path, callback=Checking(), **parts)
+    if is_atomic:
+        system.put_file(spool, path, callback=Checking())
         return
     folder, name = posixpath.split(path)
-    temporary = posixpath.join(folder, temporary_name(name))
+    temporary, is_moved = posixpath.join(folder, temporary_name(name)), False
     try:
         system.makedirs(folder, exist_ok=True)
         system.put_file(spool, temporary, callback=Checking())
         check()
-        system.mv(temporary, path)
-    except BaseException:
-        with suppress(Exception):
-            system.rm_file(temporary)
-        raise
+        if type(system).mv is AbstractFileSystem.mv:  # which would take "[", "?" and "*" for a glob
+            system.cp_file(temporary, path)
+        else:
+            system.mv(temporary, path)
+            is_moved = True
+    finally:
+        if not is_moved:
+            with suppress(Exception):
+                system.rm_file(temporary)
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Clients wrap the telling error. fsspec's for HTTP calls every failure a missing file."""
+    for _ in range(4):
+        if error is not None:
+            yield error
+            error = error.__cause__
+
+
+def _http_status(error: BaseException) -> int | None:
+    for found in _with_causes(error):
+        reply = getattr(found, "response", None)
+        statuses = [getattr(found, name, None) for name in ("status", "status_code")] + [vars(found).get("code")]
+        statuses += [reply.get("ResponseMetadata", {}).get("HTTPStatusCode")] if isinstance(reply, dict) else []
+        if known := [status for status in statuses if isinstance(status, int) and 400 <= status < 600]:
+            return known[0]
+    return 403 if str(error).startswith("Forbidden") else None  # as gcsfs has it
+
+
+_LOST_CONNECTION = re.compile("Connect|Timeout|Payload|Incomplete|ProxyError|ServiceRe(quest|sponse)Error|SSHException")
 
 
 def _is_transient(error: BaseException) -> bool:
-    if isinstance(error, ConnectionError | TimeoutError):
+    if getattr(error, "errno", None) in (errno.EBUSY, errno.EAGAIN):  # s3fs's word for "slow down"
         return True
-    if isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.EAGAIN, getattr(errno, "EREMOTEIO", -1)):
-        return True  # s3fs's words for "slow down" and "internal error"
-    status = getattr(error, "code", None) or getattr(error, "status", None)
-    if isinstance(status, int):
-        return status in (408, 429) or status >= 500
-    return any(word in type(error).__name__ for word in ("Connect", "Timeout", "Payload", "Incomplete"))
+    if (status := _http_status(error)) is not None:
+        return status in (408, 429) or (status >= 500 and status != 501) or "RequestTimeout" in repr(error.__cause__)
+    return any(
+        isinstance(found, ConnectionError | TimeoutError | EOFError)
+        or ("Certificate" not in type(found).__name__ and _LOST_CONNECTION.search(type(found).__name__))
+        or str(found) == "Socket is closed"
+        for found in _with_causes(error)
+    )
 
 
 def _as_os_error(error: Exception, uri: str) -> OSError:
-    for kind, code in ((FileNotFoundError, errno.ENOENT), (PermissionError, errno.EACCES)):
-        if isinstance(error, kind):
-            return OSError(code, f"{os.strerror(code)} ({error})", uri)
-    return OSError(getattr(error, "errno", None) or errno.EIO, f"{type(error).__name__}: {error}", uri)
-
-
-class RemoteSource(Source):
-    gather_below_bytes = 1 << 62
-    max_gap_bytes = 1 << 18
-    job_bytes = 16 << 20
-    threads = 8
-
-    def __init__(self, place: RemotePath, info: dict[str, Any]) -> None:
-        self.name, self.size, self._place = place.name, info["size"], place
-        self._version = _version(info)
-        self._head = b""
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        try:
-            data = self._place.request(lambda system, path: system.cat_file(path, start=start, end=stop))
-        except OSError as error:
-            if not isinstance(error, FileNotFoundError) and self.changed():  # a shorter one lacks the range
-                raise replaced(self.name) from error
-            raise
-        # A server that ignores ranges sends everything.
-        return data[start:stop] if len(data) == self.size != stop - start else data[: stop - start]
-
-    def prefetch(self, stop: int) -> None:
-        head, stop = self._head, min(stop, self.size, _MAX_PREFETCH_BYTES)
-        if stop > len(head):
-            self._head = head + self._fetch(len(head), stop)
-
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        stop = min(offset + len(out), self.size)
-        if stop <= offset:
-            return 0
-        data = self._head[offset:stop] if stop <= len(self._head) else self._fetch(offset, stop)
-        out[: len(data)] = data
-        return len(data)
-
-    def changed(self) -> bool:
-        try:
-            return _version(self._place.info()) != self._version
-        except FileNotFoundError:
-            return True
-
-    def close(self) -> None:
-        self._head = b""
-
-
-def _version(info: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(info.get(field) for field in _VERSION_FIELDS)
+    status, cause = _http_status(error), error.__cause__
+    if isinstance(error, FileNotFoundError) and isinstance(cause, Exception):
+        is_missing = status in (404, 410) if status else not _is_transient(cause) and "aiohttp" not in repr(type(cause))
+        error = error if is_missing else cause
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return OSError(errno.ENOENT, f"{os.strerror(errno.ENOENT)} ({error})", uri)
+    if isinstance(error, PermissionError) or status in (401, 403):
+        return OSError(errno.EACCES, f"{os.strerror(errno.EACCES)} ({error})", uri)
+    code = getattr(error, "errno", None) or (errno.ECONNABORTED if _is_transient(error) else errno.EIO)
+    return OSError(code, f"{type(error).__name__}: {error}", uri)

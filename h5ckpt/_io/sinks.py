@@ -2,7 +2,7 @@
 
 import errno
 import os
-import stat
+import re
 import tempfile
 import threading
 from abc import ABC, abstractmethod
@@ -11,16 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from h5ckpt._errors import logger, warn
-from h5ckpt._io import system
-from h5ckpt._io.memory import page_aligned
 from h5ckpt._io.sources import BINARY
-from h5ckpt._io.temporaries import temporary_name
+from h5ckpt._io.temporaries import remove_abandoned, temporary_name
 
-PAGE_BYTES = 4096
 WRITERS = ("auto", "direct", "buffered", "mock")
-# Below this the page cache takes the whole file faster than the disk answers our requests.
-_AUTO_DIRECT_FROM_BYTES = 32 << 20
+_COPY_BYTES = 4 << 20
+_SPOOL = "spool"
 
 # Raises if the save should stop.
 Check = Callable[[], None]
@@ -33,16 +29,19 @@ class WriteMode:
 
 
 class Sink(ABC):
-    """Use: `open`, any number of `write`s from any threads, `commit`; and always `close`."""
+    """Use: `open`; on the sink that it gives, `write`s that never overlap and `commit`; and always `close` both."""
+
+    is_sequential = False  # otherwise writes may come in any order, from any threads
 
     @abstractmethod
-    def open(self, expected_bytes: int) -> None: ...
+    def open(self, nbytes: int, is_exact: bool) -> "Sink":
+        """Give the sink to write to, which may be another. A size that is not exact is about the most to expect."""
 
     @abstractmethod
     def write(self, offset: int, data: bytes | memoryview) -> None: ...
 
     def write_aligned(self, offset: int, data: memoryview) -> None:
-        """Write data whose address equals `offset` modulo the page size. These never overlap each other."""
+        """Write data whose address equals `offset` modulo the page size."""
         self.write(offset, data)
 
     def end_aligned_writes(self) -> None:
@@ -59,8 +58,8 @@ class Sink(ABC):
 class MockSink(Sink):
     """Discards everything, to measure a save without its I/O."""
 
-    def open(self, expected_bytes: int) -> None:
-        pass
+    def open(self, nbytes: int, is_exact: bool) -> Sink:
+        return self
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         pass
@@ -69,7 +68,7 @@ class MockSink(Sink):
         check()
 
 
-class _DescriptorSink(Sink):
+class DescriptorSink(Sink):
     _fd = -1
 
     def __init__(self) -> None:
@@ -96,120 +95,32 @@ class _DescriptorSink(Sink):
             os.close(fd)
 
 
-class AtomicFileSink(_DescriptorSink):
-    """Writes a sibling of `path`, syncs it, renames it over `path`, and syncs the folder."""
+class SequentialSink(Sink):
+    """Takes each write just where the last one ended, and must know the size first. If that is unknown, it spools."""
 
-    def __init__(self, path: str, mode: WriteMode) -> None:
-        super().__init__()
-        self._path, self._mode = path, mode
-        self._folder = os.path.dirname(path)
-        self._temporary: str | None = None
-        self._direct = self._began_direct = False
-        self._shared_pages: dict[int, tuple[memoryview, int]] = {}
-        self._sharing = threading.Lock()
+    is_sequential = True
 
-    def open(self, expected_bytes: int) -> None:
-        make_folders(self._folder, sync=self._mode.fsync)
-        # Named before it exists, so that an interrupt at any point leaves `close` able to remove it.
-        self._temporary = os.path.join(self._folder, temporary_name(os.path.basename(self._path)))
-        self._fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
-        with suppress(OSError):  # a file that its owner has made private stays private
-            os.chmod(self._temporary, stat.S_IMODE(os.stat(self._path).st_mode))
-        if expected_bytes:
-            system.reserve_space(self._fd, expected_bytes)
-        writer = self._mode.writer
-        # Without an fsync to wait for, the page cache is always faster than the disk.
-        if writer == "direct" or (writer == "auto" and self._mode.fsync and expected_bytes >= _AUTO_DIRECT_FROM_BYTES):
-            self._direct = self._began_direct = system.set_direct(self._fd, True)
-            if writer == "direct" and not self._direct:
-                warn(f"{self._path}: this file system has no direct I/O, so writing is buffered. Use writer='auto'.")
-        logger.debug("%s: %s writes", self._path, "direct" if self._direct else "buffered")
+    def open(self, nbytes: int, is_exact: bool) -> Sink:
+        if is_exact:
+            self.start(nbytes)
+            return self
+        return SpoolSink(self._take_spool).open(nbytes, is_exact)
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        super().write(offset, data)
-        if self._mode.fsync and not self._direct and len(data) >= 1 << 18:
-            system.start_writeback(self._fd, offset, len(data))
+    def start(self, nbytes: int) -> None:
+        """Prepare for the first write."""
 
-    def _write_some(self, offset: int, data: memoryview) -> int:
-        was_direct = self._direct
-        try:
-            return super()._write_some(offset, data)
-        except OSError as error:
-            # Some file systems take the flag and refuse the write, and a short write breaks the alignment.
-            if not was_direct or error.errno != errno.EINVAL:
-                raise
-        self._stop_direct()
-        return super()._write_some(offset, data)
-
-    def _stop_direct(self) -> None:
-        if self._direct:
-            system.set_direct(self._fd, False)
-            self._direct = False
-
-    def write_aligned(self, offset: int, data: memoryview) -> None:
-        if not self._began_direct:
-            self.write(offset, data)
-            return
-        head = min(-offset % PAGE_BYTES, len(data))
-        tail = head + (len(data) - head) // PAGE_BYTES * PAGE_BYTES
-        self._write_part_of_page(offset, data[:head])
-        self._write_part_of_page(offset + tail, data[tail:])
-        self.write(offset + head, data[head:tail])
-
-    def _write_part_of_page(self, offset: int, data: memoryview) -> None:
-        """Collect a page that neighbouring writes share, since direct I/O takes only whole ones."""
-        if not len(data):
-            return
-        number, within = divmod(offset, PAGE_BYTES)
-        with self._sharing:
-            page, filled = (
-                self._shared_pages.pop(number) if number in self._shared_pages else (page_aligned(PAGE_BYTES), 0)
-            )
-            page[within : within + len(data)] = data
-            if filled + len(data) < PAGE_BYTES:
-                self._shared_pages[number] = page, filled + len(data)
-                return
-        self.write(number * PAGE_BYTES, page)
-
-    def end_aligned_writes(self) -> None:
-        self._stop_direct()
-        while self._shared_pages:
-            number, (page, _) = self._shared_pages.popitem()
-            self.write(number * PAGE_BYTES, page)
-
-    def commit(self, size: int, check: Check) -> None:
-        assert self._temporary is not None
-        os.ftruncate(self._fd, size)
-        if self._mode.fsync:
-            system.sync_file(self._fd)
-        self._close_descriptor()  # NFS reports failed writes here
-        check()
-        os.replace(self._temporary, self._path)
-        self._temporary = None
-        if self._mode.fsync:
-            system.sync_folder(self._folder)
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._close_descriptor()
-        if self._temporary is not None:
-            with suppress(OSError):
-                os.remove(self._temporary)
+    def _take_spool(self, spool: str, check: Check) -> None:
+        size = os.path.getsize(spool)
+        self.start(size)
+        with open(spool, "rb") as built:
+            for offset in range(0, size, _COPY_BYTES):
+                check()
+                self.write(offset, built.read(_COPY_BYTES))
+        self.commit(size, check)
 
 
-def make_folders(folder: str, *, sync: bool) -> None:
-    if os.path.isdir(folder):
-        return
-    parent = os.path.dirname(folder)
-    if parent != folder:
-        make_folders(parent, sync=sync)
-    os.makedirs(folder, exist_ok=True)
-    if sync:
-        system.sync_folder(parent)
-
-
-class SpoolSink(_DescriptorSink):
-    """Builds the file in the temporary folder, then hands its path to `deliver`. For what cannot seek."""
+class SpoolSink(DescriptorSink):
+    """Builds the file in the temporary folder, then hands its path to `deliver`."""
 
     def __init__(self, deliver: Callable[[str, Check], None]) -> None:
         super().__init__()
@@ -217,13 +128,16 @@ class SpoolSink(_DescriptorSink):
         self._path: str | None = None
         self._named = True
 
-    def open(self, expected_bytes: int) -> None:
-        self._path = os.path.join(tempfile.gettempdir(), temporary_name("spool"))
+    def open(self, nbytes: int, is_exact: bool) -> Sink:
+        self._path = os.path.join(tempfile.gettempdir(), temporary_name(_SPOOL))
         self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY, 0o600)
         by_descriptor = f"/proc/self/fd/{self._fd}"
         if os.path.exists(by_descriptor):  # without a name, not even SIGKILL leaves it behind
             os.remove(self._path)
             self._path, self._named = by_descriptor, False
+        else:
+            remove_abandoned(tempfile.gettempdir(), re.compile(_SPOOL))
+        return self
 
     def commit(self, size: int, check: Check) -> None:
         assert self._path is not None
@@ -254,8 +168,9 @@ class SeekingSink(Sink):
         self._stream, self._finish = stream, finish
         self._seeking = threading.Lock()
 
-    def open(self, expected_bytes: int) -> None:
+    def open(self, nbytes: int, is_exact: bool) -> Sink:
         self._start = self._stream.tell()
+        return self
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         with self._seeking:
@@ -268,3 +183,44 @@ class SeekingSink(Sink):
         write_all(self._stream, bytes(max(0, missing)))
         self._stream.seek(self._start + size)
         self._finish()
+
+
+class StreamSink(SequentialSink):
+    """Writes to a file object without seeking, unless it `seeks` and the size is unknown."""
+
+    def __init__(self, stream: IO[bytes], finish: Callable[[], None], seeks: bool = False) -> None:
+        self._stream, self._finish, self._seeks = stream, finish, seeks
+
+    def open(self, nbytes: int, is_exact: bool) -> Sink:
+        if self._seeks and not is_exact:
+            return SeekingSink(self._stream, self._finish).open(nbytes, is_exact)
+        return super().open(nbytes, is_exact)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        write_all(self._stream, bytes(data))  # it may keep what it is given, and our buffers are used again
+
+    def commit(self, size: int, check: Check) -> None:
+        check()
+        self._finish()
+
+
+class SpecialFileSink(SequentialSink):
+    """For a pipe, a device or a file without a name, which a rename would replace rather than fill."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file: IO[bytes] | None = None
+
+    def start(self, nbytes: int) -> None:
+        self._file = open(self._path, "wb", buffering=0)  # noqa: SIM115
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        assert self._file is not None
+        write_all(self._file, data)
+
+    def commit(self, size: int, check: Check) -> None:
+        check()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import mmap
 import os
 import shutil
 import stat
@@ -9,7 +10,9 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Protocol
+
+import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._io import forks, system
@@ -23,10 +26,14 @@ class Source(ABC):
     path: str | None = None  # where a local file was opened
 
     # How to read this kind of source well.
-    gather_below_bytes = 1 << 15  # smaller blocks are read together with their neighbours
+    gather_below_bytes = 1 << 18  # smaller blocks are read together with their neighbours
+    max_run_bytes = 4 << 20
     max_gap_bytes = 1 << 13  # reading across a gap this small beats another request
     job_bytes = 8 << 20
     threads = min(16, max(2, system.usable_cores()))
+
+    has_checksums = False  # whoever reads it would notice other bytes
+    fetched: tuple["Fetched", ...] = ()  # what has been read ahead
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int:
@@ -36,34 +43,80 @@ class Source(ABC):
         """Tell whether the bytes may differ from those at opening."""
         return False
 
+    def changed_under_reads(self) -> bool:
+        """Like `changed`, but it may say no if all that has been read so far is known to be right."""
+        return self.changed()
+
     @abstractmethod
     def close(self) -> None: ...
 
     def read_into(self, offset: int, out: memoryview) -> int:
         """Fill `out` as far as the file goes, and give the count."""
-        done = self._read_some(offset, out) if len(out) else 0
-        while 0 < done < len(out) and (count := self._read_some(offset + done, out[done:])):
+        read = self._read_fetched if self.fetched else self._read_some
+        done = read(offset, out) if len(out) else 0
+        while 0 < done < len(out) and (count := read(offset + done, out[done:])):
             done += count
         return done
 
+    def _read_fetched(self, offset: int, out: memoryview) -> int:
+        found = next((part for part in self.fetched if part.offset <= offset < part.stop), None)
+        if found is None or not (data := found.wait()[offset - found.offset :][: len(out)]):
+            return self._read_some(offset, out)
+        out[: len(data)] = data
+        return len(data)
+
+    def view(self, offset: int, nbytes: int) -> memoryview:
+        """Give bytes as far as the file goes."""
+        out = np.empty(max(0, min(nbytes, self.size - offset)), np.uint8).data
+        return out[: self.read_into(offset, out)]
+
     def read(self, offset: int, nbytes: int) -> bytes:
-        out = memoryview(bytearray(max(0, min(nbytes, self.size - offset))))
-        return bytes(out[: self.read_into(offset, out)])
+        return bytes(self.view(offset, nbytes))
 
     def prefetch(self, stop: int) -> None:
         """Hint that most of the first `stop` bytes are about to be read."""
+
+    def is_at_hand(self, offset: int) -> bool:
+        """Tell whether reading there takes no wait."""
+        return True
+
+    def fetch_ahead(self, offset: int, nbytes: int, keep: bool) -> memoryview:
+        """Read bytes that will be wanted soon. Unless they are to be kept, it only has the system cache them."""
+        out = np.empty(nbytes * keep, np.uint8).data
+        return out[: self._read_some(offset, out) if keep else 0]
+
+    def mapping(self) -> memoryview | None:
+        """Give the whole file as copy-on-write memory, if it can be."""
+        return None
+
+
+class Fetched(Protocol):
+    offset: int
+    stop: int
+
+    def wait(self) -> memoryview:
+        """Give the bytes, which may be fewer than were asked for."""
+
+
+class Extent(NamedTuple):
+    """Some bytes of a file that hold a record, or part of one."""
+
+    source: Source
+    offset: int
+    nbytes: int
+    is_verbatim: bool = True  # rather than compressed or wrapped
 
 
 def replaced(file: str, path: str | None = None) -> CorruptCheckpointError:
     reading = "it" if path is None else repr(path)
     return CorruptCheckpointError(
-        f"{file} was overwritten or replaced after it was opened, so {reading} cannot be read. "
+        f"{file} was overwritten, removed or replaced after it was opened, so {reading} cannot be read. "
         "Load it again; map_location='cpu' reads everything at once."
     )
 
 
 class DescriptorSource(Source):
-    """A local file. Holding the descriptor makes deleting, renaming and replacing it harmless."""
+    """A local file. Holding the descriptor makes deleting or replacing it harmless, but for NFS's other hosts."""
 
     def __init__(self, fd: int, name: str, start: int = 0) -> None:
         self._close = weakref.finalize(self, os.close, fd)
@@ -86,12 +139,33 @@ class DescriptorSource(Source):
                 os.lseek(self._fd, offset, os.SEEK_SET)
                 data = os.read(self._fd, len(out))
         except OSError as error:
+            if error.errno == errno.ESTALE:
+                raise replaced(self.name) from error
             raise OSError(error.errno, error.strerror, self.name) from None
         out[: len(data)] = data
         return len(data)
 
     def changed(self) -> bool:
-        return self._current_stamp() != self._stamp
+        try:
+            return self._current_stamp() != self._stamp
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return True
+
+    def is_at_hand(self, offset: int) -> bool:
+        return system.is_in_page_cache(self._fd, self._start + offset)
+
+    def fetch_ahead(self, offset: int, nbytes: int, keep: bool) -> memoryview:
+        if not keep:
+            system.start_reading(self._fd, self._start + offset, nbytes)
+        return super().fetch_ahead(offset, nbytes, keep)
+
+    def mapping(self) -> memoryview | None:
+        try:
+            return memoryview(mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY))[self._start :]
+        except (OSError, ValueError):  # some mounts have no mappings
+            return None
 
     def close(self) -> None:
         self._fd = -1  # the number may be given to another file
@@ -136,12 +210,15 @@ class PartOfSource(Source):
     def changed(self) -> bool:
         return self._whole.changed()
 
+    def changed_under_reads(self) -> bool:
+        return self._whole.changed_under_reads()
+
     def close(self) -> None:
         pass
 
 
 def open_path(path: str, name: str) -> Source:
-    fd = os.open(path, os.O_RDONLY | BINARY)
+    fd = system.open_for_reading(path)
     mode = os.fstat(fd).st_mode
     if stat.S_ISDIR(mode):
         os.close(fd)

@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 _MADV_DONTFORK = 10
@@ -14,6 +16,7 @@ _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
 _SYNC_FILE_RANGE_WRITE = 2
 _HUGE_PAGE = 2 << 20
+_READ_AHEAD_STEP = 1 << 20
 # What file systems answer for an operation that they do not offer.
 UNSUPPORTED = frozenset([errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP])
 
@@ -98,6 +101,15 @@ def set_direct(fd: int, enabled: bool) -> bool:
     return True
 
 
+def exchange(first: str, second: str) -> bool:
+    """Swap two folders in one step, and tell whether that could be done."""
+    current_folder, exchanging = -100, 2
+    swap = getattr(linux, "renameat2", None)
+    return swap is not None and not swap(
+        current_folder, os.fsencode(first), current_folder, os.fsencode(second), exchanging
+    )
+
+
 def sync_file(fd: int) -> None:
     if sys.platform == "darwin":  # there, fsync stops at the drive's cache
         import fcntl
@@ -123,7 +135,44 @@ def sync_folder(folder: str) -> None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _cpu_quota() or cores)
+
+
+@functools.cache
+def _cpu_quota() -> int | None:
+    """Give the cores' worth of time that this container may use."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # without a limit there is no file, or it says "max"
+            quota, period = (int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split())
+            return -(-quota // period) if quota > 0 else None
+    return None
+
+
+def open_for_reading(path: str) -> int:
+    if sys.platform == "win32":  # `os.open` would keep the file from being removed
+        import _winapi
+        import msvcrt
+
+        share_all = 7
+        handle = _winapi.CreateFile(path, _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, 0, 0)
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+    return os.open(path, os.O_RDONLY)
+
+
+def is_in_page_cache(fd: int, offset: int) -> bool:
+    """Where the system cannot tell, the answer is no."""
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+def start_reading(fd: int, offset: int, nbytes: int) -> None:
+    """Have the system read into its cache. Linux takes on only so much for each call."""
+    for start in range(offset, offset + nbytes, _READ_AHEAD_STEP) if hasattr(os, "posix_fadvise") else ():
+        os.posix_fadvise(fd, start, min(_READ_AHEAD_STEP, offset + nbytes - start), os.POSIX_FADV_WILLNEED)
 
 
 def descriptor_limit() -> int:

@@ -5,7 +5,9 @@ import re
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import xxhash
@@ -20,6 +22,7 @@ def _host() -> str:
     identity = socket.gethostname()
     with suppress(OSError):
         identity += os.readlink("/proc/self/ns/pid")
+        identity += Path("/proc/sys/kernel/random/boot_id").read_text()  # the first namespace has one id everywhere
     return xxhash.xxh32_hexdigest(os.fsencode(identity))
 
 
@@ -29,20 +32,20 @@ def temporary_name(target: str) -> str:
 
 
 def remove_abandoned(folder: str, targets: re.Pattern[str], only_of: int | None = None) -> None:
-    """Remove the temporary files of dead writers whose target's name matches, or only those of one process."""
     with suppress(OSError):
         for name in os.listdir(folder):
-            match = _NAME.fullmatch(name)
-            if match and targets.fullmatch(match["target"]) and only_of in (None, int(match["pid"])):
-                path = os.path.join(folder, name)
-                with suppress(OSError):
-                    if _writer_is_dead(match["host"], int(match["pid"]), path):
-                        os.remove(path)
+            with suppress(OSError):
+                if is_abandoned(name, targets, only_of, lambda name: os.stat(os.path.join(folder, name)).st_mtime):
+                    os.remove(os.path.join(folder, name))
 
 
-def _writer_is_dead(host: str, pid: int, path: str) -> bool:
-    if host != _host():
-        return time.time() - os.stat(path).st_mtime > _FOREIGN_IDLE_SECONDS
+def is_abandoned(name: str, targets: re.Pattern[str], only_of: int | None, changed_at: Callable[[str], float]) -> bool:
+    """Tell the temporary files of dead writers whose target's name matches, or only those of one process."""
+    match = _NAME.fullmatch(name)
+    if not match or not targets.fullmatch(match["target"]) or only_of not in (None, pid := int(match["pid"])):
+        return False
+    if match["host"] != _host():
+        return time.time() - changed_at(name) > _FOREIGN_IDLE_SECONDS
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error as error:

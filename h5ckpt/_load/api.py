@@ -16,7 +16,7 @@ from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import identified, open_checkpoint, open_identified, scan_torch_file
-from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy
+from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._load.tree import build_tree
 
@@ -41,7 +41,8 @@ def load(
     Args:
         file: A path, an fsspec URI or a binary file object.
         map_location: None gives lazy CPU tensors, read at each use; "cache", lazy ones that are kept after the
-            first. A device, a dict or a callable gives plain tensors, as in `torch.load`.
+            first. "mmap" gives plain CPU tensors on the file's pages, which processes share until they write.
+            A device, a dict or a callable gives plain tensors, as in `torch.load`.
         verify: Check each block against its checksum when it is read.
         allow_pickle: Unpickle values that were pickled, which can run any code. Otherwise they load as placeholders.
         progress: Show a progress bar.
@@ -59,7 +60,7 @@ def load(
                 tree = _load_torch_file(source, map_location, verify, allow_pickle, progress, torch_load_kwargs)
         else:
             checkpoint = open_identified(location, source, kind, verify=verify, allow_pickle=allow_pickle)
-            tree = build_tree(checkpoint, map_location, allow_pickle=allow_pickle, progress=progress)
+            tree = build_tree(checkpoint, map_location, allow_pickle=allow_pickle, progress=progress, verify=verify)
     _log_memory(location.name, "after")
     return tree
 
@@ -75,6 +76,10 @@ def _load_torch_file(
     """`torch.load` comes first where it is safe, as it keeps strides and whatever shares a storage."""
     map_location = "cpu" if is_lazy(map_location) else map_location
 
+    is_mapping = is_mapped(map_location)
+    if is_mapping:
+        map_location, keywords = "cpu", {**keywords, "mmap": torch_files.is_mappable(source)}
+
     def through_torch() -> Any:
         return torch_files.load_torch_file(source, map_location, verify=verify, allow_pickle=allow_pickle, **keywords)
 
@@ -88,7 +93,8 @@ def _load_torch_file(
             return through_torch()
     elif not keywords.get("mmap"):
         torch_files.warn_about_size(source)
-    return build_tree(found.checkpoint, map_location, progress=progress)
+    is_mapping = is_mapping or (bool(keywords.get("mmap")) and str(map_location) == "cpu")
+    return build_tree(found.checkpoint, "mmap" if is_mapping else map_location, progress=progress, verify=verify)
 
 
 def _log_memory(file: str, moment: str) -> None:

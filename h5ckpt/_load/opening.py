@@ -19,6 +19,7 @@ from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load.identify import identify
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
 from h5ckpt._stores.opening import open_native
 from h5ckpt._stores.sharded import open_sharded
@@ -86,6 +87,7 @@ def open_identified(
 ) -> Checkpoint:
     if kind == "hdf5" and (checkpoint := open_native(source, verify=verify, tolerant=tolerant)) is not None:
         if checkpoint.spec.shards is None:
+            attach_bases(checkpoint, location, verify=verify, tolerant=tolerant or not verify)
             return checkpoint
         return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant, rank=rank)
     if kind == "hdf5":

@@ -10,6 +10,8 @@ from h5ckpt._errors import CheckpointError
 from h5ckpt._format.records import Record
 from h5ckpt._io.progress import Advance, no_progress
 from h5ckpt._load.arrays import Claims
+from h5ckpt._load.mapping import mapped_tensors
+from h5ckpt._stores.ahead import ReadAhead
 from h5ckpt._stores.base import Store, UnreadableRecord
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import lazy_tensor
@@ -23,15 +25,19 @@ def is_lazy(map_location: MapLocation) -> bool:
     return map_location is None or (isinstance(map_location, str) and map_location == "cache")
 
 
+def is_mapped(map_location: MapLocation) -> bool:
+    return isinstance(map_location, str) and map_location == "mmap"
+
+
 def check_map_location(map_location: MapLocation) -> None:
-    if is_lazy(map_location) or isinstance(map_location, Mapping) or callable(map_location):
+    if is_lazy(map_location) or is_mapped(map_location) or isinstance(map_location, Mapping) or callable(map_location):
         return
     try:
         torch.device(map_location)  # type: ignore[arg-type]
     except (RuntimeError, TypeError) as error:
         kind = ValueError if isinstance(map_location, str | int) else TypeError
         raise kind(
-            f"map_location must be None, 'cache', a device, a dict or a callable, not {map_location!r}"
+            f"map_location must be None, 'cache', 'mmap', a device, a dict or a callable, not {map_location!r}"
         ) from error
 
 
@@ -48,12 +54,14 @@ def usable_device(name: Any, file: str, what: str, option: str) -> torch.device:
 class Placement:
     """Gives a decoder the contents of datasets."""
 
-    def __init__(self, store: Store, map_location: MapLocation) -> None:
+    def __init__(self, store: Store, map_location: MapLocation, verifies_mapped: bool = True) -> None:
+        self._verifies_mapped = verifies_mapped
         self.store, self._map_location, self._claims = store, map_location, Claims(store)
         self._read: dict[int, torch.Tensor] = {}  # these four go by the owners of ties
         self._backings: dict[int, Backing] = {}
         self._arrays: dict[int, np.ndarray] = {}
         self._wishes: dict[int, tuple[torch.device, torch.dtype | None]] = {}
+        self._ahead = ReadAhead(store)
         self._given_owners: set[int] = set()
         self._devices: dict[str, torch.device] = {}
 
@@ -72,7 +80,9 @@ class Placement:
         if callable(self._map_location):
             self._read_through_callable(owners, self._map_location, advance)
             return
-        targets = {index: self._allocate(index) for index in owners}
+        if is_mapped(self._map_location):
+            self._read.update(mapped_tensors(self.store, owners, self._verifies_mapped, advance))
+        targets = {index: self._allocate(index) for index in owners if index not in self._read}
         try:
             self._fill(targets, advance)
         except UnreadableRecord:
@@ -104,7 +114,7 @@ class Placement:
 
     def _destination(self, saved: str) -> Any:
         rule = self._map_location
-        if is_lazy(rule):
+        if is_lazy(rule) or is_mapped(rule):
             return CPU
         if isinstance(rule, Mapping):
             return next((target for source, target in rule.items() if str(source) == saved), saved)
@@ -137,6 +147,7 @@ class Placement:
             return tensor
         if owner not in self._backings:
             self._backings[owner] = Backing(self.store, owner, keep=self._map_location is not None)
+            self._backings[owner].ahead = self._ahead
         return lazy_tensor(self._backings[owner])
 
     def array(self, index: int) -> np.ndarray:

@@ -39,11 +39,14 @@ def passes_for_weights(found: TorchFile) -> bool:
     return others | found.unknown <= allowed
 
 
+def is_mappable(source: Source) -> bool:
+    """For `torch.load`, which then needs a path, and goes by its suffix."""
+    return source.path is not None and not source.path.endswith(".safetensors") and is_zip(source)
+
+
 def open_through_torch(source: Source, *, verify: bool, allow_pickle: bool) -> Checkpoint:
     """Open a file for more than loading whole. Where it can be mapped, its tensors are read only when used."""
-    # Given a path, torch.load goes by its suffix.
-    mappable = source.path is not None and not source.path.endswith(".safetensors") and is_zip(source)
-    tree = load_torch_file(source, "cpu", verify=verify, allow_pickle=allow_pickle, mmap=mappable)
+    tree = load_torch_file(source, "cpu", verify=verify, allow_pickle=allow_pickle, mmap=is_mappable(source))
     quiet = functools.partial(TorchEncoder, quiet=True)
     plan = Encoding().plan(tree, source.name, SaveOptions(checksum=is_zip(source)), quiet)
     return Checkpoint(

@@ -1,7 +1,11 @@
 """What a manager remembers of its folder, so that a save need not list or open every step. Pruning goes by it."""
 
+from itertools import islice
+
 from h5ckpt._errors import listed, warn
+from h5ckpt._format.shards import SHARED_FILE
 from h5ckpt._manager.retention import Retention
+from h5ckpt._manager.shared_files import SharedFiles
 from h5ckpt._manager.steps import Metrics, Step, StepFolder
 
 # The folder is listed again after one save for each so many steps in it.
@@ -20,9 +24,16 @@ class History:
         self._without_metrics: set[int] = set()
         self._spared: set[int] = set()
         self._saves_since_listing = 0
+        self._shared_files = SharedFiles(folder.place)
+        self._has_shared_files = False
 
     def latest_sound(self) -> tuple[int, Step] | None:
         return next((pair for pair in reversed(self.steps.items()) if pair[0] not in self.damaged), None)
+
+    def latest_up_to(self, number: int, count: int) -> list[int]:
+        """In a run that has only later steps, those will do."""
+        steps = self.steps
+        return list(islice(filter(number.__ge__, reversed(steps)), count)) or list(islice(steps, count))
 
     def note_commit(self, number: int, step: Step, metrics: Metrics) -> None:
         is_in_order = number >= next(reversed(self.steps), 0)
@@ -64,12 +75,15 @@ class History:
             del steps[number]
             self.steps = steps
             self._forget(number)
+        if self._has_shared_files and not self._saves_since_listing:
+            self._shared_files.collect()
 
     def _list_again(self, newest: int) -> None:
         listing = self._folder.listing(self.steps)
         for number in self.steps.keys() - listing.steps.keys():
             self._forget(number)
         self.steps, self._saves_since_listing = listing.steps, 0
+        self._has_shared_files = any(map(SHARED_FILE.fullmatch, listing.entries))
         self._folder.remove_abandoned(listing.unfinished)
         for number, step in listing.unfinished.items():
             if number < newest:

@@ -21,6 +21,7 @@ from h5ckpt._manager.history import History
 from h5ckpt._manager.preemption import PreemptionWatch
 from h5ckpt._manager.resuming import Resuming
 from h5ckpt._manager.retention import KeepBest, Retention
+from h5ckpt._manager.shared_files import new_shared_name
 from h5ckpt._manager.steps import Metrics, Step, StepFolder
 from h5ckpt._save import groups
 from h5ckpt._save.engine import Engine
@@ -28,6 +29,9 @@ from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._tensors.private import tree_map
+from h5ckpt._write.plan import Basis
+
+_EARLIER_STEPS_TRIED = 8
 
 
 class CheckpointManager:
@@ -42,6 +46,7 @@ class CheckpointManager:
         keep_every: Keep steps that are multiples of this.
         keep_best: Keep the step with the best metric, as in `("loss", "min")`, or the best few: `("loss", "min", 3)`.
         sharded: Save each step as a folder with `h5ckpt.distributed`. Every rank must then make every call.
+        incremental: Keep the tensors that do not change in `shared-*.h5` files, written once for all steps.
         handle_preemption: Until `close`, let SIGTERM and SIGUSR1 set `should_stop()` rather than end the process.
         saver: Whose settings and staging memory to use. The caller closes it.
         options: The keywords of `h5ckpt.save`. A `metadata` dict is stored beside "step" and "metrics".
@@ -55,6 +60,7 @@ class CheckpointManager:
         keep_every: int | None = None,
         keep_best: KeepBest | None = None,
         sharded: bool = False,
+        incremental: bool = False,
         handle_preemption: bool = False,
         saver: Saver | None = None,
         storage_options: StorageOptions = None,
@@ -63,6 +69,9 @@ class CheckpointManager:
         self._retention, self._options = Retention(keep_last, keep_every, keep_best), SaveOptions(**options)
         if not isinstance(self._options.metadata, Mapping | None):
             raise TypeError("A manager's metadata must be a dict, as the step and the metrics are added to it")
+        if incremental and not self._options.checksum:
+            raise ValueError("incremental=True compares tensors by their checksums. Leave out checksum=False.")
+        self._incremental = incremental
         self._folder, self._sharded = StepFolder(locate_place(directory, storage_options), sharded), sharded
         self._engine, self._owns_engine = (Engine(), True) if saver is None else (engine_of(saver), False)
         self._history = History(self._folder, self._retention)
@@ -83,9 +92,9 @@ class CheckpointManager:
         if self._sharded:
             from h5ckpt._distributed.job import ShardedJob
 
-            job: Job = ShardedJob(obj, new.place, options, self._engine)
+            job: Job = ShardedJob(obj, new.place, options, self._engine, basis=self._basis(number))
         else:
-            job = Job(obj, new.place, options)
+            job = Job(obj, new.place, options, self._basis(number))
         if not self._engine.is_mock:
             prunes = not self._sharded or groups.rank_and_size(None)[0] == 0
             job.after_commit = lambda: self._after_commit(number, new, scores, prunes)
@@ -93,6 +102,13 @@ class CheckpointManager:
         self._pending[future] = number
         future.add_done_callback(self._pending.pop)
         return future
+
+    def _basis(self, number: int) -> Basis | None:
+        if not self._incremental:
+            return None
+        numbers = [*reversed(self._pending.copy().values()), *self._history.latest_up_to(number, _EARLIER_STEPS_TRIED)]
+        earlier = tuple(self._folder.new_step(earlier).place for earlier in dict.fromkeys(numbers))
+        return Basis(self._folder.place, earlier, new_shared_name(), is_pruned=not self._retention.keeps_all)
 
     def _warn_of_later_step(self, number: int) -> None:
         pending_step, latest = max(self._pending.copy().values(), default=-1), self._history.latest_sound()

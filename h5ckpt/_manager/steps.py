@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._format.shards import INDEX_NAME, OWN_FILES
+from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, SHARED_FILE
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
 from h5ckpt._load.arrays import decode_plain
@@ -14,6 +14,7 @@ from h5ckpt._stores.opening import open_native
 
 _STEP_FILE = re.compile(r"step-(0|[1-9][0-9]*)\.h5")
 _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
+_OWN_FILES = re.compile(f"{_STEP_FILE.pattern}|{SHARED_FILE.pattern}")
 
 Metrics = Mapping[str, Any]
 
@@ -26,10 +27,10 @@ class Step(NamedTuple):
     def main_file(self) -> Place:
         return self.place.child(INDEX_NAME) if self.is_sharded else self.place
 
-    def spec(self) -> Spec | None:
+    def spec(self, tolerant: bool = False) -> Spec | None:
         """Give None if it is no checkpoint of ours."""
         with closing(self.main_file.open()) as source:
-            checkpoint = open_native(source, verify=True)
+            checkpoint = open_native(source, verify=True, tolerant=tolerant)
             if checkpoint is not None:
                 checkpoint.store.close()
         return None if checkpoint is None else checkpoint.spec
@@ -95,7 +96,7 @@ class StepFolder:
 
     def remove_abandoned(self, folders: Mapping[int, Step]) -> None:
         """Remove the temporary files of dead writers, here and in these steps."""
-        self.place.remove_abandoned(_STEP_FILE)
+        self.place.remove_abandoned(_OWN_FILES)
         for step in folders.values():
             if step.is_sharded:
                 step.place.remove_abandoned(OWN_FILES)

@@ -98,7 +98,8 @@ class Engine:
     def _enlist(self, job: Job) -> None:
         if self._closed:
             raise CheckpointError(f"{job.location.name} was not saved: this Saver is closed. Make a new one.")
-        job.means, job.claim, job.is_from_callback = self.means, Claim(job.location.identity), is_in_callback()
+        base = job.basis.earlier[0].identity if job.basis and job.basis.new_file is None else None
+        job.means, job.claim, job.is_from_callback = self.means, Claim(job.location.identity, base), is_in_callback()
 
     def _start(self, job: Job) -> None:
         self._enlist(job)

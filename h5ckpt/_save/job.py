@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from h5ckpt._errors import SaveAborted, logger
@@ -12,10 +12,11 @@ from h5ckpt._io.progress import Advance, no_progress, progress_bar
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.encoding import Encoding
+from h5ckpt._save.frozen import FrozenTensors, Sparing
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._stores.base import Span
-from h5ckpt._write.plan import Control, Destination, Plan, Tuning, Written
+from h5ckpt._write.plan import Basis, Control, Destination, Plan, Tuning, Written
 from h5ckpt._write.workers import Handover, Workers
 
 
@@ -30,6 +31,7 @@ class SaveResult:
         staging_seconds: From the call until the state was flattened and, in the background, copied.
         writing_seconds: Planning the layout, hashing, compressing and writing.
         syncing_seconds: Syncing and renaming, or finishing the upload.
+        reused_bytes: The bytes of tensors that were not written, as a base or a run's shared files held them already.
     """
 
     file: str
@@ -38,6 +40,7 @@ class SaveResult:
     staging_seconds: float
     writing_seconds: float
     syncing_seconds: float
+    reused_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Means:
     tuning: Tuning
     encoding: Encoding
     workers: Workers
+    frozen: FrozenTensors = field(default_factory=FrozenTensors)
 
 
 class Job(Control):
@@ -57,11 +61,11 @@ class Job(Control):
     claim: Claim
     means: Means
 
-    def __init__(self, obj: Any, location: Location, options: SaveOptions) -> None:
+    def __init__(self, obj: Any, location: Location, options: SaveOptions, basis: Basis | None = None) -> None:
         self.called_at = time.perf_counter()
         self.obj, self.location, self.options = obj, location.pinned(), options
         self.future: SaveFuture[Any] = SaveFuture(location.name, cancellable=not self.is_collective)
-        self.capture = Capture()
+        self.capture, self.basis, self.sparing = Capture(), basis, Sparing()
         self.plan: Plan | None = None
         self.failure: BaseException | None = None  # of a collective job, before it was queued
         self.after_commit: Callable[[], None] = lambda: None
@@ -79,6 +83,10 @@ class Job(Control):
             else self.means.encoding.plan(self.obj, self.location.name, self.options)
         )
         self.location.sink(self._destination(self.location).mode)  # so that a wrong destination shows in the call
+        if self.basis is not None:
+            plan.basis, self.sparing = self.basis, self.means.frozen.spare(plan, self.basis)
+            for index in self.sparing.memories:
+                plan.frozen.update(self.sparing.describe(index, index, (0, plan.spec.records[index].shape)))
         return plan
 
     def hand_over(self) -> None:
@@ -106,6 +114,8 @@ class Job(Control):
         self.capture.copied.wait()
         self.staging_seconds += time.perf_counter() - waiting_at
         written = self.deliver()
+        if self.basis is not None and self.means.writer != "mock":
+            self.sparing.learn(written, self.basis.folder)
         freed_at = (
             self.capture.caller_freed_at
             if self.in_background and self.capture.caller_free.is_set
@@ -118,6 +128,7 @@ class Job(Control):
             self.staging_seconds,
             written.writing_seconds,
             written.syncing_seconds,
+            written.reused_bytes,
         )
         logger.debug("saved %s", result)
         self.claim.release()
@@ -166,6 +177,9 @@ class Job(Control):
         self.capture.note_read(spans)
 
     def note_written(self) -> None:
+        self.release_payloads()
+
+    def release_payloads(self) -> None:
         """The next save can stage while this one syncs."""
         if self.plan is not None:
             self.plan.payloads.clear()
@@ -174,6 +188,7 @@ class Job(Control):
 
     def check_before_commit(self) -> None:
         self.check()
+        self.sparing.check(self.location.name)
         if self.capture.fence is not None:
             self.capture.fence.check(self.location.name)
 
@@ -184,10 +199,11 @@ class Job(Control):
 
     def release(self) -> None:
         self._withdraw()
-        self.note_written()
+        self.release_payloads()
         if self.capture.fence is not None:
             self.capture.fence.stop_watching()
         self.obj = self.plan = self.failure = None
+        self.sparing = Sparing()
         self.claim.release()
 
 
@@ -201,3 +217,5 @@ class Chore(Job):
     def run(self) -> None:
         self.claim.wait_for_turn()
         self._task()
+        self.claim.release()
+        self.after_commit()

@@ -44,12 +44,15 @@ class SaveArgs:
         chunk_byte_size: The most bytes in a block, the unit of reading, verifying and compressing. 1 MiB if None.
         compression: As for `save`, whose value is the default.
         enable_pinned_host_transfer: If False, a background save copies these tensors to ordinary memory.
+        frozen: Your word that these tensors do not change, so that saves with a base, and incremental managers, read
+            them only once. One that is replaced, or written in a way that torch can see, is saved all the same.
     """
 
     dtype: torch.dtype | None = None
     chunk_byte_size: int | None = None
     compression: Compression | _Default = _Default.AS_THE_CALL
     enable_pinned_host_transfer: bool = True
+    frozen: bool = False
 
     def __post_init__(self) -> None:
         dtype = self.dtype
@@ -108,7 +111,13 @@ class StorageRules:
     def _storage(self, args: SaveArgs) -> Storage:
         codec = codec_for(self._compression if args.compression is _Default.AS_THE_CALL else args.compression)
         dtype = None if args.dtype is None else DTYPE_NAMES[args.dtype]
-        return Storage(dtype, args.chunk_byte_size or DEFAULT_BLOCK_BYTES, codec, args.enable_pinned_host_transfer)
+        return Storage(
+            dtype,
+            args.chunk_byte_size or DEFAULT_BLOCK_BYTES,
+            codec,
+            args.enable_pinned_host_transfer,
+            bool(args.frozen),
+        )
 
     def storage_for(self, path: str) -> Storage:
         if not self._rules:

@@ -9,8 +9,9 @@ from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io import signals
-from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
+from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine, Outcome
 from h5ckpt._save.groups import Group, on_every_rank
 from h5ckpt._save.job import Job, SaveResult
@@ -25,6 +26,7 @@ def save(
     obj: Any,
     file: FileLike,
     *,
+    base: PathLike | None = None,
     compression: Compression = None,
     args: Args = None,
     metadata: Any = None,
@@ -41,6 +43,8 @@ def save(
     Args:
         obj: A tree, or a bare value. Modules, optimizers and the like are saved as their state dicts.
         file: A path, an fsspec URI or a binary file object.
+        base: An h5ckpt file in the same folder. Tensors that it holds already, under any name, are stored as
+            references to it, so the new file needs it from then on.
         compression: None, "zstd", or a lossless hdf5plugin filter object.
         args: A `SaveArgs`, or a mapping from tensor-path globs to them; the first match wins.
         metadata: Plain values that `inspect` gives back without reading any tensor.
@@ -51,17 +55,27 @@ def save(
         storage_options: Passed to fsspec for a URI.
     """
     options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress)
-    return _default_engine.save(Job(obj, locate(file, storage_options), options))
+    return _default_engine.save(_job(obj, file, base, storage_options, options))
 
 
 def async_save(
-    obj: Any, file: FileLike, *, storage_options: StorageOptions = None, **options: Unpack[SaveKeywords]
+    obj: Any,
+    file: FileLike,
+    *,
+    base: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    **options: Unpack[SaveKeywords],
 ) -> Future[SaveResult]:
     """Like `save`, but return as soon as the state is captured, and write it in the background.
 
     Uses a shared `Saver`; see `Saver.async_save`.
     """
-    return _default_engine.save_in_background(Job(obj, locate(file, storage_options), SaveOptions(**options)))
+    return _default_engine.save_in_background(_job(obj, file, base, storage_options, SaveOptions(**options)))
+
+
+def _job(obj: Any, file: FileLike, base: PathLike | None, storage_options: StorageOptions, options: SaveOptions) -> Job:
+    location = locate(file, storage_options)
+    return Job(obj, location, options, basis_for(location, base, options, storage_options))
 
 
 def engine_of(saver: "Saver | None") -> Engine:
@@ -113,20 +127,32 @@ class Saver:
         self._finalized = 0
 
     def save(
-        self, obj: Any, file: FileLike, *, storage_options: StorageOptions = None, **options: Unpack[SaveKeywords]
+        self,
+        obj: Any,
+        file: FileLike,
+        *,
+        base: PathLike | None = None,
+        storage_options: StorageOptions = None,
+        **options: Unpack[SaveKeywords],
     ) -> SaveResult:
         """Like `h5ckpt.save`, after the pending saves. Streams through fixed buffers, without staging."""
-        return self._engine.save(Job(obj, locate(file, storage_options), SaveOptions(**options)))
+        return self._engine.save(_job(obj, file, base, storage_options, SaveOptions(**options)))
 
     def async_save(
-        self, obj: Any, file: FileLike, *, storage_options: StorageOptions = None, **options: Unpack[SaveKeywords]
+        self,
+        obj: Any,
+        file: FileLike,
+        *,
+        base: PathLike | None = None,
+        storage_options: StorageOptions = None,
+        **options: Unpack[SaveKeywords],
     ) -> Future[SaveResult]:
         """Capture the state as it is now, and write it in the background. Takes the keywords of `save`.
 
         Waits first if the previous save still needs the staging memory. If an earlier save failed and nobody
         collected that from its future, raises that failure instead of saving.
         """
-        return self._engine.save_in_background(Job(obj, locate(file, storage_options), SaveOptions(**options)))
+        return self._engine.save_in_background(_job(obj, file, base, storage_options, SaveOptions(**options)))
 
     def overlap_with(self, *optimizers: torch.optim.Optimizer) -> "Saver":
         """Copy these optimizers' parameters and state during the next forward and backward pass.

@@ -94,7 +94,9 @@ class Stager:
     def stage(self, plan: Plan, capture: Capture, *, shared: bool) -> None:
         """Start the copies, and swap the plan's payloads for staged ones."""
         sources, arrangement = plan.payloads, self._arrange(plan, shared)
-        live = {index: sources[index] for index in arrangement.live_bytes}
+        # Frozen tensors that were spared are live too.
+        unstaged = [*arrangement.live_bytes, *sources.keys() - arrangement.forms.keys()]
+        live = {index: sources[index] for index in unstaged}
         plan.payloads = {**sources, **arrangement.staged}
         for index, split in arrangement.live_bytes.items():
             if index in arrangement.staged:

@@ -10,7 +10,14 @@ from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.blocks import View
 from h5ckpt._format.records import Record
 from h5ckpt._format.spec import FORMAT_VERSION, Spec
-from h5ckpt._io.sources import Source
+from h5ckpt._io.sources import Extent, Source
+
+
+class Fingerprint(NamedTuple):
+    """With the dtype and the shape, this tells a record's bytes."""
+
+    block: tuple[int, int] | None
+    checksums: bytes  # 8 for each block
 
 
 class Piece(NamedTuple):
@@ -66,6 +73,14 @@ class Store(ABC):
         """Give a value that is equal only for records with equal bytes, or None, without reading them."""
         return None
 
+    def extents(self, index: int) -> Iterator[Extent]:
+        """Tell where in files a record lies, as far as that is known."""
+        return iter(())
+
+    def bases(self, index: int) -> dict[str, int]:
+        """Give the other checkpoint files that hold bytes of a record, and how many."""
+        return {}
+
     def stored_bytes(self, index: int) -> int:
         return self.records[index].nbytes
 
@@ -100,6 +115,7 @@ class Checkpoint:
 class UnreadableRecord(CorruptCheckpointError):
     """One record cannot be read, though others may."""
 
+    path: str
     fault: str
 
     @classmethod
@@ -108,5 +124,5 @@ class UnreadableRecord(CorruptCheckpointError):
             f"{file}: {path!r} {fault}. Use another copy of the checkpoint; `h5ckpt verify` lists all damage. "
             "If the file was edited on purpose, or to rescue what is left, load with verify=False."
         )
-        error.fault = fault
+        error.path, error.fault = path, fault
         return error

@@ -26,6 +26,10 @@ class Unparsable(Unusable):
     """libhdf5 cannot make sense of the file's structure."""
 
 
+class Elsewhere(Unusable):
+    """The dataset is a virtual one."""
+
+
 @contextmanager
 def parsing() -> Iterator[None]:
     try:
@@ -73,7 +77,9 @@ class Hdf5View:
         with parsing():
             options = dataset.get_create_plist()
             if options.get_layout() == h5d.VIRTUAL or options.get_external_count():
-                raise Unusable("keeps its data in other files, which are never read")
+                raise (Unusable if options.get_external_count() else Elsewhere)(
+                    "keeps its data in other files, which are never read"
+                )
             filters = [options.get_filter(place)[0] for place in range(options.get_nfilters())]
             if unknown := [number for number in filters if number not in KNOWN_FILTERS]:
                 raise Unusable(f"uses HDF5 filter {unknown[0]}, which is never loaded (`h5repack -f NONE` removes it)")

@@ -11,12 +11,11 @@ from h5ckpt._format.blocks import checksum
 from h5ckpt._format.codecs import decompress_zstd
 from h5ckpt._format.dtypes import ITEMSIZE, hdf5_type
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.sources import Source, replaced
-from h5ckpt._stores.base import Piece, Store, UnreadableRecord
-from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
+from h5ckpt._io.merging import Wanted, read_merged
+from h5ckpt._io.sources import Extent, Source, replaced
+from h5ckpt._stores.base import Fingerprint, Piece, Store, UnreadableRecord
+from h5ckpt._stores.hdf5 import Elsewhere, Hdf5View, Unparsable, Unusable, parsing, read_bytes
 from h5ckpt._stores.table import BlockTable
-
-_MAX_RUN_BYTES = 32 << 20
 
 
 class _Block(NamedTuple):
@@ -38,6 +37,8 @@ class NativeStore(Store):
         self.job_bytes, self.threads = source.job_bytes, source.threads
         self._source, self._table, self._view = source, table, view
         self._verifying = verify and spec.checksums
+        source.has_checksums = self._verifying
+        self.in_bases: dict[int, tuple[Store, int]] = {}  # the store and record that hold each reference's bytes
         self._through_hdf5: set[int] = set()
         self._untied: set[int] = set()
         self._open_datasets = threading.local()
@@ -51,6 +52,8 @@ class NativeStore(Store):
             try:
                 identities[index] = hash(self._dataset(index))  # equal for hard links to one dataset
             except Unusable as fault:
+                if isinstance(fault, Elsewhere) and self.records[super().owner(index)].base:
+                    continue
                 if isinstance(fault, Unparsable) and offsets_hold and self.records[index].compression != "hdf5":
                     self.structure_fault = f"{self.records[index].path!r} {fault}"
                 else:
@@ -61,6 +64,11 @@ class NativeStore(Store):
             link = self.records[index].link
             if link is not None and (link in self.faults or identities.get(index) != identities.get(link)):
                 self._untied.add(index)
+
+    def references(self) -> list[int]:
+        """Give the records whose bytes are to be found in other files."""
+        elsewhere = (index for index, record in enumerate(self.records) if record.base)
+        return [index for index in elsewhere if index not in self._through_hdf5 and index not in self.faults]
 
     def mark_past_end(self) -> None:
         """Note the records that a file cut short has lost."""
@@ -94,35 +102,71 @@ class NativeStore(Store):
         edited = index in self._through_hdf5 and self.records[index].compression != "hdf5"
         return None if edited or index in self.faults else self._table.fingerprint(index)
 
+    def saved_fingerprint(self, index: int) -> Fingerprint | None:
+        """Give the fingerprint that reads are verified against."""
+        return self._table.fingerprint(index)
+
     def stored_bytes(self, index: int) -> int:
         if index in self._through_hdf5:
             return self._dataset(index).get_storage_size()
         return self._table.stored_bytes(index)
 
+    def extents(self, index: int) -> Iterator[Extent]:
+        owner = self.owner(index)
+        if owner in self.in_bases:
+            yield from self.in_bases[owner][0].extents(self.in_bases[owner][1])
+        elif index not in self._through_hdf5 and index not in self.faults and self.records[index].nbytes:
+            rows, start = self._table.rows(index)[:, :2].tolist(), None
+            for (offset, nbytes), (following, _) in zip(rows, [*rows[1:], (-1, 0)], strict=True):
+                start = offset if start is None else start
+                if offset + nbytes != following:
+                    yield Extent(self._source, start, offset + nbytes - start, not self.records[index].compression)
+                    start = None
+
+    def bases(self, index: int) -> dict[str, int]:
+        record = self.records[self.owner(index)]
+        return {record.base[0]: record.nbytes} if record.base else {}
+
     def read(self, pieces: Sequence[Piece]) -> None:
-        gathered: list[_Block] = []
+        if self.in_bases:
+            pieces = self._read_from_bases(pieces)
+        wanted: list[Wanted[_Block]] = []
         for block in self._blocks(pieces):
             if block.record in self._through_hdf5:
                 self._read_hdf5(block)
-            elif (
-                len(block.out) == block.nbytes == block.stored_bytes >= self._source.gather_below_bytes
-                and not self.records[block.record].compression
-            ):
-                if self._source.read_into(block.offset, block.out) < block.nbytes:
-                    raise self._unreadable(block, "lies past the end of the file")
-                self._verify(block, block.out)
             else:
-                gathered.append(block)
-        for run in self._runs(gathered):
-            self._read_run(run)
-        if pieces and not self._verifying and self._source.changed():
+                is_whole = len(block.out) == block.nbytes == block.stored_bytes
+                straight = block.out if is_whole and not self.records[block.record].compression else None
+                wanted.append((block.offset, block.stored_bytes, straight, block))
+        for block, raw in read_merged(self._source, wanted):
+            self._deliver(block, self._unpacked(block, raw))
+        if pieces and not self._verifying and self._source.changed_under_reads():
             raise replaced(self.name, self.records[pieces[0].record].path)
+
+    def _read_from_bases(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """Gives the pieces that are left."""
+        by_store: dict[Store, list[Piece]] = {self: []}
+        for piece in pieces:
+            store, index = self.in_bases.get(self.owner(piece.record), (self, piece.record))
+            by_store.setdefault(store, []).append(Piece(index, piece.start, piece.out))
+        own = by_store.pop(self)
+        for store, theirs in by_store.items():
+            try:
+                store.read(theirs)
+            except UnreadableRecord as error:
+                sources = {index: self.in_bases.get(self.owner(index), (self, index)) for index, _, _ in pieces}
+                index = next(
+                    i for i, (base, at) in sources.items() if base is store and base.records[at].path == error.path
+                )
+                fault = f"is kept in the base {store.name}, where it {error.fault}"
+                raise UnreadableRecord.of(self.name, self.records[index].path, fault) from error
+        return own
 
     def _blocks(self, pieces: Sequence[Piece]) -> Iterator[_Block]:
         for index, start, out in pieces:
             record = self.records[index]
-            if index in self.faults:
-                raise UnreadableRecord.of(self.name, record.path, self.faults[index])
+            if self.faults and (fault := self.faults.get(index) or self.faults.get(self.owner(index))):
+                raise UnreadableRecord.of(self.name, record.path, fault)
             if record.block is None:
                 if len(out):
                     yield _Block(*self._table.row(index, 0), index, 0, record.nbytes, start, out)
@@ -133,38 +177,19 @@ class NativeStore(Store):
                 part = out[max(low, start) - start : min(high, stop) - start]
                 yield _Block(*self._table.row(index, number), index, low, high - low, max(0, start - low), part)
 
-    def _runs(self, blocks: list[_Block]) -> Iterator[list[_Block]]:
-        """Group blocks that lie close enough together to be read with one request."""
-        run: list[_Block] = []
-        end = 0
-        for block in sorted(blocks, key=lambda block: block.offset):
-            if run and (block.offset - end > self._source.max_gap_bytes or end - run[0].offset > _MAX_RUN_BYTES):
-                yield run
-                run = []
-            run.append(block)
-            end = max(end, block.offset + block.stored_bytes)
-        if run:
-            yield run
-
-    def _read_run(self, run: list[_Block]) -> None:
-        first = run[0].offset
-        stop = min(self._source.size, max(block.offset + block.stored_bytes for block in run))
-        buffer = memoryview(bytearray(max(0, stop - first)))
-        buffer = buffer[: self._source.read_into(first, buffer)]
-        for block in run:
-            raw = buffer[block.offset - first :][: block.stored_bytes]
-            if len(raw) < block.stored_bytes:
-                raise self._unreadable(block, "lies past the end of the file")
-            record = self.records[block.record]
-            if record.compression:
-                stored, raw = raw, _room_for(block)
-                try:
-                    decompress_zstd(record, stored, raw)
-                except ValueError as error:
-                    raise self._unreadable(block, f"is damaged: a block cannot be decompressed ({error})") from error
-            elif len(raw) != block.nbytes:
+    def _unpacked(self, block: _Block, raw: memoryview) -> memoryview:
+        if len(raw) < block.stored_bytes:
+            raise self._unreadable(block, "lies past the end of the file")
+        record = self.records[block.record]
+        if not record.compression:
+            if len(raw) != block.nbytes:
                 raise self._unreadable(block, "has a wrong size in the block table")
-            self._deliver(block, raw)
+            return raw
+        try:
+            decompress_zstd(record, raw, out := _room_for(block))
+        except ValueError as error:
+            raise self._unreadable(block, f"is damaged: a block cannot be decompressed ({error})") from error
+        return out
 
     def _read_hdf5(self, block: _Block) -> None:
         raw = _room_for(block)
@@ -193,7 +218,7 @@ class NativeStore(Store):
         """Check that other HDF5 programs find the same bytes as the block table does."""
         faults = {"/": self.structure_fault} if self.structure_fault else {}
         for index, record in enumerate(self.records):
-            if index not in self._through_hdf5 and index not in self.faults:
+            if index not in self._through_hdf5 and index not in self.faults and not self.bases(index):
                 try:
                     if not self._hdf5_agrees(index):
                         faults[record.path] = "is not where the block table says, for other HDF5 programs"
@@ -219,6 +244,8 @@ class NativeStore(Store):
     def close(self) -> None:
         if self._view is not None:
             self._view.close()
+        for base in {store for store, _ in self.in_bases.values()}:
+            base.close()
         self._source.close()
 
 

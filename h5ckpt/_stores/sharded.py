@@ -4,8 +4,9 @@ import functools
 import math
 import threading
 from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_na
 from h5ckpt._format.spec import Spec
 from h5ckpt._io import forks, system
 from h5ckpt._io.locations import LocalPath, Location, Place
-from h5ckpt._io.sources import Source
+from h5ckpt._io.sources import Extent, Source
 from h5ckpt._stores.base import Checkpoint, Origin, Piece, Store, UnreadableRecord
+from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.opening import open_native
 
 MAX_OPEN_FILES = min(256, system.descriptor_limit() // 4)
@@ -66,6 +68,8 @@ class RankFiles:
             raise CorruptCheckpointError(
                 f"{source.name} is not the file that rank {rank} wrote. Copy the folder again."
             )
+        verify, tolerant = self._options["verify"], self._options["tolerant"]
+        attach_bases(found, self.folder.child(self.name(rank)), verify=verify, tolerant=tolerant or not verify)
         with self._lock.get():
             if len(self._open) >= MAX_OPEN_FILES:
                 del self._open[next(iter(self._open))]
@@ -172,6 +176,10 @@ class ChunkedStore(Store):
             self._unconfirmed.discard(store)
             store.confirm()
 
+    def extents(self, index: int) -> Iterator[Extent]:
+        for chunk in self.chunks(index):
+            yield from self.store_of(index, chunk).extents(chunk.record)
+
     def stored_bytes(self, index: int) -> int:
         return sum(self.store_of(index, chunk).stored_bytes(chunk.record) for chunk in self.chunks(index))
 
@@ -184,10 +192,16 @@ class ChunkedStore(Store):
 class ShardedStore(ChunkedStore):
     def __init__(self, index: Store, files: RankFiles, records: list[Record], tables: list[np.ndarray]) -> None:
         super().__init__(files.folder.name, records, tables)
-        self._index, self.rank_files = index, files
+        self._index, self.rank_files, self.is_incremental = index, files, False
 
     def part(self, number: int) -> Checkpoint:
         return self.rank_files.get(number)
+
+    def bases(self, index: int) -> dict[str, int]:
+        found: Counter[str] = Counter()
+        for chunk in self.chunks(index) if self.is_incremental else ():
+            found.update(self.store_of(index, chunk).bases(chunk.record))
+        return found
 
     def files(self) -> list[Callable[[], Store]]:
         ranks = [functools.partial(self._checked_file, rank) for rank in range(self.rank_files.world_size)]
@@ -233,6 +247,11 @@ def open_sharded(
         files.hold(sorted(set(range(world_size)).difference(absent)))
         records = parse_records(shards["tensors"])
         store = ShardedStore(index.store, files, records, _read_tables(index.store, records, shards["chunk_counts"]))
+        store.is_incremental = bool(index.spec.bases())
+        if store.is_incremental and rank is None and world_size <= MAX_OPEN_FILES // 2:
+            for number in set(range(world_size)).difference(absent):
+                with suppress(*[CorruptCheckpointError] * (tolerant or not verify)):
+                    files.get(number)  # which opens its bases, so that lazy tensors outlive those too
         tree = _with_values(index.spec.tree, store, rank, tolerant)
     size = index.size + sum(sizes.get(files.name(number)) or 0 for number in range(world_size))
     spec = Spec(tree, store.records, index.spec.metadata, index.spec.checksums, shards)

@@ -1,11 +1,10 @@
 """The block table of an open file."""
 
-from typing import Any
-
 import numpy as np
 
 from h5ckpt._format.seal import TABLE_COLUMNS, TABLE_ROW_BYTES
 from h5ckpt._format.spec import Spec
+from h5ckpt._stores.base import Fingerprint
 
 # Zstandard cannot shrink anything further than about 2**15 times.
 _MAX_ZSTD_RATIO = 1 << 16
@@ -25,7 +24,7 @@ class BlockTable:
             raise ValueError("a block lies outside the file")
         plain_bytes = 0
         for index, record in enumerate(self._records):
-            if record.link is not None or record.compression == "hdf5":
+            if record.link is not None or record.base or record.compression == "hdf5":
                 continue
             if record.compression is None:
                 plain_bytes += record.nbytes
@@ -50,5 +49,5 @@ class BlockTable:
     def stored_bytes(self, index: int) -> int:
         return int(self.rows(index)[:, 1].sum())
 
-    def fingerprint(self, index: int) -> Any:
-        return (self._records[index].block, self.rows(index)[:, 2].tobytes()) if self._checksums else None
+    def fingerprint(self, index: int) -> Fingerprint | None:
+        return Fingerprint(self._records[index].block, self.rows(index)[:, 2].tobytes()) if self._checksums else None

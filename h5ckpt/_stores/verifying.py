@@ -1,8 +1,12 @@
 """Reads a whole checkpoint to find everything that is wrong with it."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.layout import file_order
-from h5ckpt._io.progress import progress_bar
+from h5ckpt._io.lanes import Lanes
+from h5ckpt._io.progress import Advance, no_progress, progress_bar
 from h5ckpt._io.threads import batches, run_parallel
 from h5ckpt._stores.base import Piece, Span, Store, UnreadableRecord
 
@@ -21,42 +25,50 @@ def verify_store(store: Store, progress: bool = False, share: slice = slice(None
         raise CorruptCheckpointError("\n".join(map(str, reports)))
 
 
-def _verify_file(store: Store, progress: bool) -> None:
-    records = store.records
-    untied = [index for index, record in enumerate(records) if record.link is not None and store.owner(index) == index]
-    indices = file_order(records) + untied
-    damaged: dict[int, str] = {}
+def read_and_discard(
+    store: Store, indices: Sequence[int], advance: Advance = no_progress, damaged: dict[int, str] | None = None
+) -> None:
+    """Read records for the checks that this makes. With `damaged`, faults are noted there rather than raised."""
+    records, lanes = store.records, Lanes()
 
-    def check(spans: list[Span]) -> None:
-        buffer, pieces = memoryview(bytearray(sum(stop - start for _, start, stop in spans))), []
-        for index, start, stop in spans:
-            pieces.append(Piece(index, start, buffer[: stop - start]))
-            buffer = buffer[stop - start :]
+    def check(spans: list[Span], buffer: memoryview) -> None:
+        *places, _ = accumulate((stop - start for _, start, stop in spans), initial=0)
         try:
-            store.read(pieces)
+            store.read(
+                [
+                    Piece(index, start, buffer[at:][: stop - start])
+                    for (index, start, stop), at in zip(spans, places, strict=True)
+                ]
+            )
         except UnreadableRecord as error:
+            if damaged is None:
+                raise
             if len(spans) == 1:
                 damaged.setdefault(spans[0][0], error.fault)
             else:
-                check(spans[: len(spans) // 2])
-                check(spans[len(spans) // 2 :])
+                check(spans[: len(spans) // 2], buffer)
+                check(spans[len(spans) // 2 :], buffer)
 
+    def work(spans: list[Span]) -> None:
+        nbytes = sum(stop - start for _, start, stop in spans)
+        with lanes.borrow(nbytes, store.job_bytes) as lane:
+            check(spans, lane.view)
+        advance(nbytes)
+
+    sized = (
+        (stop - start, Span(index, start, stop))
+        for index in indices
+        for start, stop in records[index].grid.cut(0, records[index].nbytes, store.job_bytes)
+    )
+    run_parallel(work, batches(sized, store.job_bytes), store.threads)
+
+
+def _verify_file(store: Store, progress: bool) -> None:
+    records, damaged = store.records, dict(store.faults)
+    untied = [index for index, record in enumerate(records) if record.link is not None and store.owner(index) == index]
+    indices = [index for index in file_order(records) + untied if index not in damaged]
     with progress_bar(progress, "Verifying", sum(records[index].nbytes for index in indices)) as advance:
-
-        def work(spans: list[Span]) -> None:
-            check(spans)
-            advance(sum(stop - start for _, start, stop in spans))
-
-        sized = (
-            (stop - start, Span(index, start, stop))
-            for index in indices
-            for start, stop in (
-                records[index].grid.cut(0, records[index].nbytes, store.job_bytes) if index not in store.faults else ()
-            )
-        )
-        run_parallel(work, batches(sized, store.job_bytes), store.threads)
-
-    damaged.update(store.faults)
+        read_and_discard(store, indices, advance, damaged)
     faults = store.structure_faults()
     faults.update(
         {record.path: damaged[store.owner(i)] for i, record in enumerate(records) if store.owner(i) in damaged}

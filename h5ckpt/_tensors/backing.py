@@ -2,11 +2,13 @@
 
 import math
 import threading
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._io import forks
+from h5ckpt._stores.ahead import ReadAhead
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_transient, is_dense, on_storage, reach
 from h5ckpt._tensors.reading import Fill, read_into, read_tensor
@@ -19,10 +21,16 @@ _locks = forks.PerProcess(lambda: [threading.RLock() for _ in range(_LOCK_COUNT)
 class Backing:
     """A record in a file until it is promoted; from then on, a storage in memory."""
 
-    __slots__ = ("index", "keep", "resident", "store")
+    __slots__ = ("ahead", "index", "keep", "resident", "store")
 
     def __init__(self, store: Store, index: int, keep: bool, resident: torch.UntypedStorage | None = None) -> None:
         self.store, self.index, self.keep, self.resident = store, index, keep, resident
+        self.ahead: ReadAhead | None = None
+
+    def reading(self, nbytes: int) -> AbstractContextManager[None]:
+        """Surrounds a read of so many bytes of the record."""
+        is_whole = nbytes == self.store.records[self.index].nbytes
+        return self.ahead.taking(self.index) if self.ahead and is_whole else nullcontext()
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +41,8 @@ class Backing:
         if self.resident is None:
             with _locks.get()[self.index % _LOCK_COUNT]:
                 if self.resident is None:
-                    self.resident = read_tensor(self.store, self.index).untyped_storage()
+                    with self.reading(self.nbytes):
+                        self.resident = read_tensor(self.store, self.index).untyped_storage()
         return self.resident
 
     def read(self, view: torch.Tensor) -> torch.Tensor:
@@ -52,7 +61,8 @@ class Backing:
         start, stop = start // unit * unit, min(record.nbytes, -(-stop // unit) * unit)
         shape = ((stop - start) // row_bytes, *row_shape)
         span = allocate_transient(shape, TORCH_DTYPES[record.dtype], record.channels_last)
-        read_into([Fill(self.store, self.index, span, start // ITEMSIZE[record.dtype])])
+        with self.reading(stop - start):
+            read_into([Fill(self.store, self.index, span, start // ITEMSIZE[record.dtype])])
         return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
 
     def run_start(self, view: torch.Tensor) -> int | None:

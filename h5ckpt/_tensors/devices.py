@@ -186,3 +186,14 @@ def set_random_states(states: Sequence[torch.Tensor]) -> None:
         warn(f"The random state of {len(states)} GPUs was saved, but {present} are here to restore it to.")
     for device, saved in enumerate(states[:present]):
         torch.cuda.set_rng_state(saved.cpu(), device)
+
+
+def other_random_state(device: torch.device) -> torch.Tensor | None:
+    """For an accelerator that `random_states` does not cover."""
+    is_other = is_accelerator(device) and not has_streams(device)
+    return torch.get_device_module(device.type).get_rng_state() if is_other else None
+
+
+def set_other_random_state(device: torch.device, state: torch.Tensor | None) -> None:
+    if state is not None and is_accelerator(device) and not has_streams(device):
+        torch.get_device_module(device.type).set_rng_state(state)

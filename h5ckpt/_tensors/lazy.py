@@ -181,7 +181,8 @@ class LazyTensor(torch.Tensor):
         elif self.nbytes == backing.nbytes:  # tied entries stay tied
             key = ("h5ckpt", id(backing))
             if key not in memo:
-                memo[key] = Backing(backing.store, backing.index, False).promote(), backing
+                with backing.reading(self.nbytes):
+                    memo[key] = Backing(backing.store, backing.index, False).promote(), backing
             plain = on_storage(memo[key][0], self, int(self.storage_offset()))
         else:
             plain = self.detach().clone()
@@ -244,7 +245,8 @@ def _read_straight_into(target: Any, source: Any) -> bool:
     if run is None or source._backing.keep or not can_read_into(target) or target.shape != source.shape:
         return False
     store, index, first = run
-    read_into([Fill(store, index, target, first)])
+    with source._backing.reading(source.nbytes):
+        read_into([Fill(store, index, target, first)])
     return True
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.records import Record
 from h5ckpt._io.memory import address_of, copy_from
-from h5ckpt._stores.base import Piece, Store
+from h5ckpt._stores.base import Fingerprint, Piece, Store
 
 
 class Payload(ABC):
@@ -29,6 +29,10 @@ class Payload(ABC):
     @property
     def source(self) -> Store | None:
         """The other file that it streams from."""
+        return None
+
+    def fingerprint(self, record: Record) -> Fingerprint | None:
+        """Give the checksums that it would have as `record`, if they are known without reading it."""
         return None
 
 
@@ -114,6 +118,11 @@ class StoredPayload(Payload):
     @property
     def source(self) -> Store:
         return self.store
+
+    def fingerprint(self, record: Record) -> Fingerprint | None:
+        is_whole = not self.first and self.store.records[self.record].shape == record.shape
+        found = self.store.fingerprint(self.record) if is_whole else None
+        return found if isinstance(found, Fingerprint) else None
 
 
 def confirm_sources(payloads: Iterable[Payload]) -> None:

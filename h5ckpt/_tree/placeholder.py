@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._errors import UnsupportedTypeError, in_callers_words
 
 
 class Placeholder:
@@ -11,7 +11,7 @@ class Placeholder:
     __slots__ = ("_class_name", "_explanation", "_pickled")
 
     def __init__(self, explanation: str, class_name: str, pickled: bytes | None) -> None:
-        self._explanation, self._class_name, self._pickled = explanation, class_name, pickled
+        self._explanation, self._class_name, self._pickled = in_callers_words(explanation), class_name, pickled
 
     def __repr__(self) -> str:
         return f"<h5ckpt placeholder for {self._class_name}>"

@@ -20,9 +20,9 @@ from h5ckpt._io.locations import Place
 from h5ckpt._io.memory import address_of
 from h5ckpt._tree.payloads import MemoryPayload
 from h5ckpt._write import tickets
+from h5ckpt._write.files import FileWriter
 from h5ckpt._write.plan import Control, Plan
 from h5ckpt._write.tickets import Order, Ticket
-from h5ckpt._write.writing import Layouts, write_file
 
 # Terminals and schedulers send these to every process of a job.
 JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP", "SIGXCPU", "SIGALRM")
@@ -111,7 +111,7 @@ class _Control(Control):
 
 class _Helper:
     def __init__(self, trainer: _Trainer) -> None:
-        self._trainer, self._layouts = trainer, Layouts()
+        self._trainer, self._writer = trainer, FileWriter()
         self._own_versions: dict[Hashable, Hashable] = {}  # of what was committed here while later tickets waited
 
     def serve(self) -> None:
@@ -150,7 +150,7 @@ class _Helper:
         if is_its_turn and not self._trainer.is_gone:  # then the trainer's own earlier saves are in place
             versions = {place.version()}
         control = _Control(self._trainer, ticket, place, versions)
-        written = write_file(_assemble(order, memory), order.destination, control, self._layouts)
+        written = self._writer.write(_assemble(order, memory), order.destination, control)
         if len(self._own_versions) > 64:
             del self._own_versions[next(iter(self._own_versions))]
         with suppress(OSError):

@@ -1,19 +1,37 @@
 """What a file is to hold, where it goes, and how its writer and the rest of a save keep in touch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from h5ckpt._format.codecs import Codec
-from h5ckpt._format.nodes import Node
+from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec
 from h5ckpt._format.virtual import Virtual
 from h5ckpt._io.lanes import Lanes
-from h5ckpt._io.locations import Location
+from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sinks import WriteMode
-from h5ckpt._stores.base import Span
+from h5ckpt._stores.base import Fingerprint, Span
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import Payload
+
+
+class Reference(NamedTuple):
+    """Where another file holds the bytes of a record."""
+
+    file: str
+    path: str
+    fingerprint: Fingerprint
+
+
+class Basis(NamedTuple):
+    """Where a file may find its bytes already written."""
+
+    folder: Place
+    earlier: tuple[Place, ...]  # a base; or the latest steps of a run, of which the first that opens counts
+    new_file: str | None = None  # in a run, the name for a new shared file
+    is_pruned: bool = False
+    way_there: str = ""  # from the file's own folder to `folder`
 
 
 @dataclass
@@ -23,10 +41,29 @@ class Plan:
     codecs: dict[int, Codec] = field(default_factory=dict)
     virtuals: Sequence[Virtual] = ()
     device_lanes: Lanes | None = None  # for the payloads that are on an accelerator
+    basis: Basis | None = None
+    # The records that the user vouches do not change, with where an earlier save left each that is spared.
+    frozen: dict[int, Reference | None] = field(default_factory=dict)
+    referenced: dict[int, Fingerprint] = field(default_factory=dict)  # of each record that has a base
 
     @classmethod
     def of(cls, tree: Node, datasets: Datasets, metadata: Node = None, checksums: bool = True) -> "Plan":
         return cls(Spec(tree, datasets.records, metadata, checksums), datasets.payloads, datasets.codecs)
+
+    def part(self, node: Node) -> "Plan":
+        """Give the plan of a file that holds only one node of the tree."""
+        datasets, records = Datasets(""), self.spec.records
+
+        def add(index: int, at: Path) -> int:
+            owner, path = index if (link := records[index].link) is None else link, datasets.path_for(at)
+            tied = datasets.link(path, owner)
+            return tied or datasets.add(
+                records[owner].linked_as(path, None), self.payloads[owner], self.codecs.get(owner)
+            )
+
+        part = Plan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
+        part.device_lanes = self.device_lanes
+        return part
 
     @property
     def nbytes(self) -> int:
@@ -48,6 +85,9 @@ class Written(NamedTuple):
     nbytes: int
     writing_seconds: float
     syncing_seconds: float
+    reused_bytes: int = 0
+    bases: frozenset[str] = frozenset()
+    frozen: Mapping[int, Reference] = {}  # those of the frozen records that other files hold
 
 
 class Control:

@@ -8,6 +8,8 @@ import struct
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from h5ckpt._errors import CheckpointError
+from h5ckpt._tree.payloads import Payload
 from h5ckpt._write.plan import Destination, Plan
 
 # The trainer's messages are TICKET, GO, COMMIT and DROP; the others are the helper's.
@@ -29,6 +31,15 @@ class Order(NamedTuple):
     destination: Destination
     version: Hashable  # of what was at the destination when the save began
     settings: dict[str, Any]  # of the trainer's process, as far as the destination depends on them
+
+
+class BytesNeeded(CheckpointError):
+    """A frozen tensor must be written after all, and only the trainer has it."""
+
+
+class AbsentPayload(Payload):
+    def fill(self, start: int, out: memoryview) -> None:
+        raise BytesNeeded("a frozen tensor was not in the files that should hold it, and its process has died")
 
 
 class Ticket:

@@ -19,12 +19,12 @@ from h5ckpt._format.records import Record
 from h5ckpt._io import forks, shared_memory, system
 from h5ckpt._io.locations import Place
 from h5ckpt._io.waiting import POLL_SECONDS
-from h5ckpt._tree.payloads import BytesPayload
+from h5ckpt._tree.payloads import BytesPayload, Payload
 from h5ckpt._write import tickets
+from h5ckpt._write.files import FileWriter
 from h5ckpt._write.helper import JOB_SIGNALS
 from h5ckpt._write.plan import Control, Destination, Plan, Written
 from h5ckpt._write.tickets import Order, Ticket
-from h5ckpt._write.writing import Layouts, write_file
 
 WORKERS = ("auto", "thread", "process")
 # Below both of these, a thread is done before it can slow training much.
@@ -92,7 +92,7 @@ class Workers:
     def __init__(self, choice: str) -> None:
         self._choice = choice if system.linux and sys.executable and not hasattr(sys, "frozen") else "thread"
         self._helper: _Helper | None = None
-        self._layouts = Layouts()
+        self._writer = FileWriter()
         self._numbers = itertools.count()
         self._pickled: tuple[list[Record], bytes] = [], pickle.dumps([])
 
@@ -111,11 +111,9 @@ class Workers:
         places, fds = found
         if self._pickled[0] != plan.spec.records:
             self._pickled = plan.spec.records, pickle.dumps(plan.spec.records, pickle.HIGHEST_PROTOCOL)
-        carried = {
-            index: plan.payloads[index] if plan.spec.records[index].nbytes else BytesPayload(b"")
-            for index in plan.payloads.keys() - places
-        }
-        bare = Plan(dataclasses.replace(plan.spec, records=[]), carried, plan.codecs, plan.virtuals)
+        carried = {index: _portable(plan, index) for index in plan.payloads.keys() - places}
+        spec = dataclasses.replace(plan.spec, records=[])
+        bare = dataclasses.replace(plan, spec=spec, payloads=carried, device_lanes=None)
         settings = {"log_level": logger.getEffectiveLevel(), **place.process_settings()}
         order = Order(bare, self._pickled[1], places, destination, place.version_if_cheap(), settings)
         try:
@@ -142,10 +140,13 @@ class Workers:
         if handover is not None:
             logger.debug("%s: written by process %d", destination.location.name, handover.helper.process.pid)
             following = _Following(handover, control)
-            with suppress(EOFError, ConnectionError):
+            try:
                 return following.until_done()
-            self._bury(handover.helper, destination, following)
-        return write_file(plan, destination, control, self._layouts)
+            except tickets.BytesNeeded:
+                logger.debug("%s: a thread takes over, as a frozen tensor must be read", destination.location.name)
+            except _HelperDied:
+                self._bury(handover.helper, destination, following)
+        return self._writer.write(plan, destination, control)
 
     def _bury(self, helper: _Helper, destination: Destination, following: "_Following") -> None:
         """Clear up after a helper that has died. Returns only if its save can be done again."""
@@ -170,6 +171,12 @@ class Workers:
             self._helper = None
 
 
+def _portable(plan: Plan, index: int) -> Payload:
+    if plan.frozen.get(index):
+        return tickets.AbsentPayload()
+    return plan.payloads[index] if plan.spec.records[index].nbytes else BytesPayload(b"")
+
+
 def _places_in_shared_memory(plan: Plan) -> tuple[dict[int, tuple[int, int]], list[int]] | None:
     """Give None if any payload is elsewhere, and cannot carry its bytes along."""
     records, live = plan.spec.records, shared_memory.live()
@@ -179,7 +186,7 @@ def _places_in_shared_memory(plan: Plan) -> tuple[dict[int, tuple[int, int]], li
     for index, payload in plan.payloads.items():
         address = payload.address
         if not low <= address < high:
-            if isinstance(payload, BytesPayload) or not records[index].nbytes:
+            if isinstance(payload, BytesPayload) or not records[index].nbytes or plan.frozen.get(index):
                 continue
             memory = next((memory for memory in live if 0 <= address - memory.address < memory.nbytes), None)
             if memory is None:
@@ -188,6 +195,10 @@ def _places_in_shared_memory(plan: Plan) -> tuple[dict[int, tuple[int, int]], li
             number, low, high = fds.index(memory.fd), memory.address, memory.address + memory.nbytes
         places[index] = number, address - low
     return places, fds
+
+
+class _HelperDied(Exception):
+    pass
 
 
 class _Following:
@@ -200,6 +211,13 @@ class _Following:
         self.is_written = self.may_commit = False
 
     def until_done(self) -> Written:
+        try:
+            outcome = self._follow()
+        except (EOFError, ConnectionError) as error:  # of the channel; those of an upload are in the outcome
+            raise _HelperDied from error
+        return self._outcome(*outcome)
+
+    def _follow(self) -> Any:
         channel, ticket = self._helper.channel, self._ticket
         if channel.fileno() < 0:
             raise EOFError
@@ -211,7 +229,7 @@ class _Following:
             self._control.advance(-self._progress + (progress := ticket.progress))
             self._progress = progress
             if word == tickets.DONE:
-                return self._outcome(*ticket.get())
+                return ticket.get()
             self._answer(word, detail)
 
     def _answer(self, word: str | None, detail: Any) -> None:

@@ -1,26 +1,26 @@
-"""Hashes, compresses, writes and commits one file. Both workers run just this."""
+"""Hashes, compresses and writes the bytes of one file."""
 
-import time
 from array import array
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from h5ckpt._errors import CheckpointError
 from h5ckpt._format.blocks import PAGE_BYTES, checksum
 from h5ckpt._format.layout import Layout, Planner, file_order, spec_capacity
 from h5ckpt._format.seal import TABLE_COLUMNS, Seal
-from h5ckpt._io import forks, system
+from h5ckpt._io import system
 from h5ckpt._io.sinks import MockSink, Sink
 from h5ckpt._io.threads import InOrder, batches, run_parallel
-from h5ckpt._stores.base import Piece, Span
+from h5ckpt._stores.base import Fingerprint, Piece, Span
 from h5ckpt._tree.payloads import confirm_sources
 from h5ckpt._write.gathering import Gatherer, blocks_of, spans_of
-from h5ckpt._write.plan import Control, Destination, Plan, Tuning, Written
+from h5ckpt._write.layouts import Layouts, planning
+from h5ckpt._write.plan import Control, Plan, Tuning
 
 _DEFAULT_BUFFER_BYTES = 8 << 20
 _COMPRESSION_BATCH_BYTES = 2 << 20
-_LAYOUTS_KEPT = 4
 
 
 class _Segment(NamedTuple):
@@ -34,88 +34,97 @@ class _Segment(NamedTuple):
 _Chunk = tuple[int, int, int, bytes]  # record, block number, skipped filters, stored bytes
 
 
-@contextmanager
-def _planning(plan: Plan, spec_bytes: int) -> Iterator[Planner]:
-    planner = Planner(plan.spec.records, spec_bytes, plan.codecs, plan.virtuals)
-    forks.close_in_child(planner)  # at a child's exit, libhdf5 would close it by calling into a Python that is gone
-    with closing(planner):
-        planner.place_datasets()
-        yield planner
+class Writer:
+    sink: Sink = MockSink()
 
-
-class Layouts:
-    """Remembers recent layouts: planning is slow, and a run saves one structure over and over."""
-
-    def __init__(self) -> None:
-        self._recent: list[tuple[tuple[object, ...], Layout]] = []
-
-    def of(self, plan: Plan, spec_bytes: int) -> Layout:
-        key = spec_bytes, plan.spec.records, plan.virtuals
-        if (layout := next((layout for known, layout in self._recent if known == key), None)) is None:
-            with _planning(plan, spec_bytes) as planner:
-                layout = planner.finish()
-            if not plan.spec.shards:  # an index names new files each time
-                self._recent = [(key, layout), *self._recent[: _LAYOUTS_KEPT - 1]]
-        return layout
-
-
-def write_file(plan: Plan, destination: Destination, control: Control, layouts: Layouts) -> Written:
-    """Return once the file is committed. After a failure, whatever was there before still is."""
-    location, mode = destination.location, destination.mode
-    writing_at = time.perf_counter()
-    try:
-        with closing(MockSink() if mode.writer == "mock" else location.sink(mode)) as sink:
-            control.check()
-            nbytes = _Writer(plan, location.name, sink, destination.tuning, control).write(layouts)
-            confirm_sources(plan.payloads.values())
-            control.note_written()
-            syncing_at = time.perf_counter()
-            sink.commit(nbytes, control.check_before_commit)
-    except OSError as error:
-        # Name the user's file rather than our temporary one, or none.
-        if error.errno is None or (error.filename is not None and "h5ckpt-tmp" not in str(error.filename)):
-            raise
-        raise OSError(error.errno, error.strerror, location.name) from error
-    return Written(nbytes, syncing_at - writing_at, time.perf_counter() - syncing_at)
-
-
-class _Writer:
-    def __init__(self, plan: Plan, file: str, sink: Sink, tuning: Tuning, control: Control) -> None:
-        self._plan, self._sink, self._tuning, self._control = plan, sink, tuning, control
+    def __init__(self, plan: Plan, file: str, tuning: Tuning, control: Control) -> None:
+        self._plan, self._file, self._tuning, self._control = plan, file, tuning, control
         self._spec = plan.spec.to_bytes(file)
         self._records, self._first_rows = plan.spec.records, plan.spec.first_rows()
         self._table = array("Q", bytes(8 * TABLE_COLUMNS * self._first_rows[-1]))
         self._gatherer = Gatherer(plan, tuning, control)
+        self._is_hashed_first = False
+        for index, fingerprint in plan.referenced.items():
+            self._table[self._checksum_cells(index)] = array("Q", fingerprint.checksums)
 
-    def write(self, layouts: Layouts) -> int:
-        """Write everything but do not commit. Gives the size of the file."""
+    def write(self, sink: Sink, layouts: Layouts) -> int:
+        """Open the sink and write everything, but do not commit. Gives the size of the file."""
         capacity = spec_capacity(len(self._spec))
-        if not self._plan.codecs:
-            layout = layouts.of(self._plan, capacity)
-            self._sink.open(layout.size)
-            self._write_plain(layout.offsets)
-        else:
-            with _planning(self._plan, capacity) as planner:
-                self._sink.open(0)
-                self._write_plain(planner.offsets)
+        if self._plan.codecs:
+            with planning(self._plan, capacity) as planner:
+                self.sink = sink.open(self._plan.nbytes + capacity + 1000 * len(self._records), is_exact=False)
+                self._write_plain(planner.offsets, None, self.sink.write_aligned)
                 self._write_compressed(planner)
                 layout = planner.finish()
+        else:
+            layout = layouts.of(self._plan, capacity)
+            self.sink = sink.open(layout.size, is_exact=True)
+            if self.sink.is_sequential:
+                self._write_in_order(layout, capacity)
+                return layout.size
+            self._write_plain(layout.offsets, layout.head_offsets, self.sink.write_aligned)
         for offset, raw in self._head(layout, capacity):
-            self._sink.write(offset, raw)
+            self.sink.write(offset, raw)
         return layout.size
+
+    def close(self) -> None:
+        self.sink.close()
+
+    def _write_in_order(self, layout: Layout, capacity: int) -> None:
+        """The head holds the checksums, so everything is hashed first."""
+        sums = self._gatherer.checksums(list(layout.offsets)) if self._plan.spec.checksums else {}
+        for index, offset in layout.offsets.items():
+            grid = self._records[index].grid
+            for number, (low, high) in enumerate(map(grid.span, range(grid.count))):
+                self._locate(index, number, offset + low, high - low)
+            if sums:
+                self._table[self._checksum_cells(index)] = array("Q", sums[index])
+        self._is_hashed_first, head, end = True, sorted(self._head(layout, capacity), reverse=True), 0
+
+        def write(offset: int, data: bytes | memoryview) -> None:
+            nonlocal end
+            if offset > end:
+                self.sink.write(end, bytes(offset - end))
+            if len(data):
+                self.sink.write(offset, data)
+            end = max(end, offset + len(data))
+
+        def write_after_head(offset: int, data: bytes | memoryview) -> None:
+            while head and head[-1][0] <= offset:
+                write(*head.pop())
+            write(offset, data)
+
+        self._write_plain(layout.offsets, layout.head_offsets, write_after_head)
+        confirm_sources(self._plan.payloads.values())
+        write_after_head(layout.size, b"")
+
+    def _checksum_cells(self, index: int) -> slice:
+        first, stop = self._first_rows[index : index + 2]
+        return slice(first * TABLE_COLUMNS + 2, stop * TABLE_COLUMNS, TABLE_COLUMNS)
+
+    def fingerprint(self, index: int) -> Fingerprint:
+        return Fingerprint(self._records[index].block, self._table[self._checksum_cells(index)].tobytes())
 
     def _hashed_blocks(self, piece: Piece) -> Iterator[tuple[int, int, memoryview]]:
         """Give each block's number, start and bytes."""
         for block in blocks_of(self._records[piece.record], piece):
             if self._plan.spec.checksums:
-                self._table[(self._first_rows[piece.record] + block[0]) * TABLE_COLUMNS + 2] = checksum(block[2])
+                cell, found = (self._first_rows[piece.record] + block[0]) * TABLE_COLUMNS + 2, checksum(block[2])
+                if self._is_hashed_first and found != self._table[cell]:
+                    raise CheckpointError(
+                        f"{self._file} was not saved: {self._records[piece.record].path!r} changed while it was being "
+                        "written. Keep other threads from changing it, or use async_save, which copies it first."
+                    )
+                self._table[cell] = found
             yield block
 
     def _locate(self, index: int, number: int, offset: int, nbytes: int) -> None:
         cell = (self._first_rows[index] + number) * TABLE_COLUMNS
         self._table[cell], self._table[cell + 1] = offset, nbytes
 
-    def _write_plain(self, offsets: dict[int, int]) -> None:
+    def _write_plain(
+        self, offsets: dict[int, int], head_offsets: list[int] | None, write: Callable[[int, memoryview], None]
+    ) -> None:
         buffer_bytes = self._tuning.buffer_bytes or _DEFAULT_BUFFER_BYTES
         total = sum(self._records[index].nbytes + PAGE_BYTES for index in offsets)
         usual_bytes = min(buffer_bytes, total) + 2 * PAGE_BYTES
@@ -133,14 +142,13 @@ class _Writer:
                     for number, low, block in self._hashed_blocks(Piece(index, start, buffer[place:end])):
                         self._locate(index, number, offsets[index] + low, len(block))
                 buffer[end : shift + segment.nbytes] = bytes(shift + segment.nbytes - end)
-                self._sink.write_aligned(segment.offset, buffer[shift : shift + segment.nbytes])
+                write(segment.offset, buffer[shift : shift + segment.nbytes])
             self._control.advance(sum(stop - start for _, start, stop in segment.spans))
 
         spans = spans_of(self._records, sorted(offsets, key=offsets.__getitem__), buffer_bytes)
-        run_parallel(
-            work, _segments(spans, offsets, buffer_bytes), self._gatherer.threads(min(8, max(4, system.usable_cores())))
-        )
-        self._sink.end_aligned_writes()
+        threads = 1 if self.sink.is_sequential else self._gatherer.threads(min(8, max(4, system.usable_cores())))
+        run_parallel(work, _segments(spans, offsets, head_offsets, buffer_bytes), threads)
+        self.sink.end_aligned_writes()
 
     def _write_compressed(self, planner: Planner) -> None:
         codecs = self._plan.codecs
@@ -150,7 +158,7 @@ class _Writer:
             for index, number, skipped_filters, chunk in chunks:
                 offset = planner.place_chunk(index, number, skipped_filters, chunk)
                 self._locate(index, number, offset, len(chunk))
-                self._sink.write(offset, chunk)
+                self.sink.write(offset, chunk)
 
         placing = InOrder(place)  # a fixed order makes the file the same from run to run
 
@@ -174,7 +182,7 @@ class _Writer:
         )
 
     def _head(self, layout: Layout, capacity: int) -> list[tuple[int, bytes]]:
-        """Give all that is not data, by offset. Later entries go over earlier ones."""
+        """Give all that is not data, by offset."""
         table = self._table.tobytes()
         seal = Seal(
             file_size=layout.size,
@@ -188,16 +196,22 @@ class _Writer:
             extents=tuple((offset, len(raw)) for offset, raw in layout.extents),
         )
         index = [(layout.spec_offset, self._spec.ljust(capacity)), (layout.table_offset, table)]
-        return [*layout.extents, *index, (layout.seal_offset, seal.to_bytes())]
+        return [part for part in (*layout.extents, *index, (layout.seal_offset, seal.to_bytes())) if part[1]]
 
 
-def _segments(spans: Iterator[Span], offsets: dict[int, int], most_bytes: int) -> Iterator[_Segment]:
-    """Group spans that are neighbours in the file. A segment takes in the padding that follows it."""
+def _segments(
+    spans: Iterator[Span], offsets: dict[int, int], head_offsets: list[int] | None, most_bytes: int
+) -> Iterator[_Segment]:
+    """Group spans that are neighbours in the file. A segment takes in the gap after it, if no head will lie there."""
     group: list[Span] = []
     first = end = 0
     for span in spans:
         offset = offsets[span.record] + span.start
-        adjacent = offset - end < PAGE_BYTES
+        adjacent = offset == end or (
+            head_offsets is not None
+            and offset - end < PAGE_BYTES
+            and bisect_left(head_offsets, end) == bisect_left(head_offsets, offset)
+        )
         if group and (not adjacent or offset + span.stop - span.start - first > most_bytes):
             yield _Segment(first, (offset if adjacent else end) - first, group)
             group = []

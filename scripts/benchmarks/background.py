@@ -1,6 +1,9 @@
 """Training time lost to a background save: the wall time of some steps with one, less that of as many without."""
 
+import functools
+import itertools
 import math
+import os
 import statistics
 import time
 import warnings
@@ -10,11 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint import staging
 
 import h5ckpt
+from benchmarks.files import many
 from benchmarks.harness import Bench, remove
-from benchmarks.states import Training
+from benchmarks.states import SIZES, Training, Transformer
 
 
 def _contenders(bench: Bench, training: Training) -> dict[str, Callable[[], Any]]:
@@ -27,12 +31,15 @@ def _contenders(bench: Bench, training: Training) -> dict[str, Callable[[], Any]
     }
     contenders["dcp.async_save"] = lambda: dcp.async_save(training.state(), checkpoint_id=at("dcp.async_save"))
     if on_gpu:
-        stager, name = DefaultStager(StagingOptions(True, False, False, True)), "dcp.async_save, pinned stager"
-        contenders[name] = lambda: dcp.async_save(training.state(), checkpoint_id=at(name), async_stager=stager)
+        name = "dcp.async_save, pinned stager"
+        stager = functools.cache(lambda: staging.DefaultStager(staging.StagingOptions(True, False, False, True)))
+        contenders[name] = lambda: dcp.async_save(training.state(), checkpoint_id=at(name), async_stager=stager())
+    if bench.is_brief:
+        del contenders["dcp.async_save"]  # it takes many seconds for each save
     nbytes = sum(tensor.nbytes for tensor in training.tensors().values())
     source = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
-    host = torch.ones(nbytes, dtype=torch.uint8, pin_memory=on_gpu)
-    contenders["one bare copy to the host"] = lambda: host.copy_(source, non_blocking=True)
+    host = functools.cache(lambda: torch.ones(nbytes, dtype=torch.uint8, pin_memory=on_gpu))
+    contenders["one bare copy to the host"] = lambda: host().copy_(source, non_blocking=True)
     return contenders
 
 
@@ -45,43 +52,95 @@ def _finish(started: Any) -> None:
 def stall(bench: Bench) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     training = Training(bench)
-    contenders, slowest = _contenders(bench, training), 0.0
+    contenders, durations = _contenders(bench, training), {}
     for name, start in list(contenders.items()):
         try:
             for _ in range(2):  # the second shows how long a warm one takes
                 remove(bench.folder / name)
                 began = time.perf_counter()
                 _finish(start())
-            slowest = max(slowest, time.perf_counter() - began)
+            durations[name] = time.perf_counter() - began
         except Exception as error:
             if name.startswith("h5ckpt"):
                 raise
-            print(f"\n{name} fails when it is used again, and is left out: {error!r}")
+            print(f"\n{name} fails, and is left out: {repr(error)[:200]}")
             del contenders[name]
-    loops = {"compute-bound": (8, 512), "launch-bound": (1, 8)} if bench.device.type == "cuda" else {"CPU": (1, 8)}
+    loops = (
+        {"compute-bound": (2, 16) if bench.tiny else (8, 512), "launch-bound": (1, 8)}
+        if bench.device.type == "cuda"
+        else {"CPU": (1, 8)}
+    )
     for label, shape in loops.items():
-        _measure(bench, label, contenders, lambda shape=shape: training.step(*shape), slowest)
+        _measure(bench, label, contenders, lambda shape=shape: training.step(*shape), durations)
 
 
 def _measure(
-    bench: Bench, label: str, contenders: dict[str, Callable[[], Any]], step: Callable[[], None], slowest: float
+    bench: Bench,
+    label: str,
+    contenders: dict[str, Callable[[], Any]],
+    step: Callable[[], object],
+    durations: dict[str, float],
 ) -> None:
+    """Each contender has a window just long enough for its save, so that a slow peer adds no noise to a quick one."""
     step_seconds = statistics.median(bench.time({"step": step})["step"])
-    steps = math.ceil(1.5 * slowest / step_seconds)  # so that every save ends while training still runs
-    calls: dict[str, list[float]] = {name: [] for name in ("no save", *contenders)}
+    lost, calls = {}, {}
+    for name, start in contenders.items():
+        steps, in_call = math.ceil(1.5 * durations[name] / step_seconds), []
 
-    def run(name: str) -> None:
-        began = time.perf_counter()
-        started = contenders[name]() if name in contenders else None
-        calls[name].append(time.perf_counter() - began)
-        for _ in range(steps):
-            step()
-        _finish(started)
+        def run(start: Callable[[], Any] | None, steps: int = steps, in_call: list[float] = in_call) -> None:
+            began = time.perf_counter()
+            started = start and start()
+            in_call += [time.perf_counter() - began] * bool(start)
+            for _ in range(steps):
+                step()
+            _finish(started)
 
-    walls = bench.time({name: lambda name=name: run(name) for name in calls}, lambda name: remove(bench.folder / name))
-    baseline = walls.pop("no save")
-    print(f"\n{label} loop: {steps} steps of {step_seconds * 1e3:.0f} ms", end="")
-    print(f"; without a save they take {min(baseline):.2f} to {max(baseline):.2f} s")
-    lost = {name: [wall - statistics.median(baseline) for wall in seconds] for name, seconds in walls.items()}
+        windows = {name: functools.partial(run, start), "no save": functools.partial(run, None)}
+        walls = bench.time(windows, lambda name: remove(bench.folder / name))
+        lost[name], calls[name] = [ours - alone for ours, alone in zip(*walls.values(), strict=True)], in_call[1:]
+    print(f"\n{label} loop: steps of {step_seconds * 1e3:.0f} ms")
     bench.report(f"Training time lost per save, {label} loop", lost)
-    bench.report(f"Time in the call, {label} loop", {name: calls[name][1:] for name in contenders})
+    bench.report(f"Time in the call, {label} loop", calls)
+
+
+def _pace(until: Callable[[], bool]) -> float:
+    tensor, count, began = torch.ones(8), 0, time.perf_counter()
+    while not until():
+        for _ in range(200):
+            tensor = tensor * 1.0
+        count += 1
+    return count / (time.perf_counter() - began)
+
+
+def pace(bench: Bench) -> None:
+    """A loop of tiny operations stands for a launch-bound step. The writer leaves it one core."""
+    state = many(12 if bench.tiny else 1200, 100_000)
+    print(
+        "\n| Pace of a loop of tiny operations during a save, over its pace alone | First save | Repeated |\n|---|---:|---:|"
+    )
+    for worker, compression in itertools.product(("process", "thread"), (None, "zstd")):
+        ratios: list[list[float]] = [[], []]
+        for _ in range(bench.repeats):
+            with h5ckpt.Saver(worker=worker, io_threads=max(1, (os.cpu_count() or 1) - 1)) as saver:
+                for samples in ratios:
+                    saving = saver.async_save(state, bench.folder / "pace.h5", compression=compression)
+                    during, end = _pace(saving.done), time.perf_counter() + 0.3
+                    samples.append(during / _pace(lambda end=end: time.perf_counter() > end))
+        first, repeated = map(statistics.median, ratios)
+        print(f'| worker="{worker}", {compression or "plain"} | {first:.2f} | {repeated:.2f} |', flush=True)
+
+
+def python_work(bench: Bench) -> None:
+    """GPT-2 medium's 1,168 tensors with AdamW, each a thousandth of its size, so that the bytes cost nearly nothing."""
+    with torch.device("meta"):
+        sizes = {name: tensor.numel() for name, tensor in Transformer(*SIZES["medium"]).state_dict().items()}
+    model = {name: torch.randn(size // 1024) for name, size in sizes.items()}
+    moments = [{"step": torch.tensor(1.0), "exp_avg": t.clone(), "exp_avg_sq": t.clone()} for t in model.values()]
+    state, seconds = {"model": model, "optimizer": {"state": dict(enumerate(moments))}}, []
+    with h5ckpt.Saver(writer="mock") as saver:
+        for _ in range(2 + 3 * bench.repeats):
+            began = time.thread_time()
+            saving = saver.async_save(state, bench.folder / "mock.h5", args=h5ckpt.SaveArgs(chunk_byte_size=1024))
+            seconds.append(time.thread_time() - began)
+            saving.result()
+    bench.report("Processor time in a repeated async_save of 1,168 small tensors", {"h5ckpt": seconds[2:]})

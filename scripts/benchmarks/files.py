@@ -1,19 +1,18 @@
 """Saving and loading single files."""
 
-import importlib.util
 import mmap
 import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file, save_file
 
 import h5ckpt
-from benchmarks.harness import Bench, evict, remove, sync, warm
+from benchmarks.harness import Bench, evict, is_installed, remove, sync, warm
 from benchmarks.states import Training, holder
 
 _RAW_BYTES = 8 << 20
@@ -41,6 +40,14 @@ def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> No
     os.close(fd)
 
 
+def save_file(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    import_module("safetensors.torch").save_file(tensors, path)
+
+
+def load_file(path: Path, device: str = "cpu") -> dict[str, torch.Tensor]:
+    return import_module("safetensors.torch").load_file(path, device)
+
+
 def large_state(bench: Bench) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     tensors = {name.replace(".", "_"): tensor for name, tensor in Training(bench).tensors().items()}
@@ -49,6 +56,14 @@ def large_state(bench: Bench) -> None:
 
     def at(name: str) -> Path:
         return bench.folder / name.split(",")[0]
+
+    left_out = set() if is_installed("safetensors") else {"safetensors"}
+    left_out |= (
+        {"h5ckpt direct", "h5ckpt buffered", "DCP", "raw disk", "torch.load(mmap=True)"} if bench.is_brief else set()
+    )
+
+    def chosen(contenders: dict[str, Callable[[], object]]) -> dict[str, Callable[[], object]]:
+        return {name: work for name, work in contenders.items() if name not in left_out}
 
     def raw_write(name: str, flags: int) -> None:
         _raw_io(at(name), nbytes, os.O_WRONLY | os.O_CREAT | flags, os.pwritev)
@@ -64,19 +79,19 @@ def large_state(bench: Bench) -> None:
         "raw disk direct": lambda: raw_write("raw disk direct", os.O_DIRECT),
         "raw disk": lambda: raw_write("raw disk", 0),
     }
-    bench.report("Durable save", bench.time(savers, lambda name: remove(at(name))))
+    bench.report("Durable save", bench.time(chosen(savers), lambda name: remove(at(name))))
 
     device, model = bench.device, holder(tensors)
-    for name in ("h5ckpt", "safetensors", "torch.save", "DCP"):
+    for name in {"h5ckpt", "safetensors", "torch.save", "DCP"} - left_out:
         warm(at(name))
     loaders = {
         "h5ckpt": lambda: h5ckpt.load(at("h5ckpt"), device),
         "torch.load": lambda: torch.load(at("torch.save"), device),
         "safetensors": lambda: _owned(load_file(at("safetensors"), str(device))),
     }
-    if device.type == "cuda" and importlib.util.find_spec("fastsafetensors"):
+    if device.type == "cuda" and is_installed("safetensors", "fastsafetensors"):
         loaders["fastsafetensors"] = lambda: _fastsafetensors(at("safetensors"), device)
-    bench.report("Eager load, warm", bench.time(loaders))
+    bench.report("Eager load, warm", bench.time(chosen(loaders)))
 
     restorers = {
         "h5ckpt": lambda: h5ckpt.load_into(model, at("h5ckpt")),
@@ -86,11 +101,25 @@ def large_state(bench: Bench) -> None:
         "safetensors": lambda: model.load_state_dict(load_file(at("safetensors"))),
         "DCP": lambda: dcp.load(model.state_dict(), checkpoint_id=at("DCP")),
     }
-    bench.report("Restore into a model, warm", bench.time(restorers))
+    bench.report("Restore into a model, warm", bench.time(chosen(restorers)))
+
+    if bench.is_brief:
+        return
+    mappers = {
+        'h5ckpt, "mmap", verify=False': lambda: _sums(h5ckpt.load(at("h5ckpt"), "mmap", verify=False)),
+        "safetensors": lambda: _sums(load_file(at("safetensors"))),
+        'h5ckpt, "mmap"': lambda: _sums(h5ckpt.load(at("h5ckpt"), "mmap")),
+    }
+    bench.report("Map the file and sum every tensor, warm", bench.time(chosen(mappers)))
 
     loaders["raw disk"] = lambda: _raw_io(at("raw disk"), nbytes, os.O_RDONLY, os.preadv)
+    loaders["h5ckpt, load_state_dict(lazy)"] = restorers["h5ckpt, load_state_dict(lazy)"]
     files = {"torch.load": "torch.save", "fastsafetensors": "safetensors"}
-    bench.report("Eager load, cold", bench.time(loaders, lambda name: evict(at(files.get(name, name)))))
+    bench.report("Eager load, cold", bench.time(chosen(loaders), lambda name: evict(at(files.get(name, name)))))
+
+
+def _sums(tensors: dict[str, torch.Tensor]) -> object:
+    return tensors, [tensor.sum() for tensor in tensors.values()]
 
 
 def _owned(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -126,3 +155,9 @@ def small_tensors(bench: Bench) -> None:
         "safetensors": lambda: load_file(at("safetensors")),
     }
     bench.report(f"Lazy open of {len(tensors):,} tensors", bench.time(openers))
+    entries = {f"key {number}": number for number in range(1000 if bench.tiny else 1_000_000)}
+    savers = {
+        "h5ckpt": lambda: h5ckpt.save(entries, at("h5ckpt")),
+        "torch.save": lambda: (torch.save(entries, at("torch.save")), sync(at("torch.save"))),
+    }
+    bench.report(f"Save of a dict of {len(entries):,} ints", bench.time(savers, lambda name: remove(at(name))))

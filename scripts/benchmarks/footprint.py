@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoModel
 
 import h5ckpt
 from benchmarks.files import many
@@ -97,6 +96,8 @@ def memory(bench: Bench) -> None:
 
 
 def compression(bench: Bench) -> None:
+    from transformers import AutoModel
+
     print("\n| Weights | Size with zstd / raw size |\n|---|---:|")
     for name in (
         ["distilbert/distilgpt2"]

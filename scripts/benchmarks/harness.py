@@ -1,6 +1,8 @@
 """Interleaved timing, cache control and reporting."""
 
 import gc
+import importlib.util
+import json
 import os
 import platform
 import random
@@ -22,6 +24,8 @@ class Bench:
     device: torch.device
     repeats: int
     tiny: bool
+    is_brief: bool = False  # only the headline comparisons
+    json_file: Path | None = None
     results: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
     def synchronize(self) -> None:
@@ -48,19 +52,31 @@ class Bench:
     def report(self, title: str, timings: dict[str, list[float]]) -> None:
         """The first contender is ours, and ratios are its median over each other's."""
         self.results[title] = timings
+        if self.json_file is not None:
+            self.json_file.write_text(json.dumps(self.results, indent=1))
         own_name, own = next((name, statistics.median(seconds)) for name, seconds in timings.items())
         print(f"\n| {title} | Median ms | Range | {own_name} / this |\n|---|---:|---:|---:|")
         for name, seconds in timings.items():
             median = statistics.median(seconds)
             ratio = f"{own / median:.2f}" if median > 0 and own > 0 else "-"
             print(
-                f"| {name} | {median * 1e3:.0f} | {min(seconds) * 1e3:.0f} to {max(seconds) * 1e3:.0f} | {ratio} |",
+                f"| {name} | {_ms(median)} | {_ms(min(seconds))} to {_ms(max(seconds))} | {ratio} |",
                 flush=True,
             )
 
     def clear(self) -> None:
         for path in self.folder.iterdir():
             remove(path)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.{int(abs(seconds) < 0.01)}f}"
+
+
+def is_installed(*packages: str) -> bool:
+    if absent := [package for package in packages if importlib.util.find_spec(package) is None]:
+        print(f"\nLeft out, as it is not installed: {', '.join(absent)}")
+    return not absent
 
 
 def files_at(path: Path) -> list[Path]:

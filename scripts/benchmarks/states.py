@@ -3,15 +3,38 @@
 from typing import Any
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from torch import nn
 
 from benchmarks.harness import Bench
 
-SIZES = {
-    "tiny": {"n_layer": 1, "n_embd": 64, "n_head": 2, "vocab_size": 500, "bos_token_id": 0, "eos_token_id": 0},
-    "distilgpt2": {"n_layer": 6},
-    "medium": {"n_layer": 24, "n_embd": 1024, "n_head": 16},
-}
+# Layers, width and vocabulary.
+SIZES = {"tiny": (1, 64, 500), "distilgpt2": (6, 768, 50257), "medium": (24, 1024, 50257)}
+_HEAD_WIDTH = 64
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.ln_1, self.attention, self.mix = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.ln_2, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.attention(self.ln_1(hidden)).unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        attended = (query @ key.transpose(-1, -2) / _HEAD_WIDTH**0.5).softmax(-1) @ value
+        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+        return hidden + self.down(nn.functional.gelu(self.up(self.ln_2(hidden))))
+
+
+class Transformer(nn.Module):
+    """Has the tensors of GPT-2, without needing a library or a download."""
+
+    def __init__(self, layers: int, width: int, vocabulary: int) -> None:
+        super().__init__()
+        self.wte, self.wpe = nn.Embedding(vocabulary, width), nn.Embedding(1024, width)
+        self.h, self.ln_f = nn.Sequential(*(_Block(width) for _ in range(layers))), nn.LayerNorm(width)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.ln_f(self.h(self.wte(tokens) + self.wpe.weight[: tokens.shape[1]])).square().mean()
 
 
 class Training:
@@ -19,17 +42,18 @@ class Training:
 
     def __init__(self, bench: Bench) -> None:
         size = "tiny" if bench.tiny else "medium" if bench.device.type == "cuda" else "distilgpt2"
-        with bench.device:
-            self.model = GPT2LMHeadModel(GPT2Config(**SIZES[size])).transformer
+        self.model = Transformer(*SIZES[size]).to(bench.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.device = bench.device
         self.step(1, 8)
 
-    def step(self, batch: int, length: int) -> None:
+    def step(self, batch: int, length: int) -> float:
+        """Reads the loss, as real loops do. That waits behind any copy to the host."""
         self.optimizer.zero_grad()
-        tokens = torch.randint(500, (batch, length), device=self.device)
-        self.model(tokens).last_hidden_state.square().mean().backward()
+        loss = self.model(torch.randint(500, (batch, length)).to(self.device))
+        loss.backward()
         self.optimizer.step()
+        return loss.item()
 
     def state(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}

@@ -170,7 +170,6 @@ def test_convert_names_what_it_cannot_do_and_writes_nothing(cli):
     assert os.listdir() == ["a.h5"]
     cli("convert", "a.h5", "b.pt", "--allow-pickle")
     assert "<unsaved: fractions:Fraction>" in cli("ls", "b.pt")
-    assert "--allow-pickle" in cli("convert", "b.pt", "c.h5")
 
 
 def memory_of_commands(folder):

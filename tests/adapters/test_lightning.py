@@ -1,3 +1,5 @@
+import fractions
+import inspect
 import os
 import pickle
 import subprocess
@@ -109,3 +111,65 @@ def test_two_ranks_resume_exactly_and_read_only_committed_files(tmp_path, start_
     assert done.returncode == 0 and done.stdout.count("has the best weights") == 2, done.stderr
     assert sorted(os.listdir(tmp_path / "unbroken")) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
     assert not list(tmp_path.rglob(".temp.ckpt")), "the weights that Lightning passes to the parent are left behind"
+
+
+@pytest.mark.parametrize("blocking", [None, True, False])
+@pytest.mark.parametrize("save_last", [False, "link"])
+def test_blocking_follows_the_need_unless_it_is_set(tmp_path, monkeypatch, blocking, save_last):
+    trainer, calls = make_trainer(tmp_path, 1, save_last=save_last), []
+    plugin = trainer.strategy.checkpoint_io = h5ckpt.lightning.H5CheckpointIO(blocking=blocking)
+    for name in ("save", "save_in_background"):
+        real = getattr(plugin._engine, name)
+        monkeypatch.setattr(plugin._engine, name, lambda job, name=name, real=real: calls.append(name) or real(job))
+    trainer.fit(Model(0), batches())
+    assert calls == ["save" if blocking or (blocking is None and save_last) else "save_in_background"]
+
+
+def test_a_frozen_backbone_is_written_once_across_restarts(tmp_path):
+    def run(epochs, resume):
+        model, trainer = Model(0), make_trainer(tmp_path, epochs)
+        model.register_buffer("backbone", torch.randn(500, 500))
+        trainer.strategy.checkpoint_io = h5ckpt.lightning.H5CheckpointIO(incremental=True)
+        trainer.fit(model, batches(), ckpt_path=resume)
+        return model
+
+    run(2, None)
+    model = run(4, tmp_path / "last.ckpt")
+    assert len(list(tmp_path.glob("*.ckpt"))) == 3 and sum(map(os.path.getsize, tmp_path.iterdir())) < 1.1e6
+    assert_same(h5ckpt.load(tmp_path / "last.ckpt")["state_dict"], model.state_dict())
+    plugin = h5ckpt.lightning.H5CheckpointIO(incremental=True, blocking=True)
+    for file in tmp_path.glob("*.ckpt"):
+        plugin.remove_checkpoint(file)
+    assert not os.listdir(tmp_path)
+
+
+def test_messages_name_lightnings_keywords(path):
+    plugin = h5ckpt.lightning.H5CheckpointIO()
+    with pytest.warns(h5ckpt.PickleWarning, match="will need weights_only=False"):
+        plugin.save_checkpoint({"odd": fractions.Fraction(1, 2)}, path)
+    with pytest.warns(h5ckpt.PickleWarning, match="weights_only=False"):
+        odd = plugin.load_checkpoint(path)["odd"]
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="weights_only=False"):
+        float(odd)
+    assert plugin.load_checkpoint(path, weights_only=False)["odd"] == 0.5
+
+
+def test_the_other_package(tmp_path):
+    other = pytest.importorskip("pytorch_lightning")
+    from pytorch_lightning.demos.boring_classes import BoringModel
+
+    model, plugin = BoringModel(), h5ckpt.pytorch_lightning.H5CheckpointIO()
+    options = {"max_steps": 1, "logger": False, "accelerator": "cpu", "limit_val_batches": 0}
+    other.Trainer(default_root_dir=tmp_path, plugins=[pickle.loads(pickle.dumps(plugin))], **options).fit(model)
+    (file,) = tmp_path.rglob("*.ckpt")
+    assert h5ckpt.inspect(file).format == "h5ckpt"
+    assert_same(h5ckpt.pytorch_lightning.load_from_checkpoint(BoringModel, file).state_dict(), model.state_dict())
+
+
+def test_the_private_names_are_there():
+    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+
+    assert "hpc_ckpt_" in inspect.getsource(_CheckpointConnector.hpc_save_path)
+    assert list(inspect.signature(pl.callbacks.ModelCheckpoint._save_checkpoint).parameters)[:2] == ["self", "trainer"]
+    for logger in (pl.loggers.WandbLogger, pl.loggers.MLFlowLogger):
+        assert "self._log_model" in inspect.getsource(logger.after_save_checkpoint)

@@ -225,3 +225,20 @@ def test_agreeing_under_nccl_goes_through_gloo(tmp_path, monkeypatch):
         assert len(groups) == 2 and not {None, dist.group.WORLD} & set(groups)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("options", STAGINGS, ids=str)
+def test_a_frozen_tensor_leaves_the_gpu_once_unless_its_file_is_lost(tmp_path, options):
+    state, args = on_gpu(weights()["model"]), {"big": h5ckpt.SaveArgs(frozen=True)}
+    with (
+        h5ckpt.Saver(**options) as saver,
+        h5ckpt.CheckpointManager(tmp_path, incremental=True, saver=saver, args=args) as run,
+    ):
+        run.save(1, state).result()
+        ledger.counts.clear()
+        run.save(2, state).result()
+        assert 0 < ledger.counts["most bytes queued for the host"] < 2000
+        os.remove(next(tmp_path.glob("shared-*")))
+        with pytest.warns(UserWarning, match="missing or damaged"):
+            run.save(3, state).result()
+        assert_same(run.load(3), weights()["model"])

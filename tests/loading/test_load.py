@@ -79,7 +79,7 @@ def test_keywords(saved):
     assert_same(h5ckpt.load(saved, weights_only=True, mmap=True, encoding="latin1"), weights())
     with pytest.raises(TypeError, match="'map_loaction'"):
         h5ckpt.load(saved, map_loaction="cpu")
-    with pytest.raises(ValueError, match="None, 'cache', a device"):
+    with pytest.raises(ValueError, match="None, 'cache', 'mmap', a device"):
         h5ckpt.load(saved, "cached")
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, in_process
+from helpers import ROOT, in_process, need_program
 
 import h5ckpt
 
@@ -60,7 +60,14 @@ def what_framework_users_have():
 
 def run_page(page, folder):
     os.chdir(folder)
-    names = {**what_readers_have(), **(what_framework_users_have() if page.stem == "other-formats" else {})}
+    names = {
+        **what_readers_have(),
+        **(
+            what_framework_users_have()
+            if page.stem in ("README", "lightning", "transformers", "accelerate", "other-formats")
+            else {}
+        ),
+    }
     for language, text in blocks_of(page):
         if language == "python":
             exec(compile(text.replace("s3://", "memory://"), page.name, "exec"), names)
@@ -75,6 +82,8 @@ def run_page(page, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_examples_run_and_print_what_is_shown(page, tmp_path):
+    if "$ h5ls" in page.read_text():
+        need_program("h5ls")
     in_process(run_page, page, tmp_path)
 
 

@@ -1,5 +1,6 @@
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,20 @@ from helpers import ROOT, run_python
 
 LAYERS = [
     *["_errors", "_format", "_io", "_stores", "_tree", "_write", "_foreign", "_tensors", "_save", "_load", "_state"],
-    *["_distributed", "_manager", "_lightning", "_cli", "distributed", "lightning", "numpy", "__main__", "__init__"],
+    *[
+        "_distributed",
+        "_manager",
+        "_frameworks",
+        "_cli",
+        "accelerate",
+        "transformers",
+        "pytorch_lightning",
+        "distributed",
+        "lightning",
+        "numpy",
+        "__main__",
+        "__init__",
+    ],
 ]
 
 
@@ -31,3 +45,15 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     assert run_python(code, cwd=tmp_path, env=environment).stdout == f"{site}/h5ckpt/__init__.py [1]\n"
     assert (site / "h5ckpt/py.typed").exists()
     assert subprocess.run([site / "bin/h5ckpt", "verify", "a.h5"], cwd=tmp_path, env=environment).returncode == 0
+
+
+def test_the_oldest_allowed_clients_keep_the_promises():
+    """fsspec 2025.3.0 hangs after a fork, and gcsfs before 2026.4 cannot cancel an upload."""
+    text = (ROOT / "setup.cfg").read_text()
+    for package, needed in (("fsspec", (2025, 3, 2)), ("gcsfs", (2026, 4))):
+        assert min(tuple(map(int, floor.split("."))) for floor in re.findall(rf"{package}>=([\d.]+)", text)) >= needed
+
+
+def test_only_one_module_knows_cuda():
+    files = [file for file in (ROOT / "h5ckpt").rglob("*.py") if re.search(r"torch\.cuda|is_cuda", file.read_text())]
+    assert [file.name for file in files] == ["devices.py"]

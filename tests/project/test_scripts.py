@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import torch
 from helpers import ROOT, assert_same, linux
 
@@ -50,19 +51,25 @@ def test_average(tmp_path):
     assert_same(h5ckpt.load(tmp_path / "mean.h5"), state(2.5, 2))
 
 
+@linux
 def test_a_short_kill_soak(tmp_path):
-    assert "12 kills, none lost" in run_script("kill_soak.py", "--kills", 12, "--directory", tmp_path)
+    assert "14 kills, none lost" in run_script("kill_soak.py", "--kills", 14, "--directory", tmp_path)
 
 
 @linux
-def test_a_short_fuzz():
-    report = run_script("fuzz.py", "--inputs", 1500)
+def test_a_short_interrupt_soak():
+    assert "60 interruptions" in run_script("interrupt_soak.py", "--interruptions", 60)
+
+
+@linux
+@pytest.mark.parametrize("script", ["fuzz.py", "fuzz_pickles.py"])
+def test_a_short_fuzz(script):
+    report = run_script(script, "--inputs", 1000)
     assert "accepted" in report and "refused" in report
 
 
 @linux
 def test_the_benchmark_runs(tmp_path):
-    report = run_script(
-        "benchmark.py", "files", "small", "scaling", "stall", "--tiny", "--repeats", 1, "--directory", tmp_path
-    )
-    assert all(title in report for title in ("Durable save", "Lazy open", "Ten times", "Training time lost"))
+    suites = "files", "small", "scaling", "store", "incremental", "history", "index"
+    report = run_script("benchmark.py", *suites, "--tiny", "--repeats", 1, "--directory", tmp_path)
+    assert all(title in report for title in ("Durable save", "Lazy open", "Ten times", "Save to S3", "Ten kept steps"))

@@ -1,12 +1,18 @@
-"""S3 and GCS emulators on loopback, behind a proxy that counts requests and injects faults."""
+"""S3, GCS and Azure emulators on loopback, behind a proxy that counts requests and injects faults."""
 
 import http.client
+import os
 import socket
+import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
+
+from helpers import need_program, wait_until
 
 LOOPBACK = "127.0.0.1"
+AZURE_KEY = "ZHVtbXk="  # "dummy"
 
 
 def free_port():
@@ -61,29 +67,50 @@ class Proxy(ThreadingHTTPServer):
         """Clients hang up on requests that they no longer need."""
 
 
+def _start_azurite(port, stack):
+    need_program("azurite-blob")
+    flags = ["--silent", "--inMemoryPersistence", "--skipApiVersionCheck", "--disableTelemetry"]
+    server = subprocess.Popen(
+        ["azurite-blob", "--blobHost", LOOPBACK, "--blobPort", str(port), *flags],
+        env={**os.environ, "AZURITE_ACCOUNTS": f"dummy:{AZURE_KEY}"},
+        stdout=subprocess.DEVNULL,
+    )
+    stack.callback(server.wait)
+    stack.callback(server.kill)
+
+    def is_listening():
+        assert server.poll() is None
+        with socket.socket() as probe:
+            return not probe.connect_ex((LOOPBACK, port))
+
+    wait_until(is_listening)
+
+
 @contextmanager
 def object_store(scheme):
     """Give the proxy and the storage options of a store with a bucket named "bucket"."""
     import fsspec
 
     port = free_port()
-    if scheme == "s3":
-        from moto.server import ThreadedMotoServer
-
-        server = ThreadedMotoServer(LOOPBACK, port, verbose=False)
-    else:
-        from gcp_storage_emulator.server import create_server
-
-        server = create_server(LOOPBACK, port, in_memory=True, default_bucket="bucket")
-    server.start()
-    proxy = Proxy(port)
-    threading.Thread(target=proxy.serve_forever, daemon=True).start()
-    credentials = {"key": "dummy", "secret": "dummy"} if scheme == "s3" else {"token": "anon", "project": "tests"}
-    options = {"endpoint_url": proxy.url, **credentials}
-    if scheme == "s3":
-        fsspec.filesystem("s3", **options).mkdir("bucket")
-    try:
+    with ExitStack() as stack:
+        if scheme == "az":
+            _start_azurite(port, stack)
+        else:
+            if scheme == "s3":
+                server = import_module("moto.server").ThreadedMotoServer(LOOPBACK, port, verbose=False)
+            else:
+                emulator = import_module("gcp_storage_emulator.server")
+                server = emulator.create_server(LOOPBACK, port, in_memory=True, default_bucket="bucket")
+            server.start()
+            stack.callback(server.stop)
+        proxy = Proxy(port)
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        stack.callback(proxy.shutdown)
+        options = {
+            "s3": {"endpoint_url": proxy.url, "key": "dummy", "secret": "dummy"},
+            "gs": {"endpoint_url": proxy.url, "token": "anon", "project": "tests"},
+            "az": {"connection_string": f"AccountName=dummy;AccountKey={AZURE_KEY};BlobEndpoint={proxy.url}/dummy"},
+        }[scheme]
+        if scheme != "gs":
+            fsspec.filesystem(scheme, **options).mkdir("bucket")
         yield proxy, options
-    finally:
-        proxy.shutdown()
-        server.stop()

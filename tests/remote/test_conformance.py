@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import fsspec
 import pytest
+import safetensors.torch
 import torch
 from helpers import MB, assert_same, in_process, run_python, run_ranks, weights
 from servers import object_store
 
 import h5ckpt
 from h5ckpt._cli.main import main
-from h5ckpt._io import remote
+from h5ckpt._io import object_stores, remote, sinks, uploading
 
 
 @dataclass
@@ -56,6 +57,12 @@ def gs():
         yield store
 
 
+@pytest.fixture(scope="module")
+def az():
+    with object_store("az") as store:
+        yield store
+
+
 def folder_on(scheme, request, tmp_path):
     name = uuid.uuid4().hex[:12]
     if scheme in ("local", "memory"):
@@ -65,15 +72,15 @@ def folder_on(scheme, request, tmp_path):
     return Folder(f"{scheme}://bucket/{name}", options, proxy)
 
 
-@pytest.fixture(params=["local", "memory", "s3", "gs"])
+@pytest.fixture(params=["local", "memory", "s3", "gs", "az"])
 def folder(request, tmp_path):
     return folder_on(request.param, request, tmp_path)
 
 
-@pytest.fixture(params=["s3", "gs"])
+@pytest.fixture(params=["s3", "gs", "az"])
 def bucket(request, tmp_path, monkeypatch):
     """An object store, with small parts and a spool folder of its own."""
-    monkeypatch.setattr(remote, "PART_BYTES", 5 * MB)
+    monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
     monkeypatch.setattr(remote, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     return folder_on(request.param, request, tmp_path)
@@ -174,7 +181,7 @@ def assert_left_nothing(bucket, tmp_path):
     assert bucket.names() == ["a.h5"] and bucket.load() == "old" and not os.listdir(tmp_path)
     if bucket.uri.startswith("s3"):
         assert not bucket.system.list_multipart_uploads("bucket")
-    else:
+    elif bucket.uri.startswith("gs"):
         assert any(method == "DELETE" and "upload_id" in path for method, path, *_ in log)
 
 
@@ -190,7 +197,8 @@ def on_second_part(action):
 
 def test_uploads_go_in_bounded_parts_and_outlast_transient_errors(bucket):
     bucket.proxy.intercept = on_second_part(lambda: 503)
-    bucket.save(large())
+    nbytes = bucket.save(large()).nbytes
+    assert sum(sent for _, _, sent, _ in bucket.proxy.log) < nbytes + 5.1 * MB, "only the failed part is sent again"
     assert 4 * MB < max(sent for _, _, sent, _ in bucket.proxy.log) < 5.1 * MB
     assert_same(bucket.load("a.h5", "cpu"), large())
 
@@ -271,9 +279,120 @@ def test_two_ranks(bucket):
     assert_same(bucket.load("run"), {**weights(), "own": [0, 1]})
 
 
-@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "s3fs", "s3"), ("gs", "gcsfs", "gcs")])
+@pytest.mark.parametrize(
+    ("scheme", "package", "extra"), [("s3", "s3fs", "s3"), ("gs", "gcsfs", "gcs"), ("az", "adlfs", "azure")]
+)
 def test_a_missing_extra_gives_the_install_command(monkeypatch, scheme, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)
     with pytest.raises(ImportError, match=rf"pip install {package}.*h5ckpt\[{extra}\]"):
         h5ckpt.save(1, f"{scheme}://bucket/a.h5")
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_uploads_need_no_local_file(bucket, monkeypatch, tmp_path, compression):
+    state = {"large": large(), **{str(number): torch.randn(number * 97) for number in range(400)}}
+    local = h5ckpt.save(state, tmp_path / "a.h5", compression=compression).file
+    if compression is None or not bucket.uri.startswith("gs"):
+        monkeypatch.setattr(sinks, "SpoolSink", None)
+        monkeypatch.setattr(remote, "SpoolSink", None)
+    held, send = [], uploading.UploadSink._send
+    monkeypatch.setattr(
+        uploading.UploadSink, "_send", lambda sink, *rest: held.append(len(sink._filling)) or send(sink, *rest)
+    )
+    h5ckpt.Saver(io_threads=1).save(state, bucket("a.h5"), compression=compression, storage_options=bucket.options)
+    assert len(held) >= 5 and max(held) <= 3
+    with open(local, "rb") as file:
+        assert bucket.system.cat_file(bucket("a.h5")) == file.read()
+
+
+def test_parts_go_to_s3_side_by_side(s3, monkeypatch):
+    proxy, options = s3
+    monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
+    together = threading.Barrier(2, timeout=30)
+    proxy.intercept = lambda method, path, nbytes: (together.wait() and None) or None if "partNumber" in path else None
+    try:
+        h5ckpt.save(large(), "s3://bucket/parallel.h5", storage_options=options)
+    finally:
+        proxy.reset()
+    assert not together.broken
+    assert_same(h5ckpt.load("s3://bucket/parallel.h5", "cpu", storage_options=options), large())
+
+
+@pytest.mark.parametrize(
+    ("kind", "nbytes"),
+    [
+        (object_stores.AzureUpload, 300 << 30),
+        (object_stores.AzureUpload, 50_000 * 4000 << 20),
+        (object_stores.S3Upload, 1 << 40),
+        (object_stores.S3Upload, 10_000 * 5 << 30),
+    ],
+)
+def test_huge_files_fit_in_the_parts_that_a_store_allows(kind, nbytes):
+    part_bytes = uploading.part_bytes_for(nbytes, kind)
+    most_parts, most_bytes = (50_000, 4000 << 20) if kind is object_stores.AzureUpload else (10_000, 5 << 30)
+    assert -(-nbytes // part_bytes) <= most_parts and part_bytes <= most_bytes
+
+
+def test_the_helper_process_uploads(bucket, caplog):
+    with h5ckpt.Saver(worker="process") as saver, caplog.at_level("DEBUG", "h5ckpt"):
+        saver.async_save(weights(), bucket("a.h5"), storage_options=bucket.options).result()
+        assert "written by process" in caplog.text
+        bucket.proxy.intercept = lambda method, path, nbytes: 403 if nbytes > MB else None
+        with pytest.raises(PermissionError, match="a.h5"):
+            saver.async_save(weights(1), bucket("a.h5"), storage_options=bucket.options).result()
+    assert_same(bucket.load(), weights())
+
+
+@pytest.mark.parametrize("name", ["x::y.h5", "what?.h5", "run[1]/a.h5"])
+def test_a_save_puts_the_file_at_its_very_name(folder, name):
+    folder.save(5, name)
+    assert folder.load(name) == 5
+    assert h5ckpt._io.files.locate_place(folder(name), folder.options).parent().entries().keys() == {
+        name.split("/")[-1]
+    }
+
+
+def test_a_name_that_gcs_takes_for_a_generation_is_refused(gs):
+    with pytest.raises(ValueError, match="names one version"):
+        h5ckpt.save(1, "gs://bucket/run#12", storage_options=gs[1])
+
+
+@pytest.mark.parametrize("kind", ["file", "sharded", "safetensors"])
+def test_taking_tensors_in_turn_takes_few_requests_and_few_extra_bytes(request, tmp_path, kind):
+    store = folder_on("s3", request, tmp_path)
+    model = {f"h.{number}.weight": torch.randn(100, 100 + number % 7 * 100) for number in range(150)}
+    tree = {"model": model, "optimizer": {name: tensor + 1 for name, tensor in model.items()}}
+    if kind == "safetensors":
+        store.system.pipe_file(store("a.h5"), safetensors.torch.save(model))
+    else:
+        (h5ckpt.save if kind == "file" else h5ckpt.distributed.save)(tree, store("a.h5"), storage_options=store.options)
+    store.proxy.reset()
+    lazy = store.load()
+    lazy = lazy.get("model", lazy)
+    assert_same({name: lazy[name].clone() for name in lazy}, {name: model[name] for name in lazy})
+    fetched, wanted = sum(received for *_, received in store.proxy.log), sum(t.nbytes for t in model.values())
+    assert len(store.proxy.log) < 60 and fetched < 1.25 * wanted
+    assert not any(source.fetched for source, *_ in lazy["h.0.weight"]._backing.store.extents(0))
+
+
+def test_scattered_tensors_and_slices_bring_little_else(request, tmp_path):
+    store = folder_on("s3", request, tmp_path)
+    store.save([torch.randn(500, 1000) for _ in range(20)])
+    lazy = store.load()
+    store.proxy.reset()
+    for part in (lazy[3], lazy[9], lazy[15], lazy[16][0], lazy[17][0], lazy[18][0]):
+        part.clone()
+    assert sum(received for *_, received in store.proxy.log) < 9.2e6
+
+
+def test_a_base_and_an_incremental_run(folder):
+    folder.save(weights(), "base.h5")
+    assert folder.save({**weights(), "epoch": 5}, base=folder("base.h5")).reused_bytes > 2.8e6
+    assert_same(folder.load(), {**weights(), "epoch": 5})
+    options = {"keep_last": 1, "incremental": True, "storage_options": folder.options}
+    with h5ckpt.CheckpointManager(folder("run"), **options) as manager:
+        reused = [manager.save(step, weights(step // 3)).result().reused_bytes > 0 for step in range(4)]
+        assert reused == [False, True, True, False]
+        assert_same(manager.load_latest("cpu"), (3, weights(1)))
+    assert folder.names() == ["a.h5", "base.h5", "run/step-3.h5"]

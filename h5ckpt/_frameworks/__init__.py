@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Each keeps to itself the private names that it needs of its framework."""

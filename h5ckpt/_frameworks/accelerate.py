@@ -1,0 +1,202 @@
+"""Stand-ins for `Accelerator.save_state` and `Accelerator.load_state`."""
+
+import os
+import re
+import shutil
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from accelerate import Accelerator
+from accelerate.data_loader import SeedableRandomSampler
+from typing_extensions import Unpack
+
+from h5ckpt._errors import CheckpointError, warn, warn_once
+from h5ckpt._frameworks.parallelism import unhandled_parallelism
+from h5ckpt._io import pending
+from h5ckpt._io.files import PathLike, StorageOptions, locate_place
+from h5ckpt._io.locations import LocalPath, Place
+from h5ckpt._load.api import load_into
+from h5ckpt._save.groups import on_every_rank
+from h5ckpt._save.job import Job, SaveResult
+from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.saver import Saver, engine_of
+from h5ckpt._state.per_rank import RNGState
+from h5ckpt._tensors import devices
+
+STATE_FILE = "state.h5"
+_STOCK_FILE = "random_states_0.pkl"
+_NUMBERED = re.compile(r"checkpoint_(\d+)")
+
+
+class Registered(NamedTuple):
+    """What an accelerator keeps, each under its name here with an underscore in front."""
+
+    models: list[Any]
+    optimizers: list[Any]
+    schedulers: list[Any]
+    dataloaders: list[Any]
+    custom_objects: list[Any]
+    save_model_state_pre_hook: dict[Any, Any]
+    load_model_state_pre_hook: dict[Any, Any]
+
+    @classmethod
+    def of(cls, accelerator: Accelerator) -> "Registered":
+        return cls(*(getattr(accelerator, f"_{name}").copy() for name in cls._fields))
+
+    def others(self) -> dict[str, Any]:
+        return {"optimizers": self.optimizers, "schedulers": self.schedulers, "objects": self.custom_objects}
+
+
+def save_state(
+    accelerator: Accelerator,
+    directory: PathLike | None = None,
+    *,
+    saver: Saver | None = None,
+    storage_options: StorageOptions = None,
+    **options: Unpack[SaveKeywords],
+) -> "Future[SaveResult | None]":
+    """Capture all that `accelerator.save_state` saves, and write it in the background. Every rank must call this.
+
+    Only the main process writes, so on the others the future is done at once, with None.
+
+    Args:
+        directory: Gets the file `state.h5`. With `automatic_checkpoint_naming`, the accelerator chooses it.
+        saver: Whose settings and staging memory to use. By default, the shared one.
+        options: The keywords of `h5ckpt.save`.
+    """
+    parts, project, settings = Registered.of(accelerator), accelerator.project_configuration, SaveOptions(**options)
+    future: Future[Any] = Future()
+    future.set_result(None)
+    if unhandled := unhandled_parallelism(accelerator, parts.models):
+        warn_once("save_state", f"h5ckpt does not handle {unhandled}, so the accelerator's own method saves.")
+        accelerator.save_state(directory and os.fspath(directory))
+        return future
+    if is_numbered := project.automatic_checkpoint_naming:
+        directory = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+    folder = locate_place(_required(directory), storage_options)
+    if is_numbered and any(on_every_rank(lambda: _is_complete(folder), None)):
+        raise ValueError(f"{folder.name} exists. Set accelerator.project_configuration.iteration to a later number.")
+    weights = [accelerator.get_state_dict(model, unwrap=False) for model in parts.models]
+    folder.make_folder(settings.fsync)  # hooks, and the caller, may put files of their own there at once
+    for hook in parts.save_model_state_pre_hook.values():
+        hook(parts.models, weights, folder.name)
+    # Gathered now, so that the process group may be destroyed while the file is being written.
+    ranks = on_every_rank(lambda: _own_state(accelerator, parts), None)
+    if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
+        tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
+        job = Job(tree, folder.child(STATE_FILE), settings)
+        if is_numbered and project.total_limit is not None:
+            job.after_commit = lambda: _rotate(folder, project.total_limit)
+        future = engine_of(saver).save_in_background(job)
+    project.iteration += 1
+    return future
+
+
+def load_state(
+    accelerator: Accelerator,
+    directory: PathLike | None = None,
+    *,
+    allow_pickle: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Restore what `save_state`, or the accelerator's own, saved. Every rank must call this.
+
+    Args:
+        directory: With `automatic_checkpoint_naming`, the latest complete checkpoint by default.
+        allow_pickle: Unpickle the values of registered objects that could be saved in no other way.
+    """
+    is_latest = directory is None and accelerator.project_configuration.automatic_checkpoint_naming
+    directory = os.path.join(accelerator.project_dir, "checkpoints") if is_latest else _required(directory)
+    folder = locate_place(directory, storage_options)
+    on_every_rank(lambda: pending.wait_for(folder.identity, and_below=True), None)
+    if is_latest:
+        folder = next(filter(_is_complete, reversed(_numbered_in(folder))), folder)
+    if not _is_complete(folder):
+        raise CheckpointError(f"{folder.name} holds no finished checkpoint. Check the path, or use an earlier one.")
+    if _is_stock(folder):
+        return accelerator.load_state(folder.name)
+    parts = Registered.of(accelerator)
+    for hook in parts.load_model_state_pre_hook.values():
+        hook(parts.models, folder.name)
+    target: dict[str, Any] = {
+        **_by_position({"models": parts.models, **parts.others()}),
+        "scaler": accelerator.scaler,
+        "ranks": None,
+    }
+    file: Any = folder.child(STATE_FILE)
+    load_into(target, file, ignore=["scaler"] * (accelerator.scaler is None), allow_pickle=allow_pickle)
+    ranks = target["ranks"]
+    if len(ranks) != accelerator.num_processes:
+        warn(
+            f"{file.name} was saved on {len(ranks)} ranks, not {accelerator.num_processes}, so random states and data "
+            "loaders do not resume exactly."
+        )
+    accelerator.step = ranks[0]["step"]
+    if accelerator.process_index < len(ranks):
+        _restore_own_state(accelerator, parts, ranks[accelerator.process_index])
+
+
+def _by_position(lists: dict[str, list[Any]]) -> dict[str, Any]:
+    """Give each a key of its own, such as "models.0", so that one too many or too few fails a strict load."""
+    return {f"{kind}.{number}": item for kind, items in lists.items() for number, item in enumerate(items)}
+
+
+def _required(directory: PathLike | None) -> PathLike:
+    if directory is None:
+        raise ValueError("Pass a directory, or give the accelerator a project with automatic_checkpoint_naming=True.")
+    return directory
+
+
+def _sampler_of(loader: Any) -> SeedableRandomSampler | None:
+    sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
+    return sampler if isinstance(sampler, SeedableRandomSampler) else None
+
+
+def _own_state(accelerator: Accelerator, parts: Registered) -> dict[str, Any]:
+    loaders = [
+        {
+            "sampler": None if (sampler := _sampler_of(loader)) is None else (sampler.initial_seed, sampler.epoch),
+            "state": loader.state_dict() if getattr(loader, "use_stateful_dataloader", False) else None,
+        }
+        for loader in parts.dataloaders
+    ]
+    random = {**RNGState().state_dict(), "device": devices.other_random_state(accelerator.device)}
+    return {"step": accelerator.step, "random": random, "loaders": loaders}
+
+
+def _restore_own_state(accelerator: Accelerator, parts: Registered, saved: dict[str, Any]) -> None:
+    for loader, state in zip(parts.dataloaders, saved["loaders"], strict=False):
+        if (sampler := _sampler_of(loader)) is not None and state["sampler"] is not None:
+            sampler.initial_seed, sampler.epoch = state["sampler"]
+        if getattr(loader, "use_stateful_dataloader", False) and state["state"] is not None:
+            loader.load_state_dict(state["state"])
+    RNGState().load_state_dict(saved["random"])
+    devices.set_other_random_state(accelerator.device, saved["random"]["device"])
+
+
+def _is_stock(folder: Place) -> bool:
+    """If both kinds have been saved to one folder, the later counts."""
+    ours, theirs = folder.child(STATE_FILE), folder.child(_STOCK_FILE)
+    if not isinstance(ours, LocalPath) or not isinstance(theirs, LocalPath) or not theirs.exists():
+        return False
+    return not ours.exists() or os.path.getmtime(theirs.path) > os.path.getmtime(ours.path)
+
+
+def _is_complete(folder: Place) -> bool:
+    return folder.child(STATE_FILE).exists() or folder.child(_STOCK_FILE).exists()
+
+
+def _numbered_in(folder: Place) -> list[Place]:
+    matches = filter(None, map(_NUMBERED.fullmatch, folder.entries()))
+    return [folder.child(match[0]) for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def _rotate(newest: Place, limit: int) -> None:
+    """Unlike the accelerator's own, this runs after the commit. A later save that is under way does not count."""
+    others = [folder for folder in _numbered_in(newest.parent()) if folder.identity != newest.identity]
+    complete = [folder for folder in others if _is_complete(folder)]
+    for folder in complete[: max(0, len(complete) + 1 - limit)]:
+        if isinstance(folder, LocalPath):
+            shutil.rmtree(folder.path)
+        else:
+            folder.child(STATE_FILE).remove()

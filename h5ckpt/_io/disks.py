@@ -1,0 +1,250 @@
+"""Writes a local file: by renaming a sibling over it, or in order on a mount that can do no more."""
+
+import errno
+import os
+import secrets
+import shutil
+import stat
+import threading
+import time
+from contextlib import suppress
+
+from h5ckpt._errors import logger, warn
+from h5ckpt._format.blocks import PAGE_BYTES
+from h5ckpt._io import system
+from h5ckpt._io.memory import page_aligned
+from h5ckpt._io.sinks import Check, DescriptorSink, SequentialSink, Sink, WriteMode, write_all
+from h5ckpt._io.sources import BINARY
+from h5ckpt._io.temporaries import temporary_name
+
+# Below this the page cache takes the whole file faster than the disk answers our requests.
+_AUTO_DIRECT_FROM_BYTES = 32 << 20
+# What a mount answers to a write out of order, or to a rename, if it has none.
+_REFUSALS = system.UNSUPPORTED | {errno.ESPIPE, errno.EPERM}
+_WINDOWS_RENAME_DELAYS_SECONDS = (0.05, 0.2, 1.0)
+
+
+class AtomicFileSink(DescriptorSink):
+    """Writes a sibling of `path`, syncs it, renames it over `path`, and syncs the folder."""
+
+    def __init__(self, path: str, mode: WriteMode) -> None:
+        super().__init__()
+        self._path, self._mode = path, mode
+        self._folder = os.path.dirname(path)
+        self._temporary: str | None = None
+        self._stand_in: Sink | None = None
+        self._direct = self._began_direct = False
+        self._shared_pages: dict[int, tuple[memoryview, int]] = {}
+        self._sharing = threading.Lock()
+
+    def open(self, nbytes: int, is_exact: bool) -> Sink:
+        make_folders(self._folder, sync=self._mode.fsync)
+        # Named before it exists, so that an interrupt at any point leaves `close` able to remove it.
+        self._temporary = os.path.join(self._folder, temporary_name(os.path.basename(self._path)))
+        self._fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
+        if not self._takes_any_order():
+            self.close()
+            self._stand_in = _MountSink(self._path, self._mode)
+            return self._stand_in.open(nbytes, is_exact)
+        self._final_mode = _adopt_rights(self._temporary, self._path)
+        expected_bytes = nbytes if is_exact else 0
+        if expected_bytes:
+            system.reserve_space(self._fd, expected_bytes)
+        writer = self._mode.writer
+        # Without an fsync to wait for, the page cache is always faster than the disk.
+        if writer == "direct" or (writer == "auto" and self._mode.fsync and expected_bytes >= _AUTO_DIRECT_FROM_BYTES):
+            self._direct = self._began_direct = system.set_direct(self._fd, True)
+            if writer == "direct" and not self._direct:
+                warn(f"{self._path}: this file system has no direct I/O, so writing is buffered. Use writer='auto'.")
+        logger.debug("%s: %s writes", self._path, "direct" if self._direct else "buffered")
+        return self
+
+    def _takes_any_order(self) -> bool:
+        try:
+            self._write_some(1, memoryview(b"\0"))
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            return False
+        return True
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        super().write(offset, data)
+        if self._mode.fsync and not self._direct and len(data) >= 1 << 18:
+            system.start_writeback(self._fd, offset, len(data))
+
+    def _write_some(self, offset: int, data: memoryview) -> int:
+        was_direct = self._direct
+        try:
+            return super()._write_some(offset, data)
+        except OSError as error:
+            # Some file systems take the flag and refuse the write, and a short write breaks the alignment.
+            if not was_direct or error.errno != errno.EINVAL:
+                raise
+        self._stop_direct()
+        return super()._write_some(offset, data)
+
+    def _stop_direct(self) -> None:
+        if self._direct:
+            system.set_direct(self._fd, False)
+            self._direct = False
+
+    def write_aligned(self, offset: int, data: memoryview) -> None:
+        if not self._began_direct:
+            self.write(offset, data)
+            return
+        head = min(-offset % PAGE_BYTES, len(data))
+        tail = head + (len(data) - head) // PAGE_BYTES * PAGE_BYTES
+        self._write_part_of_page(offset, data[:head])
+        self._write_part_of_page(offset + tail, data[tail:])
+        self.write(offset + head, data[head:tail])
+
+    def _write_part_of_page(self, offset: int, data: memoryview) -> None:
+        """Collect a page that neighbouring writes share, since direct I/O takes only whole ones."""
+        if not len(data):
+            return
+        number, within = divmod(offset, PAGE_BYTES)
+        with self._sharing:
+            page, filled = (
+                self._shared_pages.pop(number) if number in self._shared_pages else (page_aligned(PAGE_BYTES), 0)
+            )
+            page[within : within + len(data)] = data
+            if filled + len(data) < PAGE_BYTES:
+                self._shared_pages[number] = page, filled + len(data)
+                return
+        self.write(number * PAGE_BYTES, page)
+
+    def end_aligned_writes(self) -> None:
+        self._stop_direct()
+        while self._shared_pages:
+            number, (page, _) = self._shared_pages.popitem()
+            self.write(number * PAGE_BYTES, page)
+
+    def commit(self, size: int, check: Check) -> None:
+        assert self._temporary is not None
+        os.ftruncate(self._fd, size)
+        if self._mode.fsync:
+            system.sync_file(self._fd)
+        self._close_descriptor()  # NFS reports failed writes here
+        check()
+        if self._final_mode is not None and not self._final_mode & stat.S_IWUSR:
+            with suppress(OSError):
+                os.chmod(self._temporary, self._final_mode)
+        try:
+            _rename(self._temporary, self._path)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            problem = "the file system refused to rename a finished file to this name, so the old one is unchanged"
+            raise OSError(error.errno, f"{error.strerror}: {problem}. Save to another folder, or use a URI") from error
+        self._temporary = None
+        if self._mode.fsync:
+            system.sync_folder(self._folder)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._close_descriptor()
+        if self._temporary is not None:
+            with suppress(OSError):
+                os.remove(self._temporary)
+        if self._stand_in is not None:
+            self._stand_in.close()
+
+
+def make_folders(folder: str, *, sync: bool) -> None:
+    if os.path.isdir(folder):
+        return
+    parent = os.path.dirname(folder)
+    if parent != folder:
+        make_folders(parent, sync=sync)
+    os.makedirs(folder, exist_ok=True)
+    if sync:
+        system.sync_folder(parent)
+
+
+def _rename(temporary: str, path: str) -> None:
+    for delay in _WINDOWS_RENAME_DELAYS_SECONDS if os.name == "nt" else ():
+        with suppress(PermissionError):  # a virus scanner holds the file for a moment
+            return os.replace(temporary, path)
+        time.sleep(delay)
+    os.replace(temporary, path)
+
+
+def _adopt_rights(temporary: str, path: str) -> int | None:
+    """Give the new file the old one's group and mode. It stays writable, and the final mode is returned."""
+    try:
+        old = os.stat(path)
+    except OSError:
+        return None
+    mode = stat.S_IMODE(old.st_mode)
+    try:
+        if hasattr(os, "chown") and os.stat(temporary).st_gid != old.st_gid:
+            os.chown(temporary, -1, old.st_gid)
+    except OSError:  # the group's rights must not pass to another group
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with suppress(OSError):
+        os.chmod(temporary, mode | stat.S_IWUSR)
+    return mode
+
+
+class _MountSink(SequentialSink):
+    """For mounts such as Mountpoint for S3, where a file is written once, from start to end.
+
+    A new file is written under its own name. An old one is replaced only once a whole copy of the new lies beside it.
+    """
+
+    def __init__(self, path: str, mode: WriteMode) -> None:
+        self._path, self._mode = path, mode
+        self._unfinished: str | None = None
+
+    def start(self, nbytes: int) -> None:
+        is_new = not os.path.lexists(self._path)
+        name = self._path if is_new else f"{self._path}.{secrets.token_hex(4)}.new"
+        self._file = open(name, "xb", buffering=0)  # noqa: SIM115
+        self._unfinished = name
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        write_all(self._file, data)
+
+    def commit(self, size: int, check: Check) -> None:
+        check()
+        with self._file:
+            self._sync(self._file.fileno())
+        written, self._unfinished = self._unfinished, None
+        assert written is not None
+        if written == self._path:
+            return
+        try:
+            self._move(written)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"{error.strerror}. This mount cannot rename, and overwriting failed, but the new checkpoint is whole "
+                f"in {written}. Use that file; then allow overwriting, save to a new name, or use the store's URI",
+                self._path,
+            ) from error
+        with suppress(OSError):
+            os.remove(written)
+
+    def _move(self, written: str) -> None:
+        try:
+            return os.replace(written, self._path)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+        with open(written, "rb") as new, open(self._path, "wb") as target:
+            shutil.copyfileobj(new, target, 8 << 20)
+            target.flush()
+            self._sync(target.fileno())
+
+    def _sync(self, fd: int) -> None:
+        if self._mode.fsync:
+            system.sync_file(fd)
+
+    def close(self) -> None:
+        if self._unfinished is not None:
+            with suppress(OSError):
+                self._file.close()
+            with suppress(OSError):
+                os.remove(self._unfinished)
+            self._unfinished = None

@@ -1,0 +1,119 @@
+"""`SaveArgs(frozen=True)`: tensors whose checksums are remembered, so that a later save need not read them."""
+
+import functools
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from h5ckpt._errors import CheckpointError
+from h5ckpt._io.locations import Place
+from h5ckpt._tensors import private
+from h5ckpt._tensors.payloads import TensorPayload
+from h5ckpt._write.plan import Basis, Plan, Reference, Written
+
+# Smaller ones may be kept in each step's own file, and are not worth remembering.
+_FROM_BYTES = 4096
+# The first byte and the shape of a part of a tensor that was written as one record.
+_Part = tuple[int, tuple[int, ...]]
+
+
+@dataclass
+class _Memory:
+    storage: "weakref.ref[torch.UntypedStorage]"
+    versions: tuple[int, int]
+    is_shared: bool = False  # other files hold all of it that this rank has had to save
+    references: dict[_Part, Reference] = field(default_factory=dict)
+    file_versions: dict[str, Hashable] = field(default_factory=dict)
+
+
+def _versions(payload: TensorPayload) -> tuple[int, int]:
+    return private.version(payload.tensor), 0 if payload.whole is None else private.version(payload.whole)
+
+
+class _SparedPayload(TensorPayload):
+    """Is not staged. It is read from the live tensor only if its file turns out to be lost."""
+
+    __slots__ = ("_path", "_seen", "was_read")
+    mutable = False
+
+    def __init__(self, live: TensorPayload, path: str) -> None:
+        super().__init__(live.tensor.detach(), live.form, live.storage)
+        self.whole, self.address, self.was_read, self._path = live.whole, 0, False, path
+        self._seen = self._state()
+
+    def _state(self) -> Hashable:
+        return _versions(self), self.tensor.untyped_storage().data_ptr()
+
+    def fill(self, start: int, out: memoryview) -> None:
+        self.was_read = True
+        self.check("The checkpoint")
+        super().fill(start, out)
+
+    def check(self, file: str) -> None:
+        if self.was_read and self._state() != self._seen:
+            raise CheckpointError(
+                f"{file} was not saved: {self._path!r} is marked frozen, but changed while it was being written. "
+                "Save again, and keep frozen=True for tensors that do not change."
+            )
+
+
+class FrozenTensors:
+    """What a saver remembers. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self._memories: dict[Hashable, _Memory] = {}
+
+    def spare(self, plan: Plan, basis: Basis, is_sharded: bool = False) -> "Sparing":
+        """Swap the payload of each frozen tensor that is as it was when last saved, as are the files that hold it."""
+        kept: dict[Hashable, _Memory] = {}
+        sparing, version_of = Sparing(), functools.cache(lambda name: basis.folder.child(name).version_if_cheap())
+        base = (basis.earlier[0].identity, basis.earlier[0].version_if_cheap()) if basis.new_file is None else None
+        scope = basis.folder.identity, base, is_sharded
+        for index, payload in plan.payloads.items():
+            if not isinstance(payload, TensorPayload) or not payload.form.frozen or payload.storage is None:
+                continue
+            tensor, record = payload.tensor, plan.spec.records[index]
+            if record.nbytes < _FROM_BYTES or tensor.is_inference():  # those have no version counter
+                continue
+            geometry = tensor.data_ptr(), record.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+            memory = self._memories.get(key := (scope, geometry, record.dtype))
+            if memory is None or memory.storage() is not payload.storage or memory.versions != _versions(payload):
+                memory = _Memory(weakref.ref(payload.storage), _versions(payload))
+            sparing.memories[index] = kept[key] = memory
+            if memory.is_shared and all(version_of(name) == seen for name, seen in memory.file_versions.items()):
+                plan.payloads[index] = sparing.payloads[index] = _SparedPayload(payload, record.path)
+        self._memories = kept or self._memories
+        return sparing
+
+
+class Sparing:
+    """The frozen tensors of one save, by their records."""
+
+    def __init__(self) -> None:
+        self.memories: dict[int, _Memory] = {}
+        self.payloads: dict[int, _SparedPayload] = {}
+        self._parts: dict[int, tuple[_Memory, _Part]] = {}
+
+    def describe(self, index: int, number: int, part: _Part) -> dict[int, Reference | None]:
+        """Give the entry for a file's `Plan.frozen`, if its record `number` is part of a frozen tensor."""
+        if (memory := self.memories.get(index)) is None:
+            return {}
+        self._parts[number] = memory, part
+        return {number: memory.references.get(part) if index in self.payloads else None}
+
+    def check(self, file: str) -> None:
+        for payload in self.payloads.values():
+            payload.check(file)
+
+    def learn(self, written: Written, folder: Place) -> None:
+        versions = {name: folder.child(name).version_if_cheap() for name in written.bases}
+        found: dict[int, dict[_Part, Reference | None]] = {id(memory): {} for memory in self.memories.values()}
+        for number, (memory, part) in self._parts.items():
+            found[id(memory)][part] = written.frozen.get(number)
+        for memory in self.memories.values():
+            memory.is_shared = False
+            memory.references = {part: reference for part, reference in found[id(memory)].items() if reference}
+            memory.file_versions = {file: versions[file] for file, *_ in memory.references.values()}
+            memory.is_shared = len(memory.references) == len(found[id(memory)])

@@ -1,0 +1,76 @@
+"""Writes and commits one checkpoint file, after the shared files that it needs. Both workers run just this."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+
+from h5ckpt._io.locations import Location, Place
+from h5ckpt._io.sinks import MockSink, Sink
+from h5ckpt._stores.base import Fingerprint
+from h5ckpt._tree.payloads import confirm_sources
+from h5ckpt._write.holders import Verified
+from h5ckpt._write.layouts import Layouts
+from h5ckpt._write.plan import Control, Destination, Plan, Written
+from h5ckpt._write.sharing import Sharing
+from h5ckpt._write.writing import Writer
+
+
+class FileWriter:
+    """Writes the files of one saver, and keeps what makes the next one quicker."""
+
+    def __init__(self) -> None:
+        self._layouts, self._verified = Layouts(), Verified()
+
+    def write(self, plan: Plan, destination: Destination, control: Control) -> Written:
+        """Return once the file is committed. After a failure, whatever was there before still is."""
+        writing_at, sharing = time.perf_counter(), None
+        control.check()
+        if plan.basis is not None and destination.mode.writer != "mock":
+            sharing = Sharing(plan, plan.basis, destination, control, self._verified)
+            plan = sharing.shared_plan(lambda shared, place: self._write_shared(shared, place, destination, control))
+
+        def check_before_commit() -> None:
+            control.check_before_commit()
+            if sharing is not None:
+                sharing.check_bases()
+
+        with self._written(plan, destination.location, destination, control) as (_, sink, nbytes):
+            control.note_written()
+            syncing_at = time.perf_counter()
+            sink.commit(nbytes, check_before_commit)
+        written = Written(nbytes, syncing_at - writing_at, time.perf_counter() - syncing_at)
+        if sharing is None:
+            return written
+        frozen = {index: reference for index, reference in sharing.references.items() if index in plan.frozen}
+        return written._replace(reused_bytes=sharing.reused_bytes, bases=frozenset(plan.spec.bases()), frozen=frozen)
+
+    def _write_shared(
+        self, plan: Plan, place: Place, destination: Destination, control: Control
+    ) -> Mapping[int, Fingerprint]:
+        with self._written(plan, place, destination, _OnlyChecking(control)) as (writer, sink, nbytes):
+            sink.commit(nbytes, control.check)
+        return {index: writer.fingerprint(index) for index in plan.payloads}
+
+    @contextmanager
+    def _written(
+        self, plan: Plan, location: Location, destination: Destination, control: Control
+    ) -> Iterator[tuple[Writer, Sink, int]]:
+        """Write all of a file. The body commits it."""
+        mode, writer = destination.mode, Writer(plan, location.name, destination.tuning, control)
+        try:
+            with closing(MockSink() if mode.writer == "mock" else location.sink(mode)) as sink, closing(writer):
+                nbytes = writer.write(sink, self._layouts)
+                confirm_sources(plan.payloads.values())
+                yield writer, writer.sink, nbytes
+        except OSError as error:
+            # Name the user's file rather than our temporary one, or none.
+            if error.errno is None or (error.filename is not None and "h5ckpt-tmp" not in str(error.filename)):
+                raise
+            raise OSError(error.errno, error.strerror, location.name) from error
+
+
+class _OnlyChecking(Control):
+    """The records of a shared file are not those that the save counts."""
+
+    def __init__(self, control: Control) -> None:
+        self.check = control.check  # type: ignore[method-assign]

@@ -1,0 +1,247 @@
+"""Turns the records of a plan into references to other files: to a base, or to the shared files of a run."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
+
+from h5ckpt._errors import CheckpointError, NewerFormatError, listed, warn
+from h5ckpt._format import virtual
+from h5ckpt._format.nodes import dict_node
+from h5ckpt._format.records import Record
+from h5ckpt._format.shards import SHARED_FILE
+from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD
+from h5ckpt._io.locations import Place, is_plain_name
+from h5ckpt._stores.base import Fingerprint, Span
+from h5ckpt._tree.datasets import Datasets
+from h5ckpt._tree.payloads import StoredPayload
+from h5ckpt._write.holders import Holder, Verified
+from h5ckpt._write.matching import Content, contents_among
+from h5ckpt._write.plan import Basis, Control, Destination, Plan, Reference
+
+# A reference takes about this much room itself.
+_SHARED_FROM_BYTES = 256
+# When steps are pruned, a shared file that is mostly out of use is given up, and what is still in use moves on.
+_LEAST_USE = 0.5
+_MOST_SHARED_FILES = 16
+
+# Writes and commits a file, and gives the fingerprint of each record.
+WriteFile = Callable[[Plan, Place], Mapping[int, Fingerprint]]
+
+
+class Sharing:
+    """Serves one save."""
+
+    def __init__(
+        self, plan: Plan, basis: Basis, destination: Destination, control: Control, verified: Verified
+    ) -> None:
+        self._plan, self._basis, self._destination = plan, basis, destination
+        self._control, self._verified = control, verified
+        self._holders: list[Holder] = []
+        self._opened: list[Holder] = []
+        self.references: dict[int, Reference] = {}
+        self._versions: dict[str, Hashable] = {}
+        self.reused_bytes = 0
+
+    def shared_plan(self, write: WriteFile) -> Plan:
+        """Give the plan of what is left to write, with references for the rest."""
+        try:
+            self._refer_to_base() if self._basis.new_file is None else self._refer_to_run(self._basis.new_file, write)
+        finally:
+            for holder in self._opened:
+                holder.close()
+        plan, references = self._plan, self.references
+        records, virtuals, known = plan.spec.records.copy(), list(plan.virtuals), {}
+        for index, (file, path, fingerprint) in references.items():
+            records[index] = record = dataclasses.replace(
+                records[index], block=fingerprint.block, compression=None, base=(file, path)
+            )
+            whole = (0,) * len(record.hdf5_shape), record.hdf5_shape
+            virtuals.append(virtual.Virtual(record, [virtual.Mapping(self._basis.way_there + file, path, *whole)]))
+            known[index] = fingerprint
+        self._control.note_read([Span(index, 0, records[index].nbytes) for index in references])
+        self._control.advance(sum(records[index].nbytes for index in references))
+        return dataclasses.replace(
+            plan,
+            spec=dataclasses.replace(plan.spec, records=records),
+            payloads={index: payload for index, payload in plan.payloads.items() if index not in references},
+            codecs={index: codec for index, codec in plan.codecs.items() if index not in references},
+            virtuals=sorted(virtuals, key=lambda virtual: virtual.record.path),
+            referenced=known,
+        )
+
+    def check_bases(self) -> None:
+        """Call just before the commit."""
+        for name in {reference.file for reference in self.references.values()}:
+            if (place := self._basis.folder.child(name)).version() != self._versions[name]:
+                raise CheckpointError(
+                    f"{self._destination.location.name} was not saved: its base, {place.name}, was removed or replaced "
+                    "meanwhile. Save again."
+                )
+
+    def _open(self, place: Place) -> Holder:
+        self._opened.append(Holder(place, self._verified))
+        return self._opened[-1]
+
+    def _hold(self, names: Iterable[str]) -> set[str]:
+        """Open files to refer to, and give the names of those that are missing or beyond reading."""
+        lost = set()
+        for name in sorted(filter(is_plain_name, names)):
+            try:
+                self._holders.append(self._open(self._basis.folder.child(name)))
+            except (CheckpointError, FileNotFoundError) as error:
+                lost.update([] if isinstance(error, NewerFormatError) else [name])
+            except OSError:  # it may be whole, so it is left alone
+                continue
+        return lost
+
+    def _refer_to_base(self) -> None:
+        (place,), file = self._basis.earlier, self._destination.location
+        try:
+            base = self._open(place)
+        except FileNotFoundError as error:
+            problem = f"{file.name} was not saved: its base is missing. Save without base="
+            raise FileNotFoundError(error.errno, problem, place.name) from error
+        except (CheckpointError, IsADirectoryError) as error:
+            raise CheckpointError(
+                f"{file.name} was not saved: {place.name} cannot be its base ({error}). "
+                "Make one with `h5ckpt convert`, or save without base=."
+            ) from error
+        if not base.spec.checksums:
+            raise CheckpointError(
+                f"{file.name} was not saved: its base, {place.name}, has no checksums to compare tensors by. "
+                "Save the base again with checksum=True, or save without base=."
+            )
+        names = set(filter(is_plain_name, base.spec.bases()))
+        if any(self._basis.folder.child(name).identity == file.identity for name in names):
+            raise CheckpointError(
+                f"{file.name} was not saved: its base, {place.name}, keeps tensors in that very file. "
+                "Save under another name."
+            )
+        self._holders.append(base)
+        lost = self._hold(names)
+        self._refer(self._contents([]))
+        if lost := lost | {holder.name for holder in self._holders if holder.damaged}:
+            warn(
+                f"{file.name}: the base {listed(sorted(lost))} is missing or damaged, so those tensors are written anew."
+            )
+
+    def _contents(self, others: Iterable[Content]) -> dict[int, Content]:
+        offered = [holder.contents[number] for holder in self._holders for number in holder.own]
+        return contents_among(self._plan, [*offered, *others], self._destination.tuning, self._control)
+
+    def _refer(
+        self, contents: dict[int, Content], may_use: Callable[[Holder, Iterable[int]], bool] = lambda *_: True
+    ) -> None:
+        """`may_use` takes a holder and the records that would refer to it."""
+        offers: dict[Content, list[tuple[Holder, int]]] = {}
+        for holder in self._holders:
+            for number in holder.own:
+                offers.setdefault(holder.contents[number], []).append((holder, number))
+        uses: Counter[Content] = Counter()
+        chosen: dict[Holder, dict[int, int]] = {}
+        for index, content in contents.items():
+            if uses[content] < MAX_USES_OF_BASE_RECORD * len(alike := offers.get(content, [])):
+                holder, number = alike[uses[content] % len(alike)]
+                chosen.setdefault(holder, {})[index] = number
+                uses[content] += 1
+        records, payloads = self._plan.spec.records, self._plan.payloads
+        used = {holder: sum(records[index].nbytes for index in numbers) for holder, numbers in chosen.items()}
+        for holder in sorted(used, key=used.__getitem__, reverse=True):
+            if not may_use(holder, chosen[holder]):
+                continue
+            # Lazy tensors stay unread. They are nearly always in that very file, and have no better copy.
+            holder.verify(number for index, number in chosen[holder].items() if payloads[index].source is None)
+            self._versions[holder.name] = holder.version
+            for index, number in chosen[holder].items():
+                if number not in holder.damaged:
+                    path = holder.spec.records[number].path
+                    self.references[index] = Reference(holder.name, path, contents[index].fingerprint)
+                    self.reused_bytes += records[index].nbytes
+
+    def _refer_to_run(self, new_file: str, write: WriteFile) -> None:
+        """What has not changed since the last step goes to shared files. At the first step, that may be anything."""
+        records, previous = self._plan.spec.records, self._previous_step()
+        names = {reference.file for reference in self._plan.frozen.values() if reference}
+        names.update(() if previous is None else previous.spec.bases())
+        lost = self._hold(filter(SHARED_FILE.fullmatch, names))
+        seen = set() if previous is None else set(previous.contents.values())
+        contents = self._contents(seen)
+        self._refer(contents, self._is_worth_keeping)
+        unchanged = {index for index, content in contents.items() if content in seen} | self._plan.frozen.keys()
+        if previous is not None:
+            self._repair(previous, lost, contents, write)
+        elif not unchanged:
+            unchanged = set(self._plan.payloads)
+        moving = [
+            index for index in sorted(unchanged - self.references.keys()) if records[index].nbytes >= _SHARED_FROM_BYTES
+        ]
+        if moving:
+            self._write_shared(
+                new_file, {_name_in_shared_file(index, records[index]): index for index in moving}, write
+            )
+
+    def _previous_step(self) -> Holder | None:
+        for place in self._basis.earlier:
+            with suppress(CheckpointError, OSError):
+                return self._open(place)
+        return None
+
+    def _is_worth_keeping(self, holder: Holder, users: Iterable[int]) -> bool:
+        used_bytes = sum(self._plan.spec.records[index].nbytes for index in users)
+        held_bytes = sum(holder.spec.records[number].nbytes for number in holder.own)
+        is_wasteful = self._basis.is_pruned and used_bytes < _LEAST_USE * held_bytes
+        has_room = len(self._versions) < _MOST_SHARED_FILES - 1
+        # A later save may already count on finding its frozen tensors there.
+        return not self._plan.frozen.keys().isdisjoint(users) or (has_room and not is_wasteful)
+
+    def _repair(self, previous: Holder, lost: set[str], contents: dict[int, Content], write: WriteFile) -> None:
+        """Write missing and damaged files again under their own names, which mends the earlier steps too."""
+        holders = {holder.name: holder for holder in self._holders if holder.damaged}
+        live = {content: index for index, content in contents.items() if index not in self.references}
+        for name in sorted(lost | holders.keys()):
+            wanted = (
+                (base[1], live[content])
+                for number, content in previous.contents.items()
+                if (base := previous.spec.records[number].base) and base[0] == name and content in live
+            )
+            if paths := dict(wanted):
+                self._write_shared(name, paths, write, holders.get(name), contents)
+            warn(
+                f"{self._basis.folder.child(name).name} is missing or damaged. What this step shares with it is "
+                "written anew; `h5ckpt verify` tells which earlier steps are whole."
+            )
+
+    def _write_shared(
+        self,
+        name: str,
+        paths: dict[str, int],
+        write: WriteFile,
+        old: Holder | None = None,
+        contents: Mapping[int, Content] | None = None,
+    ) -> None:
+        plan, place = self._plan, self._basis.folder.child(name)
+        datasets = Datasets(place.name)
+        for path, index in paths.items():
+            record = plan.spec.records[index]
+            block = record.block if contents is None else contents[index].fingerprint.block
+            shared = Record(path, record.dtype, record.shape, "cpu", False, block, record.compression)
+            datasets.add(shared, plan.payloads[index], plan.codecs.get(index))
+        if old is not None:
+            old.verify(old.own)
+            for number in old.own:
+                if number not in old.damaged and (record := old.spec.records[number]).path not in paths:
+                    datasets.add(dataclasses.replace(record, compression=None), StoredPayload(old.store, number))
+        nodes = {record.path: {"type": "tensor", "dataset": number} for number, record in enumerate(datasets.records)}
+        shared_plan = Plan.of(dict_node(nodes), datasets)  # type: ignore[arg-type]
+        shared_plan.device_lanes = plan.device_lanes
+        fingerprints = write(shared_plan, place)
+        self._versions[name] = place.version()
+        self._verified.of(place, self._versions[name]).update(nodes)
+        for number, (path, index) in enumerate(paths.items()):
+            self.references[index] = Reference(name, path, fingerprints[number])
+
+
+def _name_in_shared_file(number: int, record: Record) -> str:
+    return f"{number}-{re.sub(r'[^A-Za-z0-9_.]', '_', record.path)[-60:]}"

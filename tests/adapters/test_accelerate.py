@@ -1,0 +1,141 @@
+import os
+import random
+
+import pytest
+import torch
+from helpers import assert_same, run_ranks
+from torch import nn
+
+import h5ckpt
+
+accelerate = pytest.importorskip("accelerate")
+
+from h5ckpt.accelerate import load_state, save_state  # noqa: E402
+
+
+class Tally:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Run:
+    """Two models and optimizers, a scheduler, a scaler, a shuffling loader and a registered object."""
+
+    def __init__(self, seed, **project):
+        loading = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
+        project = accelerate.utils.ProjectConfiguration(**project)
+        self.accelerator = accelerator = accelerate.Accelerator(
+            cpu=True, dataloader_config=loading, project_config=project
+        )
+        torch.manual_seed(seed)
+        models = [nn.Sequential(nn.Linear(4, 4), nn.Dropout()) for _ in range(2)]
+        optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
+        loader = torch.utils.data.DataLoader(torch.arange(64.0).view(16, 4), 4, shuffle=True)
+        *self.parts, self.scheduler, self.loader = accelerator.prepare(*models, *optimizers, scheduler, loader)
+        self.tally = Tally()
+        accelerator.register_for_checkpointing(self.tally)
+        random.seed(seed + accelerator.process_index)
+        torch.manual_seed(seed + accelerator.process_index)
+
+    def epoch(self, number):
+        self.loader.set_epoch(number)
+        for batch in self.loader:
+            for model, optimizer in zip(self.parts[:2], self.parts[2:], strict=True):
+                self.accelerator.backward(model(batch).square().mean() * random.random())
+                optimizer.step()
+                optimizer.zero_grad()
+            self.scheduler.step()
+            self.tally.count += 1
+        return [part.state_dict() for part in (*self.parts, self.scheduler, self.tally)]
+
+
+def resume_exactly(folder):
+    first = Run(0)
+    first.epoch(0)
+    first.accelerator.save_state(folder / "stock")
+    saving = save_state(first.accelerator, folder / "ours")
+    expected = first.epoch(1)
+    for name, seed in (("ours", 5), ("stock", 0)):  # stock folders lack the sampler's seed
+        second = Run(seed)
+        load_state(second.accelerator, folder / name)
+        assert_same(second.epoch(1), expected)
+    assert os.listdir(folder / "ours") == ["state.h5"]
+    return saving.result() is not None
+
+
+def test_resuming_is_exact(tmp_path):
+    assert resume_exactly(tmp_path)
+
+
+def as_rank(rank, folder):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
+    )
+    return resume_exactly(folder)
+
+
+def test_two_ranks_and_then_one(tmp_path):
+    assert run_ranks(2, as_rank, tmp_path) == [True, False]
+    with pytest.warns(UserWarning, match="saved on 2 ranks, not 1"):
+        load_state((run := Run(1)).accelerator, tmp_path / "ours")
+    assert run.tally.count == 2
+
+
+def test_the_scaler_and_the_step_come_back(tmp_path):
+    first, second = Run(0).accelerator, Run(1).accelerator
+    first.scaler, second.scaler, first.step = (
+        torch.amp.GradScaler("cpu", init_scale=4.0),
+        torch.amp.GradScaler("cpu"),
+        3,
+    )
+    save_state(first, tmp_path)
+    load_state(second, tmp_path)
+    assert (second.scaler.get_scale(), second.step) == (4.0, 3)
+
+
+def test_automatic_names_rotate_only_after_the_commit(tmp_path, request):
+    run = Run(0, project_dir=str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
+    save_state(run.accelerator).result()
+    disk, run.tally.count = request.getfixturevalue("slow_disk"), 7
+    saving = save_state(run.accelerator)
+    disk.reached.wait()
+    assert not saving.done() and (tmp_path / "checkpoints/checkpoint_0/state.h5").exists()
+    disk.release()
+    saving.result()
+    assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_1"]
+    (tmp_path / "checkpoints/checkpoint_2").mkdir()
+    run.tally.count = 0
+    load_state(run.accelerator)
+    assert run.tally.count == 7
+
+
+def test_hooks_may_take_a_model_over(tmp_path):
+    first, second = Run(0), Run(1)
+    first.accelerator.register_save_state_pre_hook(
+        lambda _, weights, folder: torch.save(weights.pop(), f"{folder}/own.pt")
+    )
+    second.accelerator.register_load_state_pre_hook(
+        lambda models, folder: models.pop().load_state_dict(torch.load(f"{folder}/own.pt"))
+    )
+    save_state(first.accelerator, tmp_path / "new")
+    load_state(second.accelerator, tmp_path / "new")
+    assert_same([model.state_dict() for model in second.parts[:2]], [model.state_dict() for model in first.parts[:2]])
+    assert "models.1" not in h5ckpt.inspect(tmp_path / "new/state.h5").tree
+
+
+def test_mistakes(tmp_path):
+    run = Run(0)
+    with pytest.raises(h5ckpt.CheckpointError, match="no finished checkpoint"):
+        load_state(run.accelerator, tmp_path)
+    save_state(run.accelerator, tmp_path)
+    run.accelerator.register_for_checkpointing(Tally())
+    with pytest.raises(h5ckpt.CheckpointError, match="missing from the file: 'objects.1'"):
+        load_state(run.accelerator, tmp_path)
+    with pytest.raises(ValueError, match="Pass a directory"):
+        save_state(run.accelerator)

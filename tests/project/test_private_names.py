@@ -1,0 +1,128 @@
+"""One test for each of torch's private names that the package uses, so that a new torch says which has gone."""
+
+import ast
+import datetime
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, in_process, run_ranks
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from h5ckpt._tensors import private
+
+aten = torch.ops.aten
+
+
+class Sub(torch.Tensor):
+    __torch_function__ = private.NO_TORCH_FUNCTION
+
+
+class Wrapper(Sub):
+    @classmethod
+    def __torch_dispatch__(cls, *arguments):
+        raise NotImplementedError
+
+
+def test_every_name_is_tested_here_and_no_other_module_has_one():
+    tests, module = Path(__file__).read_text(), ast.parse(Path(private.__file__).read_text())
+    assert [node.name for node in module.body if hasattr(node, "name") and f"private.{node.name}" not in tests] == []
+    users = [
+        file.name
+        for file in (ROOT / "h5ckpt").rglob("*.py")
+        if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]\w*\.", re.sub(r'".*"', "", file.read_text()))
+    ]
+    assert users == ["private.py"]
+
+
+def test_tensors():
+    tensor = torch.ones(2, dtype=torch.complex64)
+    assert private.version(tensor.add_(1)) == 1 and private.local_tensor(tensor) is tensor
+    assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(tensor)
+    assert private.storage_identity(tensor[1:].untyped_storage()) == private.storage_identity(tensor.untyped_storage())
+    assert isinstance(private.untyped(tensor._typed_storage()), torch.UntypedStorage)
+    private.copy_sign_bits(tensor.conj(), flipped := tensor.detach())
+    private.copy_each([copy := torch.empty_like(tensor)], [tensor])
+    assert flipped.is_conj() and copy.equal(tensor)
+    assert private.uncoalesced_parts(torch.sparse_coo_tensor([[0, 0]], [1, 2], (1,)))["values"].tolist() == [1, 2]
+    assert private.empty_quantized([2], torch.qint8, scale=0.5, zero_point=0).q_scale() == 0.5
+
+
+def test_subclasses():
+    assert (
+        type(private.as_plain(leaf := private.as_subclass(Sub, torch.ones(2), True))) is torch.Tensor and leaf.is_leaf
+    )
+    wrapper = private.make_wrapper(Wrapper, (3,), None, None, torch.float32)
+    with pytest.raises(RuntimeError):
+        wrapper.data_ptr()
+    private.take_storage(wrapper, torch.ones(5))
+    assert wrapper.shape == (5,)
+
+
+def test_dispatch():
+    assert private.schema_of(aten.add.Tensor).name == "aten::add"
+    assert private.has_kernel(aten.reshape.default, "CompositeImplicitAutograd")
+    assert private.decomposed(aten.reshape.default, torch.ones(4), [2, 2]).shape == (2, 2)
+    assert list in private.pytree_hooks() and private.tree_leaves(private.tree_map(str, [1])) == ["1"]
+
+
+def assign_data():
+    seen, source = [], torch.ones(2)
+    library = private.before_data_assignment(seen.append)
+    torch.zeros(2).data = source
+    return bool(library) and any(tensor is source for tensor in seen)
+
+
+def test_the_hook_before_data_assignment():
+    assert in_process(assign_data)
+
+
+def test_modules():
+    layer, norm = nn.Linear(2, 2), nn.BatchNorm1d(2)
+    assert private.has_own_loader(nn.InstanceNorm1d(2)) and not private.has_own_loader(norm)
+    assert list(private.submodules(torch.compile(layer, backend="eager"))) == [private.COMPILED]
+    assert list(private.submodules(wrapped := checkpoint_wrapper(layer))) == [private.CHECKPOINTED]
+    layer.register_load_state_dict_pre_hook(print)
+    assert private.has_load_hooks(layer) and not private.has_load_hooks(wrapped)
+    assert [len(slots) for slots in private.tensor_slots(norm)] == [2, 3]
+    state = norm.state_dict()
+    assert private.module_versions(state) == {"": {"version": 2}}
+    private.set_module_versions(state, {"": {"version": 1}})
+    del state["num_batches_tracked"]
+    assert not norm.load_state_dict(state).missing_keys
+
+
+def with_a_group(rank):
+    model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))
+    return private.timeout_of(torch.distributed.group.WORLD), len(private.broadcast_buffers(model))
+
+
+def test_distributed():
+    assert run_ranks(1, with_a_group, timeout=44) == [(datetime.timedelta(seconds=44), 3)]
+    assert private.flatten_as_dcp({"a": {"b": 1}}) == ({"a.b": 1}, {"a.b": ("a", "b")})
+
+
+def marked_worker(*arguments):
+    private.run_loader_worker(lambda: os.environ.update(MARK="marked"), *arguments)
+
+
+def through_a_loader():
+    from torch.utils.data._utils import signal_handling
+
+    private.loader_worker_loop()
+    undo = private.start_loader_workers_through(marked_worker)
+    loader = torch.utils.data.DataLoader(
+        [1], num_workers=1, collate_fn=lambda _: os.environ.get("MARK"), multiprocessing_context="fork"
+    )
+    marks = list(loader)
+    undo()
+    check = signal_handling._error_if_any_worker_fails
+    private.overlook_dead_loader_workers()
+    return marks + list(loader), check is not signal_handling._error_if_any_worker_fails
+
+
+def test_data_loader_workers():
+    assert in_process(through_a_loader) == (["marked", None], True)

@@ -1,0 +1,84 @@
+"""Ranks that hold different values, or have seen different failures."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import run_ranks
+
+import h5ckpt
+
+
+def save_a_value_that_differs(rank, folder, kind):
+    def value(of_rank):
+        return {"number": 100 + of_rank, "tensor": torch.full((4,), float(of_rank))}[kind]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            h5ckpt.distributed.save({"cursor": value(rank)}, folder / "c")
+            messages = [str(warning.message) for warning in caught]
+        except h5ckpt.CheckpointError as error:
+            messages = [str(error)]
+    told = torch.tensor(sum("cursor" in message for message in messages))
+    dist.all_reduce(told)
+    if not told:
+        target = {"cursor": value(9)}
+        h5ckpt.distributed.load(target, folder / "c")
+        assert torch.equal(torch.as_tensor(target["cursor"]), torch.as_tensor(value(rank))), f"rank {rank} got {target}"
+
+
+@pytest.mark.parametrize("kind", ["number", "tensor"])
+def test_a_plain_value_that_differs_between_ranks_is_not_silently_merged(tmp_path, kind):
+    run_ranks(2, save_a_value_that_differs, tmp_path, kind)
+
+
+def save_after_a_failure_that_one_rank_collected(rank, folder):
+    state = {"w": torch.ones(100)}
+    (folder / "file").touch()
+    failed = h5ckpt.distributed.async_save(state, folder / "file" / "c")
+    concurrent.futures.wait([failed])
+    if rank == 0:
+        assert failed.exception() is not None
+    # The next save may report the old failure in place of saving.
+    with contextlib.suppress(OSError, h5ckpt.CheckpointError):
+        h5ckpt.distributed.async_save(state, folder / "next").result()
+    for name in ("later", "last"):
+        h5ckpt.distributed.async_save(state, folder / name).result()
+        assert torch.equal(h5ckpt.load(folder / name)["w"], state["w"])
+
+
+def test_ranks_stay_in_step_after_a_failure_that_only_one_collected(tmp_path):
+    run_ranks(2, save_after_a_failure_that_one_rank_collected, tmp_path)
+
+
+@dataclasses.dataclass
+class TrainState:
+    member: object
+    step: int
+
+
+def round_trip_a_dataclass(rank, folder, kind):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    def build(number):
+        if kind == "per_rank":
+            return TrainState(h5ckpt.distributed.PerRank(number + rank), number)
+        local = torch.full((3,), float(number + rank))
+        return TrainState(DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Shard(0)]), number)
+
+    h5ckpt.distributed.save({"train": build(10)}, folder / "c")
+    target = {"train": build(0)}
+    h5ckpt.distributed.load(target, folder / "c")
+    member = target["train"].member
+    assert target["train"].step == 10
+    assert member.value == 10 + rank if kind == "per_rank" else member.to_local().tolist() == [10 + rank] * 3
+
+
+@pytest.mark.parametrize("kind", ["dtensor", "per_rank"])
+def test_state_that_differs_by_rank_round_trips_inside_a_dataclass(tmp_path, kind):
+    run_ranks(2, round_trip_a_dataclass, tmp_path, kind)
