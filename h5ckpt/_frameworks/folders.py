@@ -13,7 +13,7 @@ from h5ckpt._io.locations import LocalPath
 from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._stores.base import Span
-from h5ckpt._write.plan import Written
+from h5ckpt._write.plan import Plan, Written
 from h5ckpt._write.safetensors import write_safetensors
 
 

@@ -1,6 +1,7 @@
 """One test for each of torch's private names that the package uses, so that a new torch says which has gone."""
 
 import ast
+import contextlib
 import datetime
 import os
 import re
@@ -70,9 +71,10 @@ def test_dispatch():
 
 
 def assign_data():
-    seen, source = [], torch.ones(2)
+    seen, source = [], private.make_wrapper(Wrapper, (2,), None, None, torch.float32)
     library = private.before_data_assignment(seen.append)
-    torch.zeros(2).data = source
+    with contextlib.suppress(RuntimeError):  # the hook has not given it memory
+        torch.zeros(2).data = source
     return bool(library) and any(tensor is source for tensor in seen)
 
 

@@ -21,11 +21,12 @@ def backward(loss):
     for node in reversed(order):
         given = [grads[node].get(place) for place in range(len(node._input_metadata))]
         if hasattr(node, "variable"):
-            leaf, grad = node.variable, given[0].sum_to_size(node.variable.shape)
+            leaf, grad = node.variable, given[0]
             leaf.grad = grad.contiguous() if leaf.grad is None else leaf.grad + grad
             continue
         results = node(*given)
         results = results if type(results) is tuple else (results,)
         for (following, place), grad in zip(node.next_functions, results, strict=False):
             if following is not None and grad is not None:
+                grad = grad.sum_to_size(following._input_metadata[place].shape)  # undoes broadcasting
                 grads[following][place] = grads[following][place] + grad if place in grads[following] else grad
