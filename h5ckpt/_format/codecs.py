@@ -94,9 +94,21 @@ def decompress_zstd(record: Record, stored: memoryview, out: memoryview) -> None
         planes = np.frombuffer(_contexts.decompressor.decompress(stored), np.uint8).reshape(itemsize, -1)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
-    raw = np.frombuffer(out, np.uint8)
-    for byte in range(itemsize):
-        raw[byte::itemsize] = planes[byte, : len(raw) // itemsize]
+    _interleave(planes[:, : len(out) // itemsize], np.frombuffer(out, np.uint8))
+
+
+def _interleave(planes: np.ndarray, out: np.ndarray) -> None:
+    if len(planes) not in (2, 4):
+        for byte, plane in enumerate(planes):
+            out[byte :: len(planes)] = plane
+        return
+    # Widening and shifting is vectorized, and several times as fast as strided copies.
+    elements = out.view(f"<u{len(planes)}")
+    np.left_shift(planes[-1], 8, out=elements, dtype=elements.dtype)
+    for plane in planes[-2:0:-1]:
+        elements |= plane
+        elements <<= 8
+    elements |= planes[0]
 
 
 @dataclass(frozen=True)

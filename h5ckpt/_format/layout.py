@@ -17,6 +17,7 @@ from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS,
 from h5ckpt._format.virtual import Virtual
 
 _ALIGN_FROM_BYTES = 1 << 16
+_CACHE_BYTES = 8 << 20
 _ZEROS = np.zeros(max(ITEMSIZE.values()), np.uint8)
 
 
@@ -85,6 +86,10 @@ class Planner:
         access.set_fileobj_driver(h5fd.fileobj_driver, self._recorder)
         # Nothing newer than HDF5 1.10, whose tools fail on later formats. Its chunk index is small and never grows.
         access.set_libver_bounds(h5f.LIBVER_V110 if compressed else h5f.LIBVER_V18, h5f.LIBVER_V110)
+        cache = access.get_mdc_config()
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = _CACHE_BYTES  # each eviction is a write, and then a read, in Python
+        access.set_mdc_config(cache)
         if not compressed:  # padding between chunks would undo some of the saving
             access.set_alignment(_ALIGN_FROM_BYTES, PAGE_BYTES)
         return access

@@ -65,9 +65,8 @@ class Fetch:
     def drop(self) -> None:
         if self._claim():
             self._done.set()
-        if self.keep:
-            with _pool.get().lock:
-                self.source.fetched = tuple(part for part in self.source.fetched if part is not self)
+        with _pool.get().lock:
+            self.source.fetched = tuple(part for part in self.source.fetched if part is not self)
 
 
 def start(fetches: Iterable[Fetch]) -> None:

@@ -167,7 +167,7 @@ class LocalPath(Place):
             with os.scandir(self.path) as found:
                 for entry in found:
                     with suppress(FileNotFoundError):  # removed meanwhile
-                        status = entry.stat(follow_symlinks=os.path.exists(entry.path))
+                        status = entry.stat(follow_symlinks=entry.is_symlink() and os.path.exists(entry.path))
                         sizes[entry.name] = None if entry.is_dir() else status.st_size
         return sizes
 

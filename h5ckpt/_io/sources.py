@@ -17,6 +17,8 @@ import numpy as np
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._io import forks, system
 
+_ALL_JOBS_BYTES = 40 << 20  # each may need a buffer
+_COLD_THREADS = 8
 BINARY = getattr(os, "O_BINARY", 0)
 
 
@@ -29,8 +31,8 @@ class Source(ABC):
     gather_below_bytes = 1 << 18  # smaller blocks are read together with their neighbours
     max_run_bytes = 4 << 20
     max_gap_bytes = 1 << 13  # reading across a gap this small beats another request
-    job_bytes = 8 << 20
     threads = min(16, max(2, system.usable_cores()))
+    job_bytes = min(8 << 20, _ALL_JOBS_BYTES // threads)
 
     has_checksums = False  # whoever reads it would notice other bytes
     fetched: tuple["Fetched", ...] = ()  # what has been read ahead
@@ -125,6 +127,8 @@ class DescriptorSource(Source):
         self._stamp = self._current_stamp()
         self.size = max(0, self._stamp[0] - start)
         self._seeking = threading.Lock()
+        if self.threads < _COLD_THREADS and self.size > _ALL_JOBS_BYTES and not self.is_at_hand(self.size // 2):
+            self.threads, self.job_bytes = _COLD_THREADS, _ALL_JOBS_BYTES // _COLD_THREADS  # to keep the disk busy
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._fd)

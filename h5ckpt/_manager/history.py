@@ -18,6 +18,7 @@ class History:
         listing = folder.listing()
         folder.remove_abandoned({**listing.steps, **listing.unfinished})
         self.steps = listing.steps  # replaced rather than changed, as the caller's thread reads it too
+        self._undecided = set(self.steps)  # all but the old milestones, which stay whatever comes later
         self.damaged: set[int] = set()
         self._readable: set[int] = set()
         self._scores: dict[int, float] = {}
@@ -36,11 +37,12 @@ class History:
         return list(islice(filter(number.__ge__, reversed(steps)), count)) or list(islice(steps, count))
 
     def note_commit(self, number: int, step: Step, metrics: Metrics) -> None:
-        is_in_order = number >= next(reversed(self.steps), 0)
+        is_in_order = number > next(reversed(self.steps), 0)
         steps = {**self.steps, number: step}
         self.steps = steps if is_in_order else dict(sorted(steps.items()))
         self._forget(number)
         self._note(number, metrics)
+        self._undecided.update([number] if is_in_order else self.steps)
 
     def _note(self, number: int, metrics: Metrics) -> None:
         self._readable.add(number)
@@ -49,7 +51,7 @@ class History:
 
     def _forget(self, number: int) -> None:
         self._scores.pop(number, None)
-        for known in (self._readable, self._without_metrics, self.damaged):
+        for known in (self._undecided, self._readable, self._without_metrics, self.damaged):
             known.discard(number)
 
     def _counts(self, number: int) -> bool:
@@ -82,7 +84,7 @@ class History:
         listing = self._folder.listing(self.steps)
         for number in self.steps.keys() - listing.steps.keys():
             self._forget(number)
-        self.steps, self._saves_since_listing = listing.steps, 0
+        self.steps, self._undecided, self._saves_since_listing = listing.steps, set(listing.steps), 0
         self._has_shared_files = any(map(SHARED_FILE.fullmatch, listing.entries))
         self._folder.remove_abandoned(listing.unfinished)
         for number, step in listing.unfinished.items():
@@ -92,19 +94,17 @@ class History:
     def _judge(self, newest: int) -> tuple[list[int], list[int]]:
         """Give the steps to remove, and the best steps that they were compared with."""
         if self._retention.keeps_all:
+            self._undecided.clear()
             return [], []
-        numbers = list(self.steps)
-        while numbers and numbers[-1] > newest:
-            numbers.pop()
-        old = list(self._retention.past_their_time(numbers, self._counts))
-        if self._retention.best is None or not old:
+        numbers = sorted(number for number in self._undecided if number <= newest)
+        latest = self._retention.latest(numbers, self._counts)
+        older = numbers[: numbers.index(latest[-1])] if latest else []
+        old = [number for number in older if not self._retention.is_milestone(number) and self._counts(number)]
+        ranked = [number for number in numbers if self._counts(number)] if self._retention.best else []
+        best = self._retention.best_of({number: self._scores[number] for number in ranked if number in self._scores})
+        self._undecided -= set(filter(self._retention.is_milestone, older)).difference(best)
+        if self._retention.best is None:
             return old, []
-        for number in self.steps.keys() - self._readable:
-            self._counts(number)
-        scores = self._scores.copy()
-        for number in (*self.damaged.copy(), *list(self.steps)[len(numbers) :]):
-            scores.pop(number, None)
-        best = self._retention.best_of(scores)
         if news := [number for number in old if number in self._without_metrics and number not in self._spared]:
             self._spared.update(news)
             warn(

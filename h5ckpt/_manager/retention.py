@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -47,8 +47,9 @@ class Retention:
         """The earlier of two equal steps wins."""
         return [step for _, step in heapq.nsmallest(self._best_count, zip(scores.values(), scores, strict=True))]
 
-    def past_their_time(self, steps: list[int], counts: Callable[[int], bool]) -> Iterable[int]:
-        """Give those of these steps, in order, that only `keep_best` could still keep. The newest always stays."""
-        latest = list(islice(filter(counts, reversed(steps)), self.last or 1))
-        oldest_kept, every = latest[-1] if latest else 0, self.every
-        return [step for step in steps if step < oldest_kept and (every is None or step % every) and counts(step)]
+    def latest(self, steps: list[int], counts: Callable[[int], bool]) -> list[int]:
+        """Give those that `keep_last` keeps, newest first. The newest always stays."""
+        return list(islice(filter(counts, reversed(steps)), self.last or 1))
+
+    def is_milestone(self, step: int) -> bool:
+        return self.every is not None and not step % self.every

@@ -79,7 +79,7 @@ class ReadAhead:
     def _look_ahead(self, index: int) -> None:
         (number, done), records = max(self._next, (index + 1, 0)), self._store.records
         reach = min(MOST_BYTES, _GROWTH * self._taken_bytes + _BYTES_PER_TAKEN * len(self._taken))
-        if self._bytes_of(index + 1, number - 1) + done > reach - min(reach // 2, _FETCH_BYTES):
+        if self._bytes_of(index + 1, number - 1) + done > reach - min(reach // 2, 4 * _FETCH_BYTES):
             return
         room = min(reach - self._bytes_of(index + 1, number - 1) - done, self._room())
         parts: list[tuple[Extent, int]] = []
@@ -89,7 +89,7 @@ class ReadAhead:
             skipped = 0
             for extent in extents:
                 if skipped >= done and (room := room - extent.nbytes) + extent.nbytes > 0:
-                    parts.append((extent, number))
+                    parts += [] if _needs_no_help(extent) else [(extent, number)]
                     done = skipped + extent.nbytes
                 skipped += extent.nbytes
             if done >= skipped:
@@ -109,9 +109,10 @@ class ReadAhead:
         return free if len(self._fetches) < _MOST_FETCHES else 0
 
     def _fetch(self, parts: list[tuple[Extent, int]]) -> None:
-        fetches: list[Fetch] = []
+        fetches: dict[Fetch, set[int]] = {}
+        last = None
         for (source, offset, nbytes, _), number in sorted(parts, key=lambda part: (id(part[0].source), part[0].offset)):
-            keep, last = nbytes < source.gather_below_bytes, fetches[-1] if fetches else None
+            keep = nbytes < source.gather_below_bytes
             most_bytes = min(source.max_run_bytes, _FETCH_BYTES) if keep else _FETCH_BYTES
             if (
                 last is None
@@ -119,11 +120,12 @@ class ReadAhead:
                 or offset - last.stop > min(source.max_gap_bytes, max(4096, nbytes // 8))
                 or offset + nbytes - last.offset > most_bytes
             ):
-                fetches.append(last := Fetch(source, offset, offset, keep))
+                last = Fetch(source, offset, offset, keep)
             last.stop = max(last.stop, offset + nbytes)
-            self._fetches.setdefault(last, set()).add(number)
+            fetches.setdefault(last, set()).add(number)
+        self._fetches.update({fetch: needers for fetch, needers in fetches.items() if fetch.keep})
         self._held_bytes += sum(fetch.stop - fetch.offset for fetch in fetches if fetch.keep)
-        fetching.start(sorted(fetches, key=lambda fetch: min(self._fetches[fetch])))
+        fetching.start(sorted(fetches, key=lambda fetch: min(fetches[fetch])))
 
     def _release(self, index: int) -> None:
         for fetch, needers in list(self._fetches.items()):
@@ -139,7 +141,11 @@ class ReadAhead:
     def _drop(self, fetch: Fetch) -> None:
         fetch.drop()
         if self._fetches.pop(fetch, None) is not None:
-            self._held_bytes -= (fetch.stop - fetch.offset) * fetch.keep
+            self._held_bytes -= fetch.stop - fetch.offset
+
+
+def _needs_no_help(extent: Extent) -> bool:
+    return extent.nbytes >= extent.source.gather_below_bytes and extent.source.is_at_hand(extent.offset)
 
 
 def _pieces(extents: Iterator[Extent]) -> Iterator[Extent]:

@@ -26,10 +26,12 @@ def is_step_count(path: str, shape: tuple[int, ...]) -> bool:
 
 
 class _Known(NamedTuple):
-    traits: Hashable  # all that the others depend on
+    # The others depend only on these two. The keys tell a tensor's kind of device, layout and sign bits at once.
+    keys: int
+    outline: Hashable
     record: Record
     form: Form
-    tie: Hashable  # two tensors at one address are tied if this is equal
+    tie: Hashable  # two tensors at one address are tied if this is equal; a frozenset keeps its hash
     reach_bytes: int
 
 
@@ -60,6 +62,23 @@ class TensorDatasets(Datasets):
             return dtype
         return TORCH_DTYPES[storage.dtype]
 
+    def add_as_before(self, tensor: torch.Tensor, path: Path) -> int | None:
+        """The quick way, for an ordinary tensor that is just like the one at this path in the last save."""
+        if path is None or path not in self._earlier:
+            return None
+        keys, outline, record, form, tie, reach_bytes = self.memo[path] = self._earlier[path]
+        storage = self.storage_for(path)
+        if keys != private.dispatch_keys(tensor) or outline != self._outline(tensor, storage):
+            return None
+        memory, address = tensor.untyped_storage(), tensor.data_ptr()
+        if not (address and 0 < reach_bytes <= memory.data_ptr() + memory.nbytes() - address):
+            return None
+        tied = self.link(path, (address, tie))
+        return tied or self.add(record, TensorPayload(tensor, form, memory, address), storage.codec)
+
+    def _outline(self, tensor: torch.Tensor, storage: Storage) -> Hashable:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), storage, self._casting
+
     def add_tensor(self, tensor: torch.Tensor, path: Path, storage: Storage | None = None) -> int:
         path = path or self.path_for(path)
         storage = storage or self.storage_for(path)
@@ -67,10 +86,9 @@ class TensorDatasets(Datasets):
             tensor = tensor._promoted()
         elif private.is_zero_tensor(tensor):
             tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-        geometry = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
         known = self._earlier.get(path)
-        if known is None or known.traits != (geometry, storage, self._casting):
-            known = self._work_out(tensor, path, geometry, storage)
+        if known is None or known[:2] != (private.dispatch_keys(tensor), self._outline(tensor, storage)):
+            known = self._work_out(tensor, path, storage)
         self.memo[path] = known
         if type(tensor) is LazyTensor:
             self.keep_alive(tensor)
@@ -87,17 +105,19 @@ class TensorDatasets(Datasets):
         if not first or address - first + known.reach_bytes > memory.nbytes():
             raise self._without_memory(path)
         tied = self.link(path, (address, known.tie))
-        return tied or self.add(known.record, TensorPayload(tensor, known.form, memory), storage.codec)
+        return tied or self.add(known.record, TensorPayload(tensor, known.form, memory, address), storage.codec)
 
-    def _work_out(self, tensor: torch.Tensor, path: str, geometry: Hashable, storage: Storage) -> _Known:
+    def _work_out(self, tensor: torch.Tensor, path: str, storage: Storage) -> _Known:
+        geometry = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
         shape = tuple(tensor.shape)
         dtype = self.saved_dtype(tensor.dtype, shape, path, storage)
         record = Record(path, DTYPE_NAMES[dtype], shape, str(tensor.device), is_channels_last(tensor))
         return _Known(
-            traits=(geometry, storage, self._casting),
+            keys=private.dispatch_keys(tensor),
+            outline=self._outline(tensor, storage),
             record=storage.applied_to(record),
             form=Form(tensor, dtype, storage.pinned_transfer, storage.frozen),
-            tie=(geometry, dtype, storage.block_bytes, storage.codec),
+            tie=frozenset([(geometry, dtype, storage.block_bytes, storage.codec)]),
             reach_bytes=reach(tensor) * tensor.element_size() if record.nbytes else 0,
         )
 

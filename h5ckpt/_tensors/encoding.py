@@ -32,9 +32,10 @@ class TorchEncoder(Encoder):
 
     def _ordinary(self, tensor: torch.Tensor, path: Path) -> Node:
         """The quick way for nearly all tensors."""
-        if tensor.__dict__ or not is_strided(tensor):
+        index = None if tensor.__dict__ else self._datasets.add_as_before(tensor, path)
+        if index is None and (tensor.__dict__ or not is_strided(tensor)):
             return self._nested(tensor, path, TorchEncoder._tensor)
-        node = self._dense(tensor, tensor, path)
+        node = self._dense(tensor, tensor, path) if index is None else self._tensor_node(index, tensor)
         return with_flags(node, tensor) if tensor.requires_grad or type(tensor) is not torch.Tensor else node
 
     def _unregistered(self, value: Any, path: Path) -> Node:

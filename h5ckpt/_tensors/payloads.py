@@ -43,11 +43,13 @@ class Form:
 class TensorPayload(Payload):
     __slots__ = ("address", "form", "storage", "tensor", "whole")
 
-    def __init__(self, tensor: torch.Tensor, form: Form, storage: torch.UntypedStorage | None = None) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, form: Form, storage: torch.UntypedStorage | None = None, address: int = 0
+    ) -> None:
         # The storage is held too, since the caller may point the tensor at another while a copy is under way.
         self.tensor, self.form, self.storage = tensor, form, storage
         self.whole: torch.Tensor | None = None  # the sharded tensor that it is a part of
-        self.address = tensor.data_ptr() if form.is_verbatim and form.is_on_host else 0
+        self.address = (address or tensor.data_ptr()) if form.is_verbatim and form.is_on_host else 0
 
     def is_on_device(self, start: int) -> bool:
         return not self.form.is_on_host

@@ -34,6 +34,10 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
 def storage_identity(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

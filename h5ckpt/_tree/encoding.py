@@ -6,6 +6,7 @@ import functools
 import inspect
 import json
 import math
+import operator
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -31,6 +32,7 @@ _MAX_WARNINGS = 20
 # Shared containers can make a small object a vast tree. After this many, its whole size is worked out first.
 _CONTAINERS_BEFORE_MEASURING = 20_000
 _SEQUENCES = (list, tuple, deque)
+_JSON_SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
 class Reference(NamedTuple):
@@ -51,6 +53,7 @@ class Encoder:
         self._ancestors: dict[int, Path] = {}
         self._named_path = ""
         self._root: Any = None
+        self._plain_keys: list[Any] = []
         self._items = self._containers = 0
         self._warnings = _MAX_WARNINGS if quiet else 0
         self._inline = 0  # positive inside keys and sets, whose nodes are compared and so must hold their data
@@ -101,7 +104,7 @@ class Encoder:
             warn_once(self._file, f"{self._describe(path)} {problem}{more}", PickleWarning)
 
     def _children(self, values: list[Any], keys: list[Node] | None, path: Path) -> list[Node]:
-        if _are_nodes_already(values):
+        if values and type(values[0]) in _JSON_SCALARS and _are_nodes_already(values):
             return values
         encode = self.encode
         if path is None:
@@ -119,7 +122,12 @@ class Encoder:
     def members(self, mapping: Mapping[Any, Any], path: Path) -> Tagged:
         self._count(2 * len(mapping))
         keys, values = list(mapping), list(mapping.values())
-        keys = keys if _are_nodes_already(keys) else self._inlined(keys)
+        # An optimizer has the same few keys, the very same objects, for every parameter.
+        if len(keys) != len(self._plain_keys) or not all(map(operator.is_, keys, self._plain_keys)):
+            if _are_nodes_already(keys):
+                self._plain_keys = keys
+            else:
+                keys = self._inlined(keys)
         return {"keys": keys, "values": self._children(values, keys, path)}
 
     def _sequence(self, sequence: Iterable[Any], path: Path) -> Tagged:
@@ -312,7 +320,7 @@ class Encoder:
 def _are_nodes_already(values: list[Any]) -> bool:
     """Tell, without a loop in Python, whether JSON holds all of these values as they are."""
     kinds = set(map(type, values))
-    if not kinds <= {str, int, float, bool, type(None)}:
+    if not kinds <= _JSON_SCALARS:
         return False
     for kind in kinds:
         alike: list[Any] = values if len(kinds) == 1 else [value for value in values if type(value) is kind]

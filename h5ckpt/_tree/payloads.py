@@ -13,7 +13,7 @@ from h5ckpt._stores.base import Fingerprint, Piece, Store
 
 
 class Payload(ABC):
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
     mutable = True  # whether the caller could change it after `async_save` returns
     address = 0  # of its bytes, if they lie in host memory just as the file will hold them

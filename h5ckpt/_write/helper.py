@@ -160,8 +160,8 @@ class _Helper:
 
 def _assemble(order: Order, memory: list[int]) -> Plan:
     plan, views = order.plan, [memoryview(mmap.mmap(fd, 0)) for fd in memory]
-    plan.spec.records = pickle.loads(order.records)
-    for index, (number, offset) in order.places.items():
+    plan.spec.records, places = pickle.loads(order.records_and_places)
+    for index, (number, offset) in places.items():
         plan.payloads[index] = MemoryPayload(address_of(views[number]) + offset, views[number])
     return plan
 

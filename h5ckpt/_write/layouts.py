@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from h5ckpt._format.layout import Layout, Planner
 from h5ckpt._io import forks
+from h5ckpt._io.memory import collector_paused
 from h5ckpt._write.plan import Plan
 
 _LAYOUTS_KEPT = 4
@@ -25,6 +26,7 @@ class Layouts:
     def __init__(self) -> None:
         self._recent: list[tuple[tuple[object, ...], Layout]] = []
 
+    @collector_paused
     def of(self, plan: Plan, spec_bytes: int) -> Layout:
         key = spec_bytes, plan.spec.records, plan.virtuals
         if (layout := next((layout for known, layout in self._recent if known == key), None)) is None:

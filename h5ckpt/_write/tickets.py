@@ -26,8 +26,8 @@ class Order(NamedTuple):
     """All that the helper needs to write a file."""
 
     plan: Plan  # without its records, and with only the payloads that carry their bytes
-    records: bytes  # pickled on their own, as they seldom change
-    places: dict[int, tuple[int, int]]  # of the other payloads: which shared memory, and the offset in it
+    # The records, and for each other payload a shared memory and the offset in it. Pickled apart, as they seldom change.
+    records_and_places: bytes
     destination: Destination
     version: Hashable  # of what was at the destination when the save began
     settings: dict[str, Any]  # of the trainer's process, as far as the destination depends on them

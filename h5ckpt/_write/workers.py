@@ -12,7 +12,7 @@ import subprocess
 import sys
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
 from h5ckpt._format.records import Record
@@ -88,13 +88,21 @@ class Handover:
                 tickets.send(self.helper.channel, tickets.DROP, self.ticket.number)
 
 
+class _Described(NamedTuple):
+    records: list[Record]
+    staged: list["weakref.ref[Payload]"]
+    elsewhere: set[int]  # the records whose payloads are not in shared memory
+    fds: list[int]
+    pickled: bytes
+
+
 class Workers:
     def __init__(self, choice: str) -> None:
         self._choice = choice if system.linux and sys.executable and not hasattr(sys, "frozen") else "thread"
         self._helper: _Helper | None = None
         self._writer = FileWriter()
         self._numbers = itertools.count()
-        self._pickled: tuple[list[Record], bytes] = [], pickle.dumps([])
+        self._described: _Described | None = None
 
     def may_use_helper(self, plan: Plan) -> bool:
         if self._choice == "auto":
@@ -106,24 +114,37 @@ class Workers:
         place = destination.location
         if not isinstance(place, Place) or not place.is_reachable_from_other_processes():
             return None
-        if (found := _places_in_shared_memory(plan)) is None:
+        if (found := self._describe(plan)) is None:
             return None
-        places, fds = found
-        if self._pickled[0] != plan.spec.records:
-            self._pickled = plan.spec.records, pickle.dumps(plan.spec.records, pickle.HIGHEST_PROTOCOL)
-        carried = {index: _portable(plan, index) for index in plan.payloads.keys() - places}
+        carried = {index: _portable(plan, index) for index in found.elsewhere}
         spec = dataclasses.replace(plan.spec, records=[])
         bare = dataclasses.replace(plan, spec=spec, payloads=carried, device_lanes=None)
         settings = {"log_level": logger.getEffectiveLevel(), **place.process_settings()}
-        order = Order(bare, self._pickled[1], places, destination, place.version_if_cheap(), settings)
+        order = Order(bare, found.pickled, destination, place.version_if_cheap(), settings)
         try:
             helper, ticket = self._running_helper(), Ticket.issue(next(self._numbers), order)
         except OSError as error:
             self._do_without(f"it cannot be started ({error})")
             return None
         with suppress(OSError):  # a helper that has just died is found out when its turn comes
-            tickets.send(helper.channel, tickets.TICKET, ticket.number, [ticket.fd, *fds])
+            tickets.send(helper.channel, tickets.TICKET, ticket.number, [ticket.fd, *found.fds])
         return Handover(helper, ticket)
+
+    def _describe(self, plan: Plan) -> "_Described | None":
+        """Staged payloads are the same objects from save to save, for as long as they lie in the same places."""
+        last, records, payloads = self._described, plan.spec.records, plan.payloads
+        staged = [weakref.ref(payload) for payload in payloads.values() if payload.address]
+        if (
+            last is None
+            or (last.records, last.staged) != (records, staged)
+            or not last.elsewhere <= payloads.keys()
+            or any(not _is_portable(plan, index) for index in last.elsewhere)
+        ):
+            if (found := _places_in_shared_memory(plan)) is None:
+                return None
+            pickled = pickle.dumps((records, found[0]), pickle.HIGHEST_PROTOCOL)
+            last = self._described = _Described(records, staged, payloads.keys() - found[0], found[1], pickled)
+        return last
 
     def _running_helper(self) -> _Helper:
         helper = self._helper
@@ -171,6 +192,14 @@ class Workers:
             self._helper = None
 
 
+def _is_portable(plan: Plan, index: int) -> bool:
+    return (
+        isinstance(plan.payloads[index], BytesPayload)
+        or not plan.spec.records[index].nbytes
+        or bool(plan.frozen.get(index))
+    )
+
+
 def _portable(plan: Plan, index: int) -> Payload:
     if plan.frozen.get(index):
         return tickets.AbsentPayload()
@@ -179,14 +208,14 @@ def _portable(plan: Plan, index: int) -> Payload:
 
 def _places_in_shared_memory(plan: Plan) -> tuple[dict[int, tuple[int, int]], list[int]] | None:
     """Give None if any payload is elsewhere, and cannot carry its bytes along."""
-    records, live = plan.spec.records, shared_memory.live()
+    live = shared_memory.live()
     places: dict[int, tuple[int, int]] = {}
     fds: list[int] = []
     number = low = high = 0
     for index, payload in plan.payloads.items():
         address = payload.address
         if not low <= address < high:
-            if isinstance(payload, BytesPayload) or not records[index].nbytes or plan.frozen.get(index):
+            if _is_portable(plan, index):
                 continue
             memory = next((memory for memory in live if 0 <= address - memory.address < memory.nbytes), None)
             if memory is None:

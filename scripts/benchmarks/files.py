@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +46,10 @@ def save_file(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 
 def load_file(path: Path, device: str = "cpu") -> dict[str, torch.Tensor]:
-    return import_module("safetensors.torch").load_file(path, device)
+    load = import_module("safetensors.torch").load_file
+    if "simulator" in sys.modules:  # it has no pinned allocator, which safetensors would use
+        return {name: tensor.to(device) for name, tensor in load(path).items()}
+    return load(path, device)
 
 
 def large_state(bench: Bench) -> None:

@@ -47,6 +47,8 @@ def test_tensors():
     assert isinstance(private.untyped(tensor._typed_storage()), torch.UntypedStorage)
     private.copy_sign_bits(tensor.conj(), flipped := tensor.detach())
     private.copy_each([copy := torch.empty_like(tensor)], [tensor])
+    kinds = tensor, flipped, tensor.to_sparse(), tensor.to("meta"), torch._efficientzerotensor(2)
+    assert len({private.dispatch_keys(kind) for kind in kinds}) == 5
     assert flipped.is_conj() and copy.equal(tensor)
     assert private.uncoalesced_parts(torch.sparse_coo_tensor([[0, 0]], [1, 2], (1,)))["values"].tolist() == [1, 2]
     assert private.empty_quantized([2], torch.qint8, scale=0.5, zero_point=0).q_scale() == 0.5
