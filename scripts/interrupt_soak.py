@@ -1,4 +1,4 @@
-"""Interrupt saves at random moments with Ctrl-C, or with a handler that saves too. Nothing may hang, crash or be wrong."""
+"""Interrupt saves at random with Ctrl-C, or with a handler that saves too. Nothing may hang, crash or be wrong."""
 
 import argparse
 import faulthandler

@@ -124,7 +124,8 @@ class Sharing:
         self._refer(self._contents([]))
         if lost := lost | {holder.name for holder in self._holders if holder.damaged}:
             warn(
-                f"{file.name}: the base {listed(sorted(lost))} is missing or damaged, so those tensors are written anew."
+                f"{file.name}: the base {listed(sorted(lost))} is missing or damaged, "
+                "so those tensors are written anew."
             )
 
     def _contents(self, others: Iterable[Content]) -> dict[int, Content]:

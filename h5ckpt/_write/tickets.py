@@ -26,7 +26,7 @@ class Order(NamedTuple):
     """All that the helper needs to write a file."""
 
     plan: Plan  # without its records, and with only the payloads that carry their bytes
-    # The records, and for each other payload a shared memory and the offset in it. Pickled apart, as they seldom change.
+    # The records, and for each other payload a shared memory and an offset. Pickled apart, as they seldom change.
     records_and_places: bytes
     destination: Destination
     version: Hashable  # of what was at the destination when the save began

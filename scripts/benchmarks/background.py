@@ -115,9 +115,8 @@ def _pace(until: Callable[[], bool]) -> float:
 def pace(bench: Bench) -> None:
     """A loop of tiny operations stands for a launch-bound step. The writer leaves it one core."""
     state = many(12 if bench.tiny else 1200, 100_000)
-    print(
-        "\n| Pace of a loop of tiny operations during a save, over its pace alone | First save | Repeated |\n|---|---:|---:|"
-    )
+    print("\n| Pace of a loop of tiny operations during a save, over its pace alone | First save | Repeated |")
+    print("|---|---:|---:|")
     for worker, compression in itertools.product(("process", "thread"), (None, "zstd")):
         ratios: list[list[float]] = [[], []]
         for _ in range(bench.repeats):

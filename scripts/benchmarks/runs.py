@@ -72,7 +72,8 @@ def _report_sizes_and_loads(bench: Bench, managers: dict[str, h5ckpt.CheckpointM
             if isinstance(dataset, h5py.Dataset)
         )
     print(
-        f"\nA step writes {step_bytes / changed_bytes:.3f} of the bytes that changed, with {index_bytes / 1e3:.0f} kB of index."
+        f"\nA step writes {step_bytes / changed_bytes:.3f} of the bytes that changed, "
+        f"with {index_bytes / 1e3:.0f} kB of index."
     )
     print(f"Ten kept steps take {_size_of(bench.folder / 'incremental') / whole_bytes:.3f} of one full checkpoint.")
     for name in files:

@@ -13,7 +13,7 @@ from gpu_helpers import STAGINGS, on_gpu, training
 from helpers import MB, assert_same, weights
 
 import h5ckpt
-from h5ckpt._save import copying
+from h5ckpt._save import copying, overlap
 from h5ckpt._tensors import devices
 
 if "simulator.plugin" not in sys.modules:
@@ -96,6 +96,17 @@ def test_nothing_is_written_before_the_copies_have_run(path, worker, copies_done
             saving.result(0.2)
         copies_done.set()
     assert_same(h5ckpt.load(path), weights())
+
+
+def test_a_child_forked_while_copies_are_pending_frees_none_of_their_events():
+    fence = overlap.Fence([], set())
+    fence.note_enqueued(devices.mark([torch.device("cuda", 0)]))
+    if not (child := os.fork()):
+        del fence
+        gc.collect()
+        os._exit(0)
+    fence.note_copied()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_snapshot_leaves_room_for_the_next_step(path, monkeypatch, copies_done):
