@@ -37,6 +37,14 @@ class Phase(enum.Enum):
     WARM_UP = 1
 
 
+class Config(dict):
+    pass
+
+
+class History(list):
+    pass
+
+
 def pattern(dtype, *shape):
     """Values that depend on no random generator."""
     count = int(np.prod(shape)) * dtype.itemsize
@@ -93,6 +101,40 @@ def write_sharded_v1(rank, folder):
     h5ckpt.distributed.save({**state, "own": PerRank(10 * rank)}, folder)
 
 
+def subclasses_v1():
+    config, mirrored = Config(rate=0.5, history=History([1, 2])), Config(depth=3)
+    config.note, mirrored.__dict__ = "an attribute", mirrored
+    return {"config": config, "mirrored": mirrored}
+
+
+def based_v1():
+    weight = tensors_v1()["weight"]
+    return {"renamed": weight, "tied": weight, "new": pattern(torch.int32, 300)}
+
+
+def run_step_v1(step=3):
+    return {"frozen": pattern(torch.float32, 6, 700), "trained": pattern(torch.int64, 6, 100) + step, "step": step}
+
+
+def write_run_v1(path):
+    with h5ckpt.CheckpointManager(path.parent, incremental=True, keep_last=1) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, run_step_v1(step))
+
+
+def write_sharded_run_v1(rank, path):
+    mesh = init_device_mesh("cpu", (2,))
+    with h5ckpt.CheckpointManager(path.parent, incremental=True, sharded=True, keep_last=1) as manager:
+        for step in (1, 2, 3):
+            state = run_step_v1(step)
+            state.update({name: distribute_tensor(state[name], mesh, [Shard(0)]) for name in ("frozen", "trained")})
+            manager.save(step, state)
+
+
+def on_two_ranks(write):
+    return lambda path: run_ranks(2, write, path)
+
+
 V1_DTYPES = """
     bfloat16 bits16 bits1x8 bits2x4 bits4x2 bits8 bool complex128 complex32 complex64 float16 float32
     float4_e2m1fn_x2 float64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu int1 int16
@@ -105,14 +147,18 @@ FILES = {
     "v1-zstd.h5": (tensors_v1, {"args": _SMALL_BLOCKS, "compression": "zstd"}),
     "v1-lz4.h5": (tensors_v1, {"compression": hdf5plugin.LZ4(), "checksum": False}),
     "v1-values.h5": (values_v1, {}),
-    "v1-sharded": (sharded_v1, write_sharded_v1),
+    "v1-sharded": (sharded_v1, on_two_ranks(write_sharded_v1)),
+    "v1-subclasses.h5": (subclasses_v1, {}),
+    "v1-based.h5": (based_v1, {"args": _SMALL_BLOCKS, "base": FOLDER / "v1-tensors.h5"}),
+    "v1-run/step-3.h5": (run_step_v1, write_run_v1),
+    "v1-sharded-run/step-3": (run_step_v1, on_two_ranks(write_sharded_run_v1)),
 }
 
 
 def write_missing():
     for name, (state, how) in FILES.items():
         if not (FOLDER / name).exists():
-            run_ranks(2, how, FOLDER / name) if callable(how) else h5ckpt.save(state(), FOLDER / name, **how)
+            how(FOLDER / name) if callable(how) else h5ckpt.save(state(), FOLDER / name, **how)
 
 
 if __name__ == "__main__":

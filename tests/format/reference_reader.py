@@ -35,6 +35,11 @@ def blocks_of(entry, raw):
     return [raw[at : at + run][low : low + size] for at in range(0, len(raw), run) for low in range(0, run, size)]
 
 
+def from_base(path, name, record_path):
+    spec, datasets = open_file(path.parents[1 if path.name.startswith("rank-") else 0] / name)
+    return datasets[[entry["path"] for entry in spec["datasets"]].index(record_path)].raw
+
+
 def open_file(path):
     """Give the spec and the verified data of each dataset."""
     whole = Path(path).read_bytes()
@@ -55,11 +60,14 @@ def open_file(path):
                 assert file[entry["path"]] == file[spec["datasets"][entry["link"]]["path"]]
                 datasets.append(datasets[entry["link"]])
                 continue
-            raw = raw_bytes(file[entry["path"]])
+            raw = from_base(Path(path), *entry["base"]) if "base" in entry else raw_bytes(file[entry["path"]])
             for block in blocks_of(entry, raw):
                 offset, stored, checksum = next(rows)
                 assert checksum == (xxh3(block) if spec["checksums"] else 0)
-                assert "compression" in entry or whole[offset : offset + stored] == block
+                if "base" in entry:
+                    assert (offset, stored) == (0, 0) and "base" in spec["requires"]
+                else:
+                    assert "compression" in entry or whole[offset : offset + stored] == block
             datasets.append(Data(entry["dtype"], tuple(entry["shape"]), raw))
         assert next(rows, None) is None
     return spec, datasets

@@ -68,6 +68,14 @@ def test_the_spec_is_enough_to_read_a_sharded_folder():
     }
 
 
+@pytest.mark.parametrize("name", ["v1-based.h5", "v1-run/step-3.h5", "v1-sharded-run/step-3"])
+def test_the_spec_is_enough_to_follow_references(name):
+    path, expected = golden.FOLDER / name, golden.FILES[name][0]()
+    tree = reference_reader.read_folder(path) if path.is_dir() else reference_reader.read(path)
+    assert tree == {key: value if key == "step" else as_data(value) for key, value in expected.items()}
+    assert "base" in reference_reader.open_file(path / "index.h5" if path.is_dir() else path)[0]["requires"]
+
+
 def test_the_spec_names_every_node_type_and_dtype():
     named = set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in (ROOT / "spec").glob("*.md"))))
     assert {*TorchDecoder._DECODERS, *ITEMSIZE} <= named
