@@ -79,7 +79,11 @@ def test_ls_json_and_stats(cli):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("file", [*sorted(GOLDEN.iterdir()), CEREBRAS], ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file",
+    [*(next(entry.glob("step-*"), entry) for entry in sorted(GOLDEN.iterdir())), CEREBRAS],
+    ids=lambda file: file.name,
+)
 def test_every_command_takes_every_kind_of_content(cli, file):
     assert json.loads(cli("ls", file, "--json", "--stats"))["entries"] and cli("ls", file, "--stats")
     cli("convert", file, "copy.h5", "--compression", "zstd")

@@ -51,6 +51,8 @@ def what_framework_users_have():
 
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=9, bos_token_id=0, eos_token_id=0)
     return {
+        "lightning": lightning,
+        "args": transformers.TrainingArguments("out", report_to=[]),
         "MyLightningModule": MyLightningModule,
         "loader": torch.utils.data.DataLoader(torch.ones(4, 2)),
         "language_model": transformers.GPT2LMHeadModel(config),
@@ -62,11 +64,7 @@ def run_page(page, folder):
     os.chdir(folder)
     names = {
         **what_readers_have(),
-        **(
-            what_framework_users_have()
-            if page.stem in ("README", "lightning", "transformers", "accelerate", "other-formats")
-            else {}
-        ),
+        **(what_framework_users_have() if page.stem in ("README", "lightning", "transformers") else {}),
     }
     for language, text in blocks_of(page):
         if language == "python":
@@ -95,5 +93,6 @@ def test_links_lead_somewhere():
 
 def test_the_api_page_names_everything_public():
     text = (ROOT / "docs/api.md").read_text()
-    for name in (*h5ckpt.__all__, *h5ckpt.distributed.__all__):
+    modules = [getattr(h5ckpt, file.stem) for file in (ROOT / "h5ckpt").glob("[!_]*.py")]
+    for name in (name for module in (h5ckpt, *modules) for name in module.__all__):
         assert re.search(rf"`{name}\b", text), name
