@@ -3,25 +3,18 @@
 Every input must load or raise CheckpointError, quickly and within a cap on memory.
 """
 
-import argparse
 import contextlib
 import copy
 import io
 import json
 import random
-import resource
-import signal
 import struct
-import sys
 import tempfile
-import traceback
-import warnings
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
+import fuzzing
 import torch
 from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64_intdigest as xxh3
@@ -35,7 +28,6 @@ from h5ckpt._load.opening import open_checkpoint
 GOLDEN = Path(__file__).parent.parent / "tests/format/golden_files"
 NUMBERS = [0, 1, 2, 3, 7, 32, 33, 255, 4096, 2**31, 2**32, 2**53, 2**62, 2**63, 2**64 - 1]
 ODDITIES = [None, True, -1, 0.5, 10**30, "", "a/../b", "\0", "\udc80", "|O", "V999999999", "os:system", [], {}, [[]]]
-SECONDS_PER_INPUT = 10
 MEMORY_CAP_BYTES = 2 << 30
 
 
@@ -147,35 +139,19 @@ def exercise(file: Any, chance: random.Random) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--inputs", type=int, default=100_000)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first input, which is also its seed")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_CAP_BYTES,) * 2)
-    tally = Counter[str]()
+    numbers = fuzzing.begin(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         seeds = make_seeds(Path(scratch))
         parts = [parent[key] for seed in seeds for parent, key in places(json.loads(seed.spec))]
-        for number in range(options.first, options.first + options.inputs):
-            chance = random.Random(number)
+
+        def attempt(chance: random.Random) -> None:
             seed = chance.choice(seeds)
             data = seed.mutant(chance, parts)
             if seed.folder is not None:
                 (seed.folder / "index.h5").write_bytes(data)
-            signal.alarm(SECONDS_PER_INPUT)  # ends the process, even inside C code
-            try:
-                exercise(seed.folder or io.BytesIO(data), chance)
-                tally["accepted"] += 1
-            except h5ckpt.CheckpointError:
-                tally["refused"] += 1
-            except Exception:
-                tally["FAILED"] += 1
-                print(f"input {number}:\n{traceback.format_exc(-3)}", file=sys.stderr)
-        signal.alarm(0)
-    print(f"{options.inputs} inputs: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(tally.items())))
-    sys.exit(bool(tally["FAILED"]))
+            exercise(seed.folder or io.BytesIO(data), chance)
+
+        fuzzing.run(numbers, attempt, MEMORY_CAP_BYTES)
 
 
 if __name__ == "__main__":

@@ -11,21 +11,16 @@ import itertools
 import pathlib
 import pickletools
 import random
-import resource
-import signal
 import sys
-import traceback
-import warnings
 import zipfile
 from typing import Any
 
+import fuzzing
 import numpy as np
-import psutil
 import torch
 
 import h5ckpt
 
-SECONDS_PER_INPUT = 10
 MEMORY_CAP_BYTES = 3 << 30
 # Calling any of these leaves a trace: in `calls`, or as an audit event.
 BAIT = [
@@ -140,35 +135,21 @@ class Seed:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--inputs", type=int, default=100_000)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first input, which is also its seed")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    numbers = fuzzing.begin(__doc__)
     seeds = [Seed(tree, *form) for tree in trees() for form in ((2, True), (4, True), (2, False))]
-    pool, tally = [operation for seed in seeds for operation in seed.operations], collections.Counter[str]()
+    pool = [operation for seed in seeds for operation in seed.operations]
     routes = [h5ckpt.load, h5ckpt.load, h5ckpt.inspect, h5ckpt.verify, h5ckpt.numpy.load]
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_CAP_BYTES,) * 2)
-    sys.addaudithook(watch)
-    for number in range(options.first, options.first + options.inputs):
-        chance = random.Random(number)
+
+    def attempt(chance: random.Random) -> None:
         data = chance.choice(seeds).mutant(chance, pool)
-        signal.alarm(SECONDS_PER_INPUT)  # ends the process, even inside C code
+        calls.clear()
         try:
-            try:
-                chance.choice(routes)(io.BytesIO(data))
-                tally["accepted"] += 1
-            except h5ckpt.CheckpointError:
-                tally["refused"] += 1
+            chance.choice(routes)(io.BytesIO(data))
+        finally:
             assert not calls, calls
-        except Exception:
-            tally["FAILED"] += 1
-            calls.clear()
-            print(f"input {number}:\n{traceback.format_exc(-3)}", file=sys.stderr)
-    signal.alarm(0)
-    print(f"{options.inputs} inputs: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(tally.items())))
-    sys.exit(bool(tally["FAILED"]))
+
+    sys.addaudithook(watch)
+    fuzzing.run(numbers, attempt, MEMORY_CAP_BYTES)
 
 
 if __name__ == "__main__":

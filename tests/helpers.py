@@ -103,6 +103,12 @@ def weights(seed=0):
     }
 
 
+def step_with(optimizer, gradients):
+    for layer, gradient in gradients.items():
+        layer.weight.grad = torch.full_like(layer.weight, gradient)
+    optimizer.step()
+
+
 def run_python(code, *args, check=True, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import torch
-from helpers import cli, without_paths
+from helpers import cli
 from torch import nn
 
 import h5ckpt
@@ -15,29 +15,6 @@ def test_convert_does_not_write_hdf5_under_a_numpy_name(tmp_path):
     h5ckpt.save({"weight": torch.ones(3)}, tmp_path / "a.h5")
     done = subprocess.run([sys.executable, "-m", "h5ckpt", "convert", "a.h5", "a.npz"], cwd=tmp_path, check=False)
     assert done.returncode != 0 or (tmp_path / "a.npz").read_bytes().startswith(b"PK")
-
-
-def step_with(optimizer, gradients):
-    for layer, gradient in gradients.items():
-        layer.weight.grad = torch.full_like(layer.weight, gradient)
-    optimizer.step()
-
-
-def adam_at_step_1001():
-    model = nn.Linear(3, 3, bias=False)
-    optimizer = torch.optim.Adam(model.parameters())
-    step_with(optimizer, {model: 1.0})
-    optimizer.state[model.weight]["step"].fill_(1001)
-    return {"model": model, "optimizer": optimizer}
-
-
-def test_convert_with_a_dtype_keeps_adams_step(tmp_path):
-    h5ckpt.save(adam_at_step_1001(), tmp_path / "a.h5")
-    convert = [sys.executable, "-m", "h5ckpt", "convert", tmp_path / "a.h5", tmp_path / "b.h5", "--dtype", "bfloat16"]
-    done = subprocess.run(convert, capture_output=True, text=True, timeout=120)
-    if "step" not in without_paths(done.stderr):
-        assert done.returncode == 0, done.stderr
-        assert h5ckpt.load(tmp_path / "b.h5")["optimizer"]["state"][0]["step"].item() == 1001
 
 
 def test_objects_of_unknown_classes_are_named_when_left_behind(tmp_path, capsys):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same_tensors
+from helpers import assert_same_tensors, step_with
 from torch import nn
 
 import h5ckpt
@@ -15,12 +15,6 @@ def test_app_state_keeps_lazy_views_of_one_stored_tensor_apart(tmp_path):
     app = h5ckpt.AppState(model, mean=None, std=None)
     app.load_state_dict({"model": model.state_dict(), "mean": lazy[0], "std": lazy[1]})
     assert [app.mean.tolist(), app.std.tolist()] == table.tolist()
-
-
-def step_with(optimizer, gradients):
-    for layer, gradient in gradients.items():
-        layer.weight.grad = torch.full_like(layer.weight, gradient)
-    optimizer.step()
 
 
 class CountingSGD(torch.optim.SGD):

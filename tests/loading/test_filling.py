@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from helpers import assert_same_tensors, complains, in_process, without_paths
+from helpers import assert_same_tensors, complains, in_process, step_with, without_paths
 from torch import nn
 
 import h5ckpt
@@ -130,12 +130,6 @@ def test_load_into_keeps_module_versions_of_a_nested_state_dict(tmp_path):
 def layers_and_adam(order):
     model = nn.ModuleDict({name: nn.Linear(3, 3, bias=False) for name in order})
     return model, torch.optim.Adam(model.named_parameters())
-
-
-def step_with(optimizer, gradients):
-    for layer, gradient in gradients.items():
-        layer.weight.grad = torch.full_like(layer.weight, gradient)
-    optimizer.step()
 
 
 @pytest.mark.parametrize("route", ["dict", "app_state_of_two_modules"])

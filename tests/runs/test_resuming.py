@@ -50,20 +50,15 @@ def test_the_best_step_is_not_silently_pruned_after_its_optimizer_is_stripped(tm
     assert 1 in steps or any("metadata" in str(w.message) or "metric" in str(w.message) for w in caught)
 
 
-class Warmup(torch.optim.lr_scheduler.LRScheduler):
-    def __init__(self, optimizer):
-        self.curve = lambda step: min(1.0, (step + 1) / 10)
-        super().__init__(optimizer)
-
-    def get_lr(self):
-        return [rate * self.curve(self.last_epoch) for rate in self.base_lrs]
+class Unknown:
+    pass
 
 
 def test_a_manager_warns_once_about_one_pickled_value(tmp_path):
     with warnings.catch_warnings(record=True) as caught, h5ckpt.CheckpointManager(tmp_path) as manager:
         warnings.simplefilter("default")
         for step in range(5):
-            manager.save(step, {"config": Warmup})
+            manager.save(step, {"config": Unknown})
     assert sum(issubclass(w.category, h5ckpt.PickleWarning) for w in caught) == 1
 
 

@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from helpers import complains
+from helpers import cli, step_with
 from torch import nn
 
 import h5ckpt
@@ -22,23 +22,16 @@ def test_a_save_that_stores_nothing_does_not_replace_a_checkpoint(tmp_path):
     assert len(h5ckpt.inspect(tmp_path / "a.h5").tensors) == 2
 
 
-def step_with(optimizer, gradients):
-    for layer, gradient in gradients.items():
-        layer.weight.grad = torch.full_like(layer.weight, gradient)
-    optimizer.step()
-
-
-def adam_at_step_1001():
+def test_a_cast_keeps_adams_step_on_saving_and_on_converting(tmp_path):
     model = nn.Linear(3, 3, bias=False)
     optimizer = torch.optim.Adam(model.parameters())
     step_with(optimizer, {model: 1.0})
     optimizer.state[model.weight]["step"].fill_(1001)
-    return {"model": model, "optimizer": optimizer}
-
-
-def test_a_dtype_cast_on_saving_keeps_adams_step(tmp_path):
-    state, args = adam_at_step_1001(), h5ckpt.SaveArgs(dtype=torch.bfloat16)
-    if not complains(lambda: h5ckpt.save(state, tmp_path / "c.h5", args=args), "step"):
-        loaded = h5ckpt.load(tmp_path / "c.h5")
+    state = {"model": model, "optimizer": optimizer}
+    h5ckpt.save(state, tmp_path / "cast.h5", args=h5ckpt.SaveArgs(dtype=torch.bfloat16))
+    h5ckpt.save(state, tmp_path / "plain.h5")
+    assert cli("convert", tmp_path / "plain.h5", tmp_path / "converted.h5", "--dtype", "bfloat16") == 0
+    for name in ("cast.h5", "converted.h5"):
+        loaded = h5ckpt.load(tmp_path / name)
         assert loaded["model"]["weight"].dtype == torch.bfloat16
         assert loaded["optimizer"]["state"][0]["step"].item() == 1001
