@@ -34,6 +34,13 @@ ALL_DTYPES = sorted(
     key=str,
 )
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+WITH_EVERY_DTYPE = ("v1-tensors.h5", "v1-zstd.h5", "v1-lz4.h5")  # of the golden files
+HAS_ALL_DTYPES = hasattr(torch, "float4_e2m1fn_x2")
+all_dtypes = pytest.mark.skipif(not HAS_ALL_DTYPES, reason="the file holds dtypes that this torch lacks")
+
+
+def torch_from(version, reason):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before torch {version}, {reason}")
 
 
 def bits(tensor):

@@ -14,12 +14,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import MB, assert_same, damage, flip, in_process, linux, peak_growth, run_python, weights
+from helpers import (
+    MB,
+    WITH_EVERY_DTYPE,
+    all_dtypes,
+    assert_same,
+    damage,
+    flip,
+    in_process,
+    linux,
+    peak_growth,
+    run_python,
+    weights,
+)
 
 import h5ckpt
 from h5ckpt._cli.main import main
 
 GOLDEN = Path(__file__).parent.parent / "format/golden_files"
+GOLDEN_FILES = [next(entry.glob("step-*"), entry) for entry in sorted(GOLDEN.iterdir())]
 CEREBRAS = Path(__file__).parent / "cerebras_files/cs2_10_0.h5"
 COMMAND = [sys.executable, "-m", "h5ckpt"]
 
@@ -81,7 +94,10 @@ def test_ls_json_and_stats(cli):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "file",
-    [*(next(entry.glob("step-*"), entry) for entry in sorted(GOLDEN.iterdir())), CEREBRAS],
+    [
+        *(pytest.param(file, marks=[all_dtypes] * (file.name in WITH_EVERY_DTYPE)) for file in GOLDEN_FILES),
+        CEREBRAS,
+    ],
     ids=lambda file: file.name,
 )
 def test_every_command_takes_every_kind_of_content(cli, file):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same, random_tensor
+from helpers import HAS_ALL_DTYPES, assert_same, random_tensor
 
 import h5ckpt
 
@@ -16,7 +16,7 @@ DTYPES = [
     torch.bool,
     torch.bfloat16,
     torch.float8_e4m3fn,
-    torch.float4_e2m1fn_x2,
+    *([torch.float4_e2m1fn_x2] if HAS_ALL_DTYPES else []),
     torch.uint16,
     torch.int64,
     torch.complex64,

@@ -54,7 +54,7 @@ def pattern(dtype, *shape):
 def tensors_v1():
     weight = pattern(torch.float32, 5, 33, 20)
     return {
-        "dtypes": {name: pattern(getattr(torch, name), 2, 3) for name in V1_DTYPES},
+        "dtypes": {name: pattern(getattr(torch, name), 2, 3) for name in V1_DTYPES if hasattr(torch, name)},
         "weight": weight,
         "tied": weight.detach(),
         "half": pattern(torch.bfloat16, 3001),

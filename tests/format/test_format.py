@@ -6,7 +6,7 @@ import h5py
 import pytest
 import reference_reader
 import torch
-from helpers import ROOT, assert_same, bits, hdf5_tool, weights
+from helpers import HAS_ALL_DTYPES, ROOT, WITH_EVERY_DTYPE, all_dtypes, assert_same, bits, hdf5_tool, weights
 from reference_reader import Data
 
 import h5ckpt
@@ -27,8 +27,13 @@ def as_data(tree):
 
 @pytest.mark.parametrize("name", golden.FILES)
 def test_golden_files_open_whole(name, mode):
-    assert_same(h5ckpt.load(golden.FOLDER / name, mode, allow_pickle=True), golden.FILES[name][0]())
-    h5ckpt.verify(golden.FOLDER / name)
+    file, expected = golden.FOLDER / name, golden.FILES[name][0]()
+    h5ckpt.verify(file)
+    if HAS_ALL_DTYPES or name not in WITH_EVERY_DTYPE:
+        assert_same(h5ckpt.load(file, mode, allow_pickle=True), expected)
+    else:
+        with pytest.raises(h5ckpt.UnsupportedTypeError, match="'dtypes/float4_e2m1fn_x2'.*Upgrade torch"):
+            h5ckpt.load(file, mode)
 
 
 @pytest.fixture(params=["golden", "fresh"])
@@ -42,6 +47,7 @@ def file_named(request, tmp_path):
     return file_named
 
 
+@all_dtypes
 @pytest.mark.parametrize("name", ["v1-tensors.h5", "v1-zstd.h5", "v1-lz4.h5"])
 def test_the_spec_is_enough_to_read_tensors(file_named, name):
     assert reference_reader.read(file_named(name)) == as_data(golden.tensors_v1())

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import torch_from
 from scenarios import linux, ref, same
 from torch import nn
 
@@ -67,6 +68,7 @@ def test_earlier_view_sees_later_write(trip):
 
 
 @linux
+@torch_from("2.8", "gloo's destructor can deadlock on the GIL")
 def test_collective_writes_into_loaded_tensor(trip, monkeypatch):
     dist = torch.distributed
     if not (dist.is_available() and dist.is_gloo_available()):

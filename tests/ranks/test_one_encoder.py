@@ -8,6 +8,8 @@ from torch import nn
 
 import h5ckpt
 
+plan_caching = torch_from("2.7", "DCP does not cache plans")
+
 
 def test_sharded_save_casts_only_the_matching_path_of_a_shared_tensor(tmp_path):
     weight = torch.linspace(0.1, 0.9, 50)
@@ -55,6 +57,7 @@ def caching_planner():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("second", ["first", "second"])
+@plan_caching
 def test_dcp_saves_twice_with_plan_caching(tmp_path, caching_planner, second):
     import torch.distributed.checkpoint as dcp
 
@@ -70,6 +73,7 @@ def test_dcp_saves_twice_with_plan_caching(tmp_path, caching_planner, second):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@plan_caching
 def test_a_dcp_save_that_fails_with_plan_caching_leaves_the_old_values(tmp_path, caching_planner):
     import torch.distributed.checkpoint as dcp
 

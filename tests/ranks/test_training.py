@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import training
-from helpers import ROOT, assert_same, run_ranks
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from helpers import ROOT, assert_same, run_ranks, torch_from
 from training import build, train, whole_state
 
 import h5ckpt
@@ -104,7 +103,9 @@ def through_stock_dcp(rank, way, folder):
         if way == "save":
             dcp.save({"app": first}, storage_writer=H5StorageWriter(folder))
         else:
-            options = {"async_checkpointer_type": AsyncCheckpointerType[way], "process_group": group}
+            options = {"process_group": group}
+            if way == "PROCESS":
+                options["async_checkpointer_type"] = dcp.state_dict_saver.AsyncCheckpointerType.PROCESS
             future = dcp.async_save({"app": first}, checkpoint_id=folder, storage_writer=H5StorageWriter(), **options)
             train(first, 1)
             future.result()
@@ -117,7 +118,9 @@ def through_stock_dcp(rank, way, folder):
     train(second, 1)
 
 
-@pytest.mark.parametrize("way", ["save", "THREAD", "PROCESS"])
+@pytest.mark.parametrize(
+    "way", ["save", "THREAD", pytest.param("PROCESS", marks=torch_from("2.7", "DCP has only threads"))]
+)
 def test_stock_dcp_calls(tmp_path, way):
     run_ranks(2, through_stock_dcp, way, tmp_path)
     assert len(os.listdir(tmp_path)) == 3

@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 import h5ckpt
 
+if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, which do nothing on a CPU in later torch
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+
 
 class Net(nn.Module):
     """With sizes that shard unevenly, a tensor of fewer rows than ranks, a tie, and a layer that is never used."""

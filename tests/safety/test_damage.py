@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, damage, flip, forge, hdf5_tool, weights
+from helpers import all_dtypes, assert_same, damage, flip, forge, hdf5_tool, weights
 
 import h5ckpt
 
@@ -115,6 +115,7 @@ def test_repacked_files_load(saved, mode, options):
     h5ckpt.verify(saved + "2")
 
 
+@all_dtypes
 def test_repacking_keeps_ties_and_every_dtype(path):
     golden = Path(__file__).parent.parent / "format/golden_files/v1-tensors.h5"
     hdf5_tool("h5repack", "-m", "1", "-f", "SHUF", "-f", "GZIP=1", golden, path)
