@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 
 import helpers
@@ -16,6 +17,9 @@ os.environ.update(
     GCSFS_NO_TELEMETRY="1",
     NO_GCE_CHECK="true",
 )
+
+# A shell starts background jobs with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -282,6 +282,8 @@ def _with_values(tree: Node, store: ShardedStore, own_rank: int | None, tolerant
         if node.get("type") != "rank_value":
             return node
         rank = node["rank"]
+        if type(node["path"]) is not str:
+            raise ValueError("a rank's value has no path")
         if node.get("per_rank") and own_rank not in (None, rank):
             return None
         try:

@@ -155,6 +155,16 @@ def test_a_malformed_index(copied, change):
         h5ckpt.load(copied, "cpu")
 
 
+def test_an_index_that_gives_a_value_no_path(tmp_path):
+    distributed.save({"own": distributed.PerRank(torch.ones(3))}, tmp_path)
+    spec = read_spec(tmp_path / "index.h5")
+    spec["tree"]["values"][0]["items"][0]["path"] = {}
+    forge(tmp_path / "index.h5", spec)
+    for call in (h5ckpt.inspect, h5ckpt.load, h5ckpt.verify):
+        with pytest.raises(h5ckpt.CorruptCheckpointError, match="value has no path"):
+            call(tmp_path)
+
+
 def test_lazy_tensors_outlive_a_save_over_their_folder(tmp_path):
     distributed.save(weights(1), tmp_path)
     lazy = h5ckpt.load(tmp_path)

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 import torch
+from helpers import torch_from
 from torch import nn
 
 import h5ckpt
