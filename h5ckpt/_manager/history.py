@@ -17,7 +17,7 @@ class History:
         self._folder, self._retention = folder, retention
         listing = folder.listing()
         folder.remove_abandoned({**listing.steps, **listing.unfinished})
-        self.steps = listing.steps  # replaced rather than changed, as the caller's thread reads it too
+        self.steps = listing.steps  # in order; the caller's thread reads it too, so it lists the keys at once
         self._undecided = set(self.steps)  # all but the old milestones, which stay whatever comes later
         self.damaged: set[int] = set()
         self._readable: set[int] = set()
@@ -29,17 +29,22 @@ class History:
         self._has_shared_files = False
 
     def latest_sound(self) -> tuple[int, Step] | None:
-        return next((pair for pair in reversed(self.steps.items()) if pair[0] not in self.damaged), None)
+        for number in reversed(list(self.steps)):
+            if number not in self.damaged and (step := self.steps.get(number)) is not None:
+                return number, step
+        return None
 
     def latest_up_to(self, number: int, count: int) -> list[int]:
         """In a run that has only later steps, those will do."""
-        steps = self.steps
-        return list(islice(filter(number.__ge__, reversed(steps)), count)) or list(islice(steps, count))
+        steps = list(self.steps)
+        return list(islice(filter(number.__ge__, reversed(steps)), count)) or steps[:count]
 
     def note_commit(self, number: int, step: Step, metrics: Metrics) -> None:
         is_in_order = number > next(reversed(self.steps), 0)
-        steps = {**self.steps, number: step}
-        self.steps = steps if is_in_order else dict(sorted(steps.items()))
+        if is_in_order:
+            self.steps[number] = step
+        else:
+            self.steps = dict(sorted({**self.steps, number: step}.items()))
         self._forget(number)
         self._note(number, metrics)
         self._undecided.update([number] if is_in_order else self.steps)
@@ -73,9 +78,7 @@ class History:
             expendable, best = self._judge(newest)
         for number in expendable:
             self.steps[number].remove()
-            steps = self.steps.copy()
-            del steps[number]
-            self.steps = steps
+            del self.steps[number]
             self._forget(number)
         if self._has_shared_files and not self._saves_since_listing:
             self._shared_files.collect()
