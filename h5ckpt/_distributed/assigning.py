@@ -15,6 +15,7 @@ from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.names import names_for
 from h5ckpt._format.nodes import Node, Path, Tagged, relocated
 from h5ckpt._format.shards import Chunk
+from h5ckpt._io.memory import collector_paused
 
 # A large tensor that every rank holds is cut into rows, so that the ranks share its writing.
 _SPLIT_FROM_BYTES = 1 << 20
@@ -55,6 +56,7 @@ class _Box(NamedTuple):
 
 
 class Assignment:
+    @collector_paused
     def __init__(self, index: Index, reports: Sequence[Report], known_to_differ: set[str]) -> None:
         self._index, self._reports, self._known_to_differ = index, reports, known_to_differ
         ranks_by_outline: dict[bytes, list[int]] = {}
@@ -119,7 +121,7 @@ class Assignment:
         loads = [0] * len(self._reports)
         given: list[list[tuple[_Box, _Holder]]] = [[] for _ in self._reports]
         for box in sorted(self._boxes, key=lambda box: (len(box.holders) > 1, -box.nbytes)):
-            holder = min(box.holders, key=lambda holder: loads[holder.rank])
+            holder = min(box.holders, key=lambda holder: loads[holder.rank]) if box.holders[1:] else box.holders[0]
             loads[holder.rank] += box.nbytes
             given[holder.rank].append((box, holder))
         return [self._tasks_of(rank, sorted(pairs, key=lambda pair: pair[0][:2])) for rank, pairs in enumerate(given)]

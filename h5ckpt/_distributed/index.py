@@ -22,6 +22,7 @@ from h5ckpt._format.shards import (
 )
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
+from h5ckpt._io.memory import collector_paused
 from h5ckpt._stores.opening import open_native
 from h5ckpt._tree.payloads import BytesPayload
 from h5ckpt._write.plan import Plan
@@ -84,6 +85,7 @@ class Index:
             "holds a part; if it is a different tensor on each rank, wrap it in PerRank."
         )
 
+    @collector_paused
     def plan(self, metadata: Node, checksums: bool, nested: bool = True) -> Plan:
         cells = np.concatenate([np.empty(0, np.int64), *(tensor.table().reshape(-1) for tensor in self.tensors)])
         record = Record(CHUNKS_PATH, "int64", cells.shape)

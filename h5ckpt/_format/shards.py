@@ -1,5 +1,6 @@
 """The index of a sharded checkpoint: which chunks make up each tensor, and how other programs see them."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -59,10 +60,16 @@ def covers_exactly(shape: tuple[int, ...], table: np.ndarray) -> bool:
     if len(table) == 1:
         return tuple(sizes[0].tolist()) == shape
     # Cut space at every chunk's edges, and count how often each cell is covered.
-    edges = [np.unique([0, shape[axis], *corners[:, axis], *(corners + sizes)[:, axis]]) for axis in range(rank)]
+    edges = [np.unique(np.r_[0, shape[axis], corners[:, axis], (corners + sizes)[:, axis]]) for axis in range(rank)]
     cut_axes = [axis for axis in range(rank) if len(edges[axis]) > 2]
     if not cut_axes or math.prod(len(edges[axis]) - 1 for axis in cut_axes) > _MAX_GRID_CELLS:
         return False
+    if len(cut_axes) == 1:  # the usual case, in which each chunk must be just one cell
+        (axis,) = cut_axes
+        order = corners[:, axis].argsort()
+        return np.array_equal(corners[order, axis], edges[axis][:-1]) and np.array_equal(
+            sizes[order, axis], np.diff(edges[axis])
+        )
     covered = np.zeros([len(edges[axis]) - 1 for axis in cut_axes], bool)
     lows = np.stack([edges[axis].searchsorted(corners[:, axis]) for axis in cut_axes], 1)
     highs = np.stack([edges[axis].searchsorted((corners + sizes)[:, axis]) for axis in cut_axes], 1)
@@ -76,13 +83,11 @@ def covers_exactly(shape: tuple[int, ...], table: np.ndarray) -> bool:
 
 def virtual_datasets(tensors: Sequence[ShardedTensor], save_id: str) -> list[Virtual]:
     """Show each whole tensor to h5ls and h5py."""
+    file_of = functools.cache(functools.partial(rank_file_name, save_id))
     return [
         Virtual(
             tensor.record,
-            [
-                Mapping(rank_file_name(save_id, chunk.rank), chunk.path, chunk.corner, chunk.sizes)
-                for chunk in tensor.chunks
-            ],
+            [Mapping(file_of(chunk.rank), chunk.path, chunk.corner, chunk.sizes) for chunk in tensor.chunks],
             None if tensor.record.link is None else tensors[tensor.record.link].record.path,
         )
         for tensor in tensors

@@ -1,5 +1,6 @@
 """Virtual datasets, which show other programs the data that lies in other files. Our own reader never follows them."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,10 +30,14 @@ class Virtual(NamedTuple):
         space = h5s.create_simple(self.record.hdf5_shape)
         if "float" in self.record.dtype and self.record.dtype not in OPAQUE_TYPES:
             options.set_fill_value(np.array(np.nan, np.float32))  # a missing file must not read as zeros
+        whole = functools.cache(h5s.create_simple)
         for file, path, corner, sizes in self.mappings:
             if sizes:
                 space.select_hyperslab(corner, (1,) * len(sizes), block=sizes)
-            # HDF5 reads "%" in these names as a format.
-            names = (name.replace("%", "%%").encode(errors="surrogateescape") for name in (file, "/" + path))
-            options.set_virtual(space, *names, h5s.create_simple(sizes))
+            options.set_virtual(space, _literal(file), _literal("/" + path), whole(sizes))
         return options
+
+
+def _literal(name: str) -> bytes:
+    """HDF5 reads "%" in the names of a source as a format."""
+    return name.replace("%", "%%").encode(errors="surrogateescape")

@@ -1,10 +1,13 @@
 """Training time lost to a background save: the wall time of some steps with one, less that of as many without."""
 
+import collections
 import functools
 import itertools
 import math
 import os
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -19,6 +22,8 @@ import h5ckpt
 from benchmarks.files import many
 from benchmarks.harness import Bench, remove
 from benchmarks.states import SIZES, Training, Transformer
+
+_BUSY_PROGRAM = "for _ in range(30_000_000): pass"
 
 
 def _contenders(bench: Bench, training: Training) -> dict[str, Callable[[], Any]]:
@@ -112,21 +117,30 @@ def _pace(until: Callable[[], bool]) -> float:
     return count / (time.perf_counter() - began)
 
 
+def _pace_over_that_alone(until: Callable[[], bool]) -> float:
+    """Takes the pace alone just afterwards, for as long."""
+    began = time.perf_counter()
+    during = _pace(until)
+    end = 2 * time.perf_counter() - began
+    return during / _pace(lambda: time.perf_counter() > end)
+
+
 def pace(bench: Bench) -> None:
     """A loop of tiny operations stands for a launch-bound step. The writer leaves it one core."""
     state = many(12 if bench.tiny else 1200, 100_000)
-    print("\n| Pace of a loop of tiny operations during a save, over its pace alone | First save | Repeated |")
-    print("|---|---:|---:|")
-    for worker, compression in itertools.product(("process", "thread"), (None, "zstd")):
-        ratios: list[list[float]] = [[], []]
-        for _ in range(bench.repeats):
+    print("\n| Pace of a loop of tiny operations, over its pace alone | Median | Range |\n|---|---:|---:|")
+    ratios = collections.defaultdict[str, list[float]](list)
+    for _ in range(bench.repeats):
+        for worker, compression in itertools.product(("process", "thread"), (None, "zstd")):
             with h5ckpt.Saver(worker=worker, io_threads=max(1, (os.cpu_count() or 1) - 1)) as saver:
-                for samples in ratios:
+                for turn in ("first", "repeated"):
                     saving = saver.async_save(state, bench.folder / "pace.h5", compression=compression)
-                    during, end = _pace(saving.done), time.perf_counter() + 0.3
-                    samples.append(during / _pace(lambda end=end: time.perf_counter() > end))
-        first, repeated = map(statistics.median, ratios)
-        print(f'| worker="{worker}", {compression or "plain"} | {first:.2f} | {repeated:.2f} |', flush=True)
+                    name = f'worker="{worker}", {compression or "plain"}, {turn} save'
+                    ratios[name].append(_pace_over_that_alone(saving.done))
+        with subprocess.Popen([sys.executable, "-c", _BUSY_PROGRAM]) as busy:
+            ratios["beside any busy process"].append(_pace_over_that_alone(lambda: busy.poll() is not None))
+    for name, samples in ratios.items():
+        print(f"| {name} | {statistics.median(samples):.2f} | {min(samples):.2f} to {max(samples):.2f} |")
 
 
 def python_work(bench: Bench) -> None:

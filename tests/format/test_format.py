@@ -1,8 +1,10 @@
+import random
 import re
 from pathlib import Path
 
 import golden
 import h5py
+import numpy as np
 import pytest
 import reference_reader
 import torch
@@ -12,6 +14,7 @@ from reference_reader import Data
 import h5ckpt
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.seal import find_seal
+from h5ckpt._format.shards import covers_exactly
 from h5ckpt._tensors.decoding import TorchDecoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore::h5ckpt.PickleWarning")
@@ -129,3 +132,19 @@ def test_a_hundred_thousand_tensors(path):
     h5ckpt.save(list(torch.arange(200_000).view(-1, 2)), path, fsync=False)
     loaded = h5ckpt.load(path)
     assert len(loaded) == 100_000 and loaded[-1].tolist() == [199_998, 199_999]
+
+
+def test_chunks_cover_a_tensor_only_if_each_element_is_in_just_one():
+    chance, outcomes = random.Random(0), set()
+    for _ in range(3000):
+        counts = np.zeros([chance.randint(1, 3) for _ in range(chance.randint(1, 2))], int)
+        rows = []
+        for _ in range(chance.randint(1, 4)):
+            corner = [chance.randrange(size) for size in counts.shape]
+            sizes = [chance.randint(1, size - low) for size, low in zip(counts.shape, corner, strict=True)]
+            counts[tuple(slice(low, low + size) for low, size in zip(corner, sizes, strict=True))] += 1
+            rows.append([0, 0, *corner, *sizes])
+        is_exact = bool((counts == 1).all())
+        assert covers_exactly(counts.shape, np.array(rows)) == is_exact, rows
+        outcomes.add((len(rows), is_exact))
+    assert {(3, True), (3, False)} <= outcomes
