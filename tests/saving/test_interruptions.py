@@ -72,7 +72,7 @@ def fail_if_stuck():
     faulthandler.dump_traceback_later(10, exit=True)
 
 def signal_at_call(number, which, counts):
-    '''Send a signal on entry to the given Python call, where the interpreter runs handlers. Gives [calls left].'''
+    '''Send a signal on entry to the given Python call, where the interpreter runs handlers. Gives [calls left, ...].'''
     left = [number]
 
     def trace(frame, event, argument):
@@ -82,6 +82,7 @@ def signal_at_call(number, which, counts):
                 sys.settrace(None)
                 signal.raise_signal(which)
 
+    left.append(trace)  # CPython 3.11 crashes if a finalizer, traced during a collection, frees it
     sys.settrace(trace)
     return left
 
