@@ -142,11 +142,12 @@ def main() -> None:
 
     def attempt(chance: random.Random) -> None:
         data = chance.choice(seeds).mutant(chance, pool)
-        calls.clear()
         try:
             chance.choice(routes)(io.BytesIO(data))
         finally:
-            assert not calls, calls
+            made = calls.copy()
+            calls.clear()
+            assert not made, made
 
     sys.addaudithook(watch)
     fuzzing.run(numbers, attempt, MEMORY_CAP_BYTES)

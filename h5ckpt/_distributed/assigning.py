@@ -121,7 +121,7 @@ class Assignment:
         loads = [0] * len(self._reports)
         given: list[list[tuple[_Box, _Holder]]] = [[] for _ in self._reports]
         for box in sorted(self._boxes, key=lambda box: (len(box.holders) > 1, -box.nbytes)):
-            holder = min(box.holders, key=lambda holder: loads[holder.rank]) if box.holders[1:] else box.holders[0]
+            holder = min(box.holders, key=lambda holder: loads[holder.rank])
             loads[holder.rank] += box.nbytes
             given[holder.rank].append((box, holder))
         return [self._tasks_of(rank, sorted(pairs, key=lambda pair: pair[0][:2])) for rank, pairs in enumerate(given)]

@@ -51,7 +51,7 @@ def file_named(request, tmp_path):
 
 
 @all_dtypes
-@pytest.mark.parametrize("name", ["v1-tensors.h5", "v1-zstd.h5", "v1-lz4.h5"])
+@pytest.mark.parametrize("name", WITH_EVERY_DTYPE)
 def test_the_spec_is_enough_to_read_tensors(file_named, name):
     assert reference_reader.read(file_named(name)) == as_data(golden.tensors_v1())
 

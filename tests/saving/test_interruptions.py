@@ -65,7 +65,6 @@ import torch, h5ckpt
 
 faulthandler.enable()
 sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finalizer
-signal.signal(signal.SIGINT, signal.default_int_handler)
 state = {"a": torch.ones(4096), "b": torch.ones(4096)}
 
 def fail_if_stuck():
