@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "AppState": "_state.app",
     "CheckpointInfo": "_load.info",
-    "CheckpointManager": "_manager.manager",
+    "CheckpointManager": "_runs.manager",
     "RNGState": "_state.per_rank",
     "SaveArgs": "_save.options",
     "SaveResult": "_save.job",
@@ -48,7 +48,7 @@ if _TYPE_CHECKING:
     from h5ckpt._load.api import load, load_into
     from h5ckpt._load.info import CheckpointInfo, inspect
     from h5ckpt._load.verifying import verify
-    from h5ckpt._manager.manager import CheckpointManager
+    from h5ckpt._runs.manager import CheckpointManager
     from h5ckpt._save.job import SaveResult
     from h5ckpt._save.options import SaveArgs
     from h5ckpt._save.saver import Saver, async_save, save

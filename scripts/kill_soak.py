@@ -122,7 +122,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.filterwarnings("error", "Skipping step")
     context, chance, tally = multiprocessing.get_context("forkserver"), random.Random(options.seed), Counter[str]()
-    context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._manager.manager"])
+    context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._runs.manager"])
     with tempfile.TemporaryDirectory(dir=options.directory) as folder:
         steps = {way: 0 for way in WAYS if options.only in way}
         for way in itertools.islice(itertools.cycle(list(steps)), options.kills):

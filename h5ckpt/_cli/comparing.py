@@ -11,7 +11,7 @@ from h5ckpt._cli.entries import Entry, entries_of, open_argument, value_text
 from h5ckpt._cli.output import say, shows_progress
 from h5ckpt._format.names import key_text
 from h5ckpt._format.nodes import bare, rewritten
-from h5ckpt._io.progress import Advance, progress_bar
+from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint, Piece, Store
 
 # Formats differ in which of these they keep, so they do not count as changes.

@@ -16,10 +16,10 @@ from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import key_text
 from h5ckpt._format.nodes import Node, bare
 from h5ckpt._io.locations import Place
-from h5ckpt._io.progress import Advance, progress_bar
 from h5ckpt._io.sinks import Sink, WriteMode
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.tree import build_tree
+from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.payloads import PayloadStore
 from h5ckpt._write.plan import Control, Destination, Plan, Tuning

@@ -11,7 +11,7 @@ from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected, valu
 from h5ckpt._cli.output import counted, escaped, say, shows_progress
 from h5ckpt._errors import malformed, size_text
 from h5ckpt._format.nodes import bare
-from h5ckpt._io.progress import progress_bar
+from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._stores.base import Store
 
 _VALUE_WIDTH = 100

@@ -15,7 +15,7 @@ from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.names import names_for
 from h5ckpt._format.nodes import Node, Path, Tagged, relocated
 from h5ckpt._format.shards import Chunk
-from h5ckpt._io.memory import collector_paused
+from h5ckpt._runtime.memory import collector_paused
 
 # A large tensor that every rank holds is cut into rows, so that the ranks share its writing.
 _SPLIT_FROM_BYTES = 1 << 20

@@ -14,8 +14,8 @@ from typing_extensions import Unpack
 
 from h5ckpt._distributed.dcp_writer import DcpWriter, engine
 from h5ckpt._distributed.encoding import parts_to_save
-from h5ckpt._io import signals
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
+from h5ckpt._runtime import signals
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._tensors import private

@@ -22,7 +22,7 @@ from h5ckpt._format.shards import (
 )
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
-from h5ckpt._io.memory import collector_paused
+from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._stores.opening import open_native
 from h5ckpt._tree.payloads import BytesPayload
 from h5ckpt._write.plan import Plan

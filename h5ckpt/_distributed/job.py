@@ -206,7 +206,7 @@ class ShardedJob(Job):
         values = relocated(dict_node(self._share.values), add_own, "values")
         tree = dict_node({"tensors": dict_node(chunks), "values": values})
         plan = Plan.of(tree, datasets, rank_file_mark(save_id, self._rank), whole.spec.checksums)
-        plan.device_lanes, plan.frozen = whole.device_lanes, frozen
+        plan.device_buffers, plan.frozen = whole.device_buffers, frozen
         return plan
 
     def _commit(self, written: list[Written]) -> list[tuple[int, int]]:

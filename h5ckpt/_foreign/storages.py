@@ -14,9 +14,9 @@ from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.blocks import View, box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.records import Record
-from h5ckpt._io import forks
 from h5ckpt._io.sources import Extent, Source, replaced
-from h5ckpt._io.threads import run_parallel
+from h5ckpt._runtime import forks
+from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._stores.base import Origin, Piece, Store, UnreadableRecord
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import Payload, PayloadStore, StoredPayload

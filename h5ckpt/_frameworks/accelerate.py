@@ -12,10 +12,10 @@ from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError, warn, warn_once
 from h5ckpt._frameworks.parallelism import unhandled_parallelism
-from h5ckpt._io import pending
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import LocalPath, Place
 from h5ckpt._load.api import load_into
+from h5ckpt._runtime import claims
 from h5ckpt._save.groups import on_every_rank
 from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
@@ -108,7 +108,7 @@ def load_state(
     is_latest = directory is None and accelerator.project_configuration.automatic_checkpoint_naming
     directory = os.path.join(accelerator.project_dir, "checkpoints") if is_latest else _required(directory)
     folder = locate_place(directory, storage_options)
-    on_every_rank(lambda: pending.wait_for(folder.identity, and_below=True), None)
+    on_every_rank(lambda: claims.wait_for(folder.identity, and_below=True), None)
     if is_latest:
         folder = next(filter(_is_complete, reversed(_numbered_in(folder))), folder)
     if not _is_complete(folder):

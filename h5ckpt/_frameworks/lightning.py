@@ -13,7 +13,7 @@ from h5ckpt._errors import logger, reworded
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
-from h5ckpt._manager.shared_files import SharedFiles, new_shared_name
+from h5ckpt._runs.shared_files import SharedFiles, new_shared_name
 from h5ckpt._save import groups
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture

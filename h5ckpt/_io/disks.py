@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from h5ckpt._errors import logger, warn
 from h5ckpt._format.blocks import PAGE_BYTES
-from h5ckpt._io import system
-from h5ckpt._io.memory import page_aligned
 from h5ckpt._io.sinks import Check, DescriptorSink, SequentialSink, Sink, WriteMode, write_all
 from h5ckpt._io.sources import BINARY
 from h5ckpt._io.temporaries import temporary_name
+from h5ckpt._runtime import system
+from h5ckpt._runtime.memory import page_aligned
 
 # Below this the page cache takes the whole file faster than the disk answers our requests.
 _AUTO_DIRECT_FROM_BYTES = 32 << 20

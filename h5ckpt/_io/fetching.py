@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-from h5ckpt._io import forks, signals
 from h5ckpt._io.sources import Source
-from h5ckpt._io.threads import start_thread
-from h5ckpt._io.waiting import Latch
+from h5ckpt._runtime import forks, signals
+from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.threads import start_thread
 
 _MOST_THREADS = 8
 _NOTHING = memoryview(b"")

@@ -12,10 +12,11 @@ from contextlib import suppress
 from typing import IO, Any
 
 from h5ckpt._errors import CorruptCheckpointError
-from h5ckpt._io import system, temporaries
+from h5ckpt._io import temporaries
 from h5ckpt._io.disks import AtomicFileSink, make_folders
 from h5ckpt._io.sinks import SeekingSink, Sink, SpecialFileSink, StreamSink, WriteMode
 from h5ckpt._io.sources import Source, is_plain_file, open_path, open_stream
+from h5ckpt._runtime import system
 
 
 class Location(ABC):

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, Protocol
 import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
-from h5ckpt._io import forks, system
+from h5ckpt._runtime import forks, system
 
 _ALL_JOBS_BYTES = 40 << 20  # each may need a buffer
 _COLD_THREADS = 8

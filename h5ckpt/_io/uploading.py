@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from h5ckpt._errors import logger, size_text
 from h5ckpt._io.object_stores import Upload
 from h5ckpt._io.sinks import Check, SequentialSink, Sink
-from h5ckpt._io.threads import start_thread
+from h5ckpt._runtime.threads import start_thread
 
 PART_BYTES = 16 << 20
 _IN_FLIGHT_BYTES = 128 << 20

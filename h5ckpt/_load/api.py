@@ -10,7 +10,6 @@ import torch
 
 from h5ckpt._errors import logger, size_text
 from h5ckpt._format.renaming import Rename
-from h5ckpt._io import memory
 from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
@@ -19,6 +18,7 @@ from h5ckpt._load.opening import identified, open_checkpoint, open_identified, s
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._load.tree import build_tree
+from h5ckpt._runtime import memory
 
 # The last three are those that `torch.load` passes on to pickle.
 _TORCH_LOAD_KEYWORDS = {*inspect.signature(torch.load).parameters, "encoding", "errors", "fix_imports"} - {"f"}

@@ -10,7 +10,7 @@ from h5ckpt._errors import CorruptCheckpointError, UnsupportedTypeError
 from h5ckpt._format.dtypes import ITEMSIZE, NUMPY_TYPES
 from h5ckpt._format.nodes import Node, tagged_in
 from h5ckpt._format.records import Record
-from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._stores.base import Piece, Store
 from h5ckpt._tree.decoding import Decoder
 from h5ckpt._tree.payloads import PayloadStore

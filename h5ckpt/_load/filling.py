@@ -19,12 +19,12 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, type_of
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
-from h5ckpt._io.progress import progress_bar
 from h5ckpt._load import containers, modules, optimizers
 from h5ckpt._load.containers import GENERATORS, has_weights, is_live, kind_of, matched_keys, members_of
 from h5ckpt._load.memory import TargetMemory, identity_of
 from h5ckpt._load.report import Report, Unmatched
 from h5ckpt._load.saved import ABSENT, Later, Saved, given, given_value, is_given
+from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._tensors.raw import is_freed
 from h5ckpt._tensors.shards import is_sharded
 from h5ckpt._tree import registry

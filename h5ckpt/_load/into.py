@@ -12,11 +12,11 @@ from h5ckpt._errors import malformed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, select
 from h5ckpt._format.renaming import Rename, check_rename, renamed
-from h5ckpt._io.memory import collector_paused
 from h5ckpt._load.filling import Filling
 from h5ckpt._load.placement import usable_device
 from h5ckpt._load.report import IncompatibleKeys, Report
 from h5ckpt._load.saved import Saved, given
+from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._save import groups
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.payloads import PayloadStore

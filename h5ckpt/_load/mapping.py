@@ -5,7 +5,7 @@ import functools
 import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._io.progress import Advance
+from h5ckpt._runtime.progress import Advance
 from h5ckpt._stores.base import Store
 from h5ckpt._stores.verifying import read_and_discard
 from h5ckpt._tensors.raw import dtype_of

@@ -10,8 +10,8 @@ from torch import nn
 from h5ckpt._format.blocks import box_slices
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, type_of
-from h5ckpt._io.progress import Advance
 from h5ckpt._load.saved import Saved, given_value, is_given
+from h5ckpt._runtime.progress import Advance
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import file_run

@@ -14,10 +14,10 @@ from h5ckpt._foreign.torch_files import Refused, TorchFile, open_torch_file
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
 from h5ckpt._format.nodes import type_of
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._io import pending
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load.identify import identify
+from h5ckpt._runtime import claims
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
@@ -28,7 +28,7 @@ from h5ckpt._stores.sharded import open_sharded
 @contextmanager
 def identified(location: Location) -> Iterator[tuple[Location, Source, str]]:
     """Give the file that stands for `location`, its bytes and its kind. It is closed only if the body fails."""
-    pending.wait_for(location.identity)
+    claims.wait_for(location.identity)
     try:
         source = location.open()
     except IsADirectoryError:

@@ -8,9 +8,9 @@ import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.records import Record
-from h5ckpt._io.progress import Advance, no_progress
 from h5ckpt._load.arrays import Claims
 from h5ckpt._load.mapping import mapped_tensors
+from h5ckpt._runtime.progress import Advance, no_progress
 from h5ckpt._stores.ahead import ReadAhead
 from h5ckpt._stores.base import Store, UnreadableRecord
 from h5ckpt._tensors.backing import Backing

@@ -14,10 +14,10 @@ import torch
 from h5ckpt._errors import CheckpointError, malformed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import DICT_TYPES, TENSOR_TYPES, Node, Tagged, datasets_in, tagged_in, type_of
-from h5ckpt._io.progress import Advance
 from h5ckpt._load.arrays import Claims
 from h5ckpt._load.containers import SCALARS, members_of, with_members
 from h5ckpt._load.placement import Placement
+from h5ckpt._runtime.progress import Advance
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.classes import find_constant

@@ -10,8 +10,8 @@ import torch
 from h5ckpt._errors import CheckpointError, MemoryWarning, is_system_error, size_text, warn
 from h5ckpt._foreign.torch_files import TorchFile, check_crcs, is_zip
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
-from h5ckpt._io import memory
 from h5ckpt._io.sources import Source, SourceFile
+from h5ckpt._runtime import memory
 from h5ckpt._save.encoding import Encoding
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._stores.base import Checkpoint

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from h5ckpt._io.memory import collector_paused
-from h5ckpt._io.progress import progress_bar
 from h5ckpt._load.placement import MapLocation, Placement, is_lazy
+from h5ckpt._runtime.memory import collector_paused
+from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.decoding import TorchDecoder
 

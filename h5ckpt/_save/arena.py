@@ -2,8 +2,8 @@
 
 import torch
 
-from h5ckpt._io import shared_memory
-from h5ckpt._io.memory import address_of, page_aligned
+from h5ckpt._runtime import shared_memory
+from h5ckpt._runtime.memory import address_of, page_aligned
 from h5ckpt._tensors import devices
 
 _LEAST_HEADROOM_BYTES = 1 << 20

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from h5ckpt._io.waiting import Latch
+from h5ckpt._runtime.latch import Latch
 from h5ckpt._save.overlap import Fence
 from h5ckpt._stores.base import Span
 

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 import torch
 
-from h5ckpt._io import system
-from h5ckpt._io.memory import padded, view_at
-from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._runtime import system
+from h5ckpt._runtime.memory import padded, view_at
+from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._save.overlap import Fence
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload

@@ -4,7 +4,7 @@ from typing import Any
 
 from h5ckpt._errors import UnsupportedTypeError
 from h5ckpt._format.nodes import Node
-from h5ckpt._io.memory import collector_paused
+from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._tensors.datasets import Memo, TensorDatasets
 from h5ckpt._tensors.encoding import TorchEncoder

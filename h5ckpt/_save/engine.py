@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from h5ckpt._errors import CheckpointError, SaveAborted
-from h5ckpt._io import forks, signals
-from h5ckpt._io.memory import collector_paused
-from h5ckpt._io.pending import Claim, order_lock
-from h5ckpt._io.waiting import Latch
+from h5ckpt._runtime import forks, signals
+from h5ckpt._runtime.claims import Claim, order_lock
+from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._save.encoding import Encoding
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.job import Chore, Job, Means, SaveResult
@@ -124,7 +124,7 @@ class Engine:
         plan = job.plan = signals.interruptibly(job.encode)
         job.staging_seconds = time.perf_counter() - job.called_at
         if not job.in_background:
-            plan.device_lanes = devices.lanes_for(devices_of(plan.payloads))
+            plan.device_buffers = devices.buffer_pool_for(devices_of(plan.payloads))
             job.capture.note_copied()
             return
         self.stager.take(job.capture)

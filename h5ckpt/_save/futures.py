@@ -10,8 +10,8 @@ from concurrent.futures import Future, TimeoutError
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from h5ckpt._io import forks, signals
-from h5ckpt._io.waiting import Latch
+from h5ckpt._runtime import forks, signals
+from h5ckpt._runtime.latch import Latch
 
 Result = TypeVar("Result")
 

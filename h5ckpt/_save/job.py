@@ -7,9 +7,9 @@ from typing import Any
 
 from h5ckpt._errors import SaveAborted, logger
 from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.pending import Claim
-from h5ckpt._io.progress import Advance, no_progress, progress_bar
 from h5ckpt._io.sinks import WriteMode
+from h5ckpt._runtime.claims import Claim
+from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.encoding import Encoding
 from h5ckpt._save.frozen import FrozenTensors, Sparing
@@ -183,7 +183,7 @@ class Job(Control):
         """The next save can stage while this one syncs."""
         if self.plan is not None:
             self.plan.payloads.clear()
-            self.plan.device_lanes = None
+            self.plan.device_buffers = None
         self.capture.release()
 
     def check_before_commit(self) -> None:

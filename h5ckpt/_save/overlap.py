@@ -8,8 +8,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._io import forks, signals
-from h5ckpt._io.waiting import Latch
+from h5ckpt._runtime import forks, signals
+from h5ckpt._runtime.latch import Latch
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.raw import is_ordinary, storage_key
 

@@ -6,8 +6,8 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from h5ckpt._io import pending, signals, waiting
-from h5ckpt._io.threads import start_thread
+from h5ckpt._runtime import claims, latch, signals
+from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import futures
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.job import Job
@@ -28,8 +28,8 @@ class Queue:
 
     def submit(self, job: Job) -> None:
         """Call with signals held."""
-        waiting.hand_over_queue()
-        with pending.order_lock():
+        latch.hand_over_queue()
+        with claims.order_lock():
             job.claim.join_queue()
             job.future.track()
             self.unfinished.append(job)
@@ -46,7 +46,7 @@ class Queue:
 
     def _serve(self) -> None:
         while True:
-            with pending.order_lock():
+            with claims.order_lock():
                 if not self._waiting:
                     self._has_thread = False
                     return
@@ -67,15 +67,15 @@ class Queue:
             failure = error
         job.release()
 
-        in_callback, _callback.is_running, waiting.duties.hand_over = _callback.is_running, True, self._start
+        in_callback, _callback.is_running, latch.duties.hand_over = _callback.is_running, True, self._start
         with suppress(BaseException):  # a done-callback that calls sys.exit must not end the thread
             if is_wanted:
                 future.set_result(result) if failure is None else future.set_exception(failure)
-        is_still_ours = waiting.duties.hand_over is not None
-        _callback.is_running, waiting.duties.hand_over = in_callback, None
+        is_still_ours = latch.duties.hand_over is not None
+        _callback.is_running, latch.duties.hand_over = in_callback, None
         if failure is None:
             future.settle()
-        with pending.order_lock():
+        with claims.order_lock():
             self.unfinished.remove(job)
         future.finished.set()
         return is_still_ours

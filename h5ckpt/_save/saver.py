@@ -8,9 +8,9 @@ import torch
 from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._io import signals
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
+from h5ckpt._runtime import signals
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine, Outcome
 from h5ckpt._save.groups import Group, on_every_rank

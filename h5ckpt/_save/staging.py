@@ -10,9 +10,9 @@ import torch
 
 from h5ckpt._format.layout import file_order
 from h5ckpt._format.records import Record
-from h5ckpt._io import memory
-from h5ckpt._io.memory import padded
-from h5ckpt._io.threads import start_thread
+from h5ckpt._runtime import memory
+from h5ckpt._runtime.memory import padded
+from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import copying, groups
 from h5ckpt._save.arena import Arena, with_headroom
 from h5ckpt._save.capture import Capture
@@ -101,7 +101,7 @@ class Stager:
         for index, split in arrangement.live_bytes.items():
             if index in arrangement.staged:
                 plan.payloads[index] = _PartlyStaged(sources[index], split, arrangement.staged[index])
-        plan.device_lanes = devices.lanes_for(devices_of(live))
+        plan.device_buffers = devices.buffer_pool_for(devices_of(live))
         capture.leave_live(arrangement.live_bytes)
         self._copy(arrangement, sources, capture)
 

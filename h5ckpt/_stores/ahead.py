@@ -8,9 +8,10 @@ from contextlib import contextmanager, suppress
 from itertools import accumulate
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._io import fetching, forks, signals
+from h5ckpt._io import fetching
 from h5ckpt._io.fetching import Fetch
 from h5ckpt._io.sources import Extent
+from h5ckpt._runtime import forks, signals
 from h5ckpt._stores.base import Store
 
 MOST_BYTES = 128 << 20  # for all checkpoints together; requests under way take as much again at most

@@ -12,8 +12,8 @@ from h5py import h5d, h5l, h5o, h5s
 from h5ckpt._errors import CheckpointError, is_system_error
 from h5ckpt._format.blocks import boxes
 from h5ckpt._format.codecs import KNOWN_FILTERS
-from h5ckpt._io import signals
 from h5ckpt._io.sources import Source, SourceFile
+from h5ckpt._runtime import signals
 
 _MAX_FILTER_RATIO = 1 << 20
 

@@ -9,8 +9,8 @@ from h5ckpt._format.blocks import checksum
 from h5ckpt._format.names import RESERVED_GROUP
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SEAL_WITHIN_BYTES, SPEC_PATH, TABLE_PATH, Seal, find_seal
 from h5ckpt._format.spec import Spec, check_spec_size, parse_spec
-from h5ckpt._io.memory import collector_paused
 from h5ckpt._io.sources import Source, replaced
+from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
 from h5ckpt._stores.native import NativeStore

@@ -19,9 +19,9 @@ from h5ckpt._format.nodes import Node, Tagged, relocated, rewritten
 from h5ckpt._format.records import Record, parse_records
 from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
 from h5ckpt._format.spec import Spec
-from h5ckpt._io import forks, system
 from h5ckpt._io.locations import LocalPath, Location, Place
 from h5ckpt._io.sources import Extent, Source
+from h5ckpt._runtime import forks, system
 from h5ckpt._stores.base import Checkpoint, Origin, Piece, Store, UnreadableRecord
 from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.opening import open_native

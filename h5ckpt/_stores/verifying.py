@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.layout import file_order
-from h5ckpt._io.lanes import Lanes
-from h5ckpt._io.progress import Advance, no_progress, progress_bar
-from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._runtime.buffers import BufferPool
+from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
+from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._stores.base import Piece, Span, Store, UnreadableRecord
 
 
@@ -29,7 +29,7 @@ def read_and_discard(
     store: Store, indices: Sequence[int], advance: Advance = no_progress, damaged: dict[int, str] | None = None
 ) -> None:
     """Read records for the checks that this makes. With `damaged`, faults are noted there rather than raised."""
-    records, lanes = store.records, Lanes()
+    records, pool = store.records, BufferPool()
 
     def check(spans: list[Span], buffer: memoryview) -> None:
         *places, _ = accumulate((stop - start for _, start, stop in spans), initial=0)
@@ -51,8 +51,8 @@ def read_and_discard(
 
     def work(spans: list[Span]) -> None:
         nbytes = sum(stop - start for _, start, stop in spans)
-        with lanes.borrow(nbytes, store.job_bytes) as lane:
-            check(spans, lane.view)
+        with pool.borrow(nbytes, store.job_bytes) as buffer:
+            check(spans, buffer.view)
         advance(nbytes)
 
     sized = (

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._io import forks
+from h5ckpt._runtime import forks
 from h5ckpt._stores.ahead import ReadAhead
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_transient, is_dense, on_storage, reach

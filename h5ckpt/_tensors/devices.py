@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 import torch
 
 from h5ckpt._errors import MemoryWarning, size_text, warn
-from h5ckpt._io import forks
-from h5ckpt._io.lanes import Lane, Lanes
-from h5ckpt._io.memory import address_of
+from h5ckpt._runtime import forks
+from h5ckpt._runtime.buffers import Buffer, BufferPool
+from h5ckpt._runtime.memory import address_of
 
 # A point in the work of each device's stream.
 Marks = dict[torch.device, "torch.cuda.Event"]
@@ -136,7 +136,7 @@ def warn_unpinned(nbytes: int) -> None:
     )
 
 
-class _PinnedLane(Lane):
+class _PinnedBuffer(Buffer):
     def __init__(self, nbytes: int, device: torch.device) -> None:
         super().__init__(nbytes)
         self.streams = SideStreams()
@@ -145,34 +145,34 @@ class _PinnedLane(Lane):
 
 
 # Pinning is slow, so these outlive a call.
-idle_pinned_lanes: list[Lane] = []
-forks.in_child(idle_pinned_lanes.clear)
+idle_pinned_buffers: list[Buffer] = []
+forks.in_child(idle_pinned_buffers.clear)
 
 
-class _PinnedLanes(Lanes):
+class _PinnedBufferPool(BufferPool):
     def __init__(self, marks: Marks) -> None:
-        self._marks, self._idle = marks, idle_pinned_lanes
+        self._marks, self._idle = marks, idle_pinned_buffers
 
-    def _make(self, nbytes: int) -> Lane:
-        return _PinnedLane(nbytes, next(iter(self._marks)))
+    def _make(self, nbytes: int) -> Buffer:
+        return _PinnedBuffer(nbytes, next(iter(self._marks)))
 
-    def _put_back(self, lane: Lane) -> None:
+    def _put_back(self, buffer: Buffer) -> None:
         if sum(len(idle.view) for idle in self._idle[:]) < _MAX_IDLE_PINNED_BYTES:
-            self._idle.append(lane)
+            self._idle.append(buffer)
 
-    def copying(self, lane: Lane) -> AbstractContextManager[None]:
-        assert isinstance(lane, _PinnedLane)
-        return lane.streams.after(self._marks)
+    def copying(self, buffer: Buffer) -> AbstractContextManager[None]:
+        assert isinstance(buffer, _PinnedBuffer)
+        return buffer.streams.after(self._marks)
 
 
-def lanes_for(devices: Iterable[torch.device]) -> Lanes:
-    """Give lanes whose copies come after all that the calling thread has asked of these devices so far."""
+def buffer_pool_for(devices: Iterable[torch.device]) -> BufferPool:
+    """Give a pool whose copies come after all that the calling thread has asked of these devices so far."""
     accelerators = set(filter(is_accelerator, set(devices)))
     marks = mark(accelerators)
-    lanes = _PinnedLanes(marks) if marks else Lanes()
+    pool = _PinnedBufferPool(marks) if marks else BufferPool()
     if len(marks) < len(accelerators):
-        lanes.most_threads = 1
-    return lanes
+        pool.most_threads = 1
+    return pool
 
 
 def random_states() -> tuple[torch.Tensor, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from h5ckpt._io import forks, signals
+from h5ckpt._runtime import forks, signals
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.backing import Backing, saved_strides

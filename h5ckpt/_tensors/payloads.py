@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from h5ckpt._io.memory import copy_from
+from h5ckpt._runtime.memory import copy_from
 from h5ckpt._stores.base import Piece, Store
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.backing import Backing

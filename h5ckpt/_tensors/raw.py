@@ -10,8 +10,8 @@ from h5ckpt._errors import UnsupportedTypeError
 from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.records import MAX_RANK, Record
-from h5ckpt._io import system
-from h5ckpt._io.memory import mapped, view_at
+from h5ckpt._runtime import system
+from h5ckpt._runtime.memory import mapped, view_at
 from h5ckpt._tensors import devices, private
 
 CPU = torch.device("cpu")

@@ -8,9 +8,9 @@ import torch
 
 from h5ckpt._format.blocks import View, box_slices
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._io.memory import padded
-from h5ckpt._io.progress import Advance, no_progress
-from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._runtime.memory import padded
+from h5ckpt._runtime.progress import Advance, no_progress
+from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._stores.base import Piece, Store
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, copy_exactly, dtype_of, host_bytes, is_dense, slabs
@@ -48,16 +48,16 @@ def read_into(fills: Sequence[Fill], advance: Advance = no_progress) -> None:
     if not fills:
         return
     usual_bytes, threads = fills[0].store.job_bytes, fills[0].store.threads
-    lanes = devices.lanes_for(fill.target.device for fill in fills)
+    pool = devices.buffer_pool_for(fill.target.device for fill in fills)
     # `load_state_dict` asks for one tensor at a time, and even that should keep every thread busy.
     share = fills[0].target.nbytes // threads if len(fills) == 1 else usual_bytes
     job_bytes = min(usual_bytes, max(share, usual_bytes // 8))
 
     def work(parts: list[_Part]) -> None:
         if staged_bytes := sum(padded(part.nbytes) for part in parts if part.in_place is None):
-            with lanes.borrow(staged_bytes, usual_bytes) as lane:
-                staged = _read(parts, lane.view)
-                with lanes.copying(lane), torch.inference_mode():
+            with pool.borrow(staged_bytes, usual_bytes) as buffer:
+                staged = _read(parts, buffer.view)
+                with pool.copying(buffer), torch.inference_mode():
                     for part, raw in staged:
                         _copy_to_target(part, raw)
         else:
@@ -65,7 +65,7 @@ def read_into(fills: Sequence[Fill], advance: Advance = no_progress) -> None:
         advance(sum(part.nbytes if part.fill.strides is None else part.fill.target.nbytes for part in parts))
 
     sized = ((padded(part.nbytes), part) for fill in fills for part in _parts(fill, job_bytes))
-    run_parallel(work, batches(sized, job_bytes), lanes.most_threads or threads)
+    run_parallel(work, batches(sized, job_bytes), pool.most_threads or threads)
     for store in dict.fromkeys(fill.store for fill in fills):
         store.confirm()
 

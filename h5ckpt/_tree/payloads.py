@@ -8,7 +8,7 @@ import numpy as np
 
 from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.records import Record
-from h5ckpt._io.memory import address_of, copy_from
+from h5ckpt._runtime.memory import address_of, copy_from
 from h5ckpt._stores.base import Fingerprint, Piece, Store
 
 

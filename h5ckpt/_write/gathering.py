@@ -6,10 +6,10 @@ from itertools import accumulate
 
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.records import Record
-from h5ckpt._io import system
-from h5ckpt._io.lanes import Lanes
-from h5ckpt._io.memory import view_at
-from h5ckpt._io.threads import batches, run_parallel
+from h5ckpt._runtime import system
+from h5ckpt._runtime.buffers import BufferPool
+from h5ckpt._runtime.memory import view_at
+from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._stores.base import Piece, Span
 from h5ckpt._write.plan import Control, Plan, Tuning
 
@@ -19,24 +19,24 @@ HASH_BATCH_BYTES = 8 << 20
 class Gatherer:
     def __init__(self, plan: Plan, tuning: Tuning, control: Control) -> None:
         self._plan, self._tuning, self._control = plan, tuning, control
-        self._host_lanes = Lanes()
+        self._host_buffers = BufferPool()
 
     def threads(self, usual: int) -> int:
-        lanes = self._plan.device_lanes
-        return (lanes and lanes.most_threads) or self._tuning.threads or usual
+        pool = self._plan.device_buffers
+        return (pool and pool.most_threads) or self._tuning.threads or usual
 
     @contextmanager
     def copied(self, spans: list[Span], places: list[int], nbytes: int, usual_bytes: int) -> Iterator[memoryview]:
         """Copy spans to these places of a buffer. Hashing and writing our own copy keeps the two in agreement."""
         self._control.check()
-        payloads, lanes = self._plan.payloads, self._plan.device_lanes
-        if lanes is None or not any(payloads[index].is_on_device(start) for index, start, _ in spans):
-            lanes = self._host_lanes
-        with lanes.borrow(nbytes, usual_bytes) as lane:
-            with lanes.copying(lane):
+        payloads, pool = self._plan.payloads, self._plan.device_buffers
+        if pool is None or not any(payloads[index].is_on_device(start) for index, start, _ in spans):
+            pool = self._host_buffers
+        with pool.borrow(nbytes, usual_bytes) as buffer:
+            with pool.copying(buffer):
                 for (index, start, stop), place in zip(spans, places, strict=True):
-                    payloads[index].fill(start, lane.view[place : place + stop - start])
-            yield lane.view
+                    payloads[index].fill(start, buffer.view[place : place + stop - start])
+            yield buffer.view
 
     def checksums(self, indices: Sequence[int]) -> dict[int, list[int]]:
         """Give the checksum of each block of these records."""

@@ -17,7 +17,7 @@ from typing import Any
 
 from h5ckpt._errors import CheckpointError, SaveAborted, logger
 from h5ckpt._io.locations import Place
-from h5ckpt._io.memory import address_of
+from h5ckpt._runtime.memory import address_of
 from h5ckpt._tree.payloads import MemoryPayload
 from h5ckpt._write import tickets
 from h5ckpt._write.files import FileWriter

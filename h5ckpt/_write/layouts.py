@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from h5ckpt._format.layout import Layout, Planner
-from h5ckpt._io import forks
-from h5ckpt._io.memory import collector_paused
+from h5ckpt._runtime import forks
+from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._write.plan import Plan
 
 _LAYOUTS_KEPT = 4

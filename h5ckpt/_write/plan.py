@@ -8,9 +8,9 @@ from h5ckpt._format.codecs import Codec
 from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec
 from h5ckpt._format.virtual import Virtual
-from h5ckpt._io.lanes import Lanes
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sinks import WriteMode
+from h5ckpt._runtime.buffers import BufferPool
 from h5ckpt._stores.base import Fingerprint, Span
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import Payload
@@ -40,7 +40,7 @@ class Plan:
     payloads: dict[int, Payload] = field(default_factory=dict)  # of each record with bytes of its own
     codecs: dict[int, Codec] = field(default_factory=dict)
     virtuals: Sequence[Virtual] = ()
-    device_lanes: Lanes | None = None  # for the payloads that are on an accelerator
+    device_buffers: BufferPool | None = None  # for the payloads that are on an accelerator
     basis: Basis | None = None
     # The records that the user vouches do not change, with where an earlier save left each that is spared.
     frozen: dict[int, Reference | None] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Plan:
             )
 
         part = Plan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
-        part.device_lanes = self.device_lanes
+        part.device_buffers = self.device_buffers
         return part
 
     @property

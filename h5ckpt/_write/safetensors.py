@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import accumulate
 
 from h5ckpt._format.dtypes import ITEMSIZE, SAFETENSORS_DTYPES
-from h5ckpt._io.threads import batches
+from h5ckpt._runtime.threads import batches
 from h5ckpt._tree.payloads import confirm_sources
 from h5ckpt._write.gathering import Gatherer, spans_of
 from h5ckpt._write.plan import Control, Destination, Plan

@@ -236,7 +236,7 @@ class Sharing:
                     datasets.add(dataclasses.replace(record, compression=None), StoredPayload(old.store, number))
         nodes = {record.path: {"type": "tensor", "dataset": number} for number, record in enumerate(datasets.records)}
         shared_plan = Plan.of(dict_node(nodes), datasets)  # type: ignore[arg-type]
-        shared_plan.device_lanes = plan.device_lanes
+        shared_plan.device_buffers = plan.device_buffers
         fingerprints = write(shared_plan, place)
         self._versions[name] = place.version()
         self._verified.of(place, self._versions[name]).update(nodes)

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
 from h5ckpt._format.records import Record
-from h5ckpt._io import forks, shared_memory, system
 from h5ckpt._io.locations import Place
-from h5ckpt._io.waiting import POLL_SECONDS
+from h5ckpt._runtime import forks, shared_memory, system
+from h5ckpt._runtime.latch import POLL_SECONDS
 from h5ckpt._tree.payloads import BytesPayload, Payload
 from h5ckpt._write import tickets
 from h5ckpt._write.files import FileWriter
@@ -118,7 +118,7 @@ class Workers:
             return None
         carried = {index: _portable(plan, index) for index in found.elsewhere}
         spec = dataclasses.replace(plan.spec, records=[])
-        bare = dataclasses.replace(plan, spec=spec, payloads=carried, device_lanes=None)
+        bare = dataclasses.replace(plan, spec=spec, payloads=carried, device_buffers=None)
         settings = {"log_level": logger.getEffectiveLevel(), **place.process_settings()}
         order = Order(bare, found.pickled, destination, place.version_if_cheap(), settings)
         try:

@@ -10,9 +10,9 @@ from h5ckpt._errors import CheckpointError
 from h5ckpt._format.blocks import PAGE_BYTES, checksum
 from h5ckpt._format.layout import Layout, Planner, file_order, spec_capacity
 from h5ckpt._format.seal import TABLE_COLUMNS, Seal
-from h5ckpt._io import system
 from h5ckpt._io.sinks import MockSink, Sink
-from h5ckpt._io.threads import InOrder, batches, run_parallel
+from h5ckpt._runtime import system
+from h5ckpt._runtime.threads import InOrder, batches, run_parallel
 from h5ckpt._stores.base import Fingerprint, Piece, Span
 from h5ckpt._tree.payloads import confirm_sources
 from h5ckpt._write.gathering import Gatherer, blocks_of, spans_of

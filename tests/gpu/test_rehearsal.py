@@ -24,7 +24,7 @@ from simulator import ledger, streams
 
 @pytest.fixture(autouse=True)
 def fresh_ledger():
-    devices.idle_pinned_lanes.clear()  # they remember their GPU
+    devices.idle_pinned_buffers.clear()  # they remember their GPU
     gc.collect()
     ledger.counts.clear()
 

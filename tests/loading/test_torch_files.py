@@ -7,8 +7,8 @@ import torch
 from helpers import assert_same, flip, weights
 
 import h5ckpt
-from h5ckpt._io import memory
 from h5ckpt._load import torch_files
+from h5ckpt._runtime import memory
 
 
 @pytest.fixture(params=[True, False], ids=["zip", "legacy"])

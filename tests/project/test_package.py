@@ -8,10 +8,23 @@ import sys
 from helpers import ROOT, run_python
 
 LAYERS = [
-    *["_errors", "_format", "_io", "_stores", "_tree", "_write", "_foreign", "_tensors", "_save", "_load", "_state"],
+    *[
+        "_errors",
+        "_format",
+        "_runtime",
+        "_io",
+        "_stores",
+        "_tree",
+        "_write",
+        "_foreign",
+        "_tensors",
+        "_save",
+        "_load",
+        "_state",
+    ],
     *[
         "_distributed",
-        "_manager",
+        "_runs",
         "_frameworks",
         "_cli",
         "accelerate",

@@ -12,7 +12,7 @@ import torch
 from helpers import assert_same, in_process, linux, processes, weights
 
 import h5ckpt
-from h5ckpt._io import system
+from h5ckpt._runtime import system
 
 WAYS = [(background, compression) for background in (False, True) for compression in (None, "zstd")]
 

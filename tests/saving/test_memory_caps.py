@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import h5ckpt
-from h5ckpt._io import memory
+from h5ckpt._runtime import memory
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 
 import h5ckpt
 from h5ckpt._format import layout
-from h5ckpt._io import memory
+from h5ckpt._runtime import memory
 from h5ckpt._save import copying, overlap
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from h5ckpt._manager.steps import Metrics
+from h5ckpt._runs.steps import Metrics
 from h5ckpt._save.options import check_count
 
 KeepBest = tuple[str, str] | tuple[str, str, int]

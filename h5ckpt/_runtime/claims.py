@@ -4,8 +4,8 @@ import os
 import threading
 from collections.abc import Hashable
 
-from h5ckpt._io import forks, signals
-from h5ckpt._io.waiting import Latch
+from h5ckpt._runtime import forks, signals
+from h5ckpt._runtime.latch import Latch
 
 _lock = forks.PerProcess(threading.RLock)
 _claims: list["Claim"] = []  # in the order of their calls

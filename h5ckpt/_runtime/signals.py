@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
-from h5ckpt._io import forks, system
+from h5ckpt._runtime import forks, system
 
 Result = TypeVar("Result")
 Handler = Callable[[int, FrameType | None], object]

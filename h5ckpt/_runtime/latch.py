@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from h5ckpt._format.codecs import H5PY_LOCK
-from h5ckpt._io import signals
+from h5ckpt._runtime import signals
 
 # A signal that another thread took, and any on Windows, does not end the main thread's wait for a lock.
 POLL_SECONDS = 0.05

@@ -14,15 +14,15 @@ import torch
 from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError, logger, warn, warn_once
-from h5ckpt._io import pending
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
-from h5ckpt._manager.history import History
-from h5ckpt._manager.preemption import PreemptionWatch
-from h5ckpt._manager.resuming import Resuming
-from h5ckpt._manager.retention import KeepBest, Retention
-from h5ckpt._manager.shared_files import new_shared_name
-from h5ckpt._manager.steps import Metrics, Step, StepFolder
+from h5ckpt._runs.history import History
+from h5ckpt._runs.preemption import PreemptionWatch
+from h5ckpt._runs.resuming import Resuming
+from h5ckpt._runs.retention import KeepBest, Retention
+from h5ckpt._runs.shared_files import new_shared_name
+from h5ckpt._runs.steps import Metrics, Step, StepFolder
+from h5ckpt._runtime import claims
 from h5ckpt._save import groups
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.job import Job, SaveResult
@@ -132,7 +132,7 @@ class CheckpointManager:
 
     def _committed(self) -> dict[int, Step]:
         self._engine.wait()
-        pending.wait_for(self._folder.place.identity, and_below=True)  # those of other managers
+        claims.wait_for(self._folder.place.identity, and_below=True)  # those of other managers
         return self._folder.committed()
 
     def _step(self, step: int) -> Step:

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping
 
 from h5ckpt._errors import CheckpointError, NewerFormatError
 from h5ckpt._format.shards import SHARED_FILE
-from h5ckpt._io import pending
 from h5ckpt._io.locations import Place
-from h5ckpt._manager.steps import Step
+from h5ckpt._runs.steps import Step
+from h5ckpt._runtime import claims
 
 
 def new_shared_name() -> str:
@@ -24,7 +24,7 @@ class SharedFiles:
         entries = self._folder.entries()
         unneeded = set(filter(SHARED_FILE.fullmatch, entries))
         self._needs = {name: known for name, known in self._needs.items() if name in entries}
-        if unneeded and not pending.is_running_below(self._folder.identity):
+        if unneeded and not claims.is_running_below(self._folder.identity):
             for name in self._likeliest_first(entries):
                 known = self._needs.get(name)
                 if unneeded and (known is None or known[1] & unneeded):
@@ -32,7 +32,7 @@ class SharedFiles:
             # Before anything goes, ask again of the files that needed none of it, as they may have been replaced.
             for name in self._likeliest_first(entries) if unneeded else ():
                 unneeded -= self._needed_by(name, entries)
-            for name in () if pending.is_running_below(self._folder.identity) else unneeded:
+            for name in () if claims.is_running_below(self._folder.identity) else unneeded:
                 self._folder.child(name).remove()
 
     def _likeliest_first(self, entries: Mapping[str, int | None]) -> list[str]:

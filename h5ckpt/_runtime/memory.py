@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 
 import psutil
 
-from h5ckpt._io import system
+from h5ckpt._runtime import system
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

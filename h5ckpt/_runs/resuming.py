@@ -10,7 +10,7 @@ from h5ckpt._load.api import load
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
-from h5ckpt._manager.steps import Step
+from h5ckpt._runs.steps import Step
 from h5ckpt._save import groups
 from h5ckpt._stores.verifying import verify_store
 

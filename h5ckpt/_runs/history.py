@@ -4,9 +4,9 @@ from itertools import islice
 
 from h5ckpt._errors import listed, warn
 from h5ckpt._format.shards import SHARED_FILE
-from h5ckpt._manager.retention import Retention
-from h5ckpt._manager.shared_files import SharedFiles
-from h5ckpt._manager.steps import Metrics, Step, StepFolder
+from h5ckpt._runs.retention import Retention
+from h5ckpt._runs.shared_files import SharedFiles
+from h5ckpt._runs.steps import Metrics, Step, StepFolder
 
 # The folder is listed again after one save for each so many steps in it.
 _STEPS_PER_LISTING = 64

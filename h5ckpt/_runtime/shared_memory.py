@@ -4,7 +4,7 @@ import ctypes
 import os
 import weakref
 
-from h5ckpt._io import forks, system
+from h5ckpt._runtime import forks, system
 
 _live: set[weakref.ref["SharedMemory"]] = set()
 forks.in_child(_live.clear)

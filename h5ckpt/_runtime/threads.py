@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Generic, TypeVar
 
-from h5ckpt._io import signals
+from h5ckpt._runtime import signals
 
 Item = TypeVar("Item")
 

@@ -1,0 +1,1 @@
+"""The process itself: signals, forks, threads, waiting and memory."""
