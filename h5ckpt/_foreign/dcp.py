@@ -17,7 +17,8 @@ from h5ckpt._format.names import BARE_VALUE, extra_path
 from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.records import Record, checked_shape
 from h5ckpt._format.spec import MAX_DEPTH, Spec
-from h5ckpt._io.locations import LocalPath, Location, Place, open_beside
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Location, Place, open_beside
 from h5ckpt._io.sources import Extent, PartOfSource, Source
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.sharded import MAX_OPEN_FILES, ChunkedStore

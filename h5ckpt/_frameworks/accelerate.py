@@ -13,7 +13,8 @@ from typing_extensions import Unpack
 from h5ckpt._errors import CheckpointError, warn, warn_once
 from h5ckpt._frameworks.parallelism import unhandled_parallelism
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
-from h5ckpt._io.locations import LocalPath, Place
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_into
 from h5ckpt._runtime import claims
 from h5ckpt._save.groups import on_every_rank

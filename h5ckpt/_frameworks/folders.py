@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from h5ckpt._io.locations import LocalPath
+from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._runtime import system
 from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveOptions

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import IO, Any
 
-from h5ckpt._io.locations import FileObject, LocalPath, Location, Place
-from h5ckpt._io.remote import RemotePath
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import FileObject, Location, Place
+from h5ckpt._io.remote.paths import RemotePath
 
 PathLike = str | os.PathLike[str]
 FileLike = PathLike | IO[bytes]

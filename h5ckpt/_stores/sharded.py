@@ -19,7 +19,8 @@ from h5ckpt._format.nodes import Node, Tagged, relocated, rewritten
 from h5ckpt._format.records import Record, parse_records
 from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.locations import LocalPath, Location, Place
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Extent, Source
 from h5ckpt._runtime import forks, system
 from h5ckpt._stores.base import Checkpoint, Origin, Piece, Store, UnreadableRecord

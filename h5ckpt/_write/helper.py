@@ -148,7 +148,8 @@ class _Helper:
         place.adopt_settings(order.settings)
         versions = {order.version, self._own_versions.get(place.identity, order.version)}
         if is_its_turn and not self._trainer.is_gone:  # then the trainer's own earlier saves are in place
-            versions = {place.version()}
+            with suppress(OSError):  # a role that may only write cannot ask, and the answer is seldom needed
+                versions = {place.version()}
         control = _Control(self._trainer, ticket, place, versions)
         written = self._writer.write(_assemble(order, memory), order.destination, control)
         if len(self._own_versions) > 64:

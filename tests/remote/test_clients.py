@@ -11,12 +11,13 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import h5ckpt
-from h5ckpt._io import remote
+from h5ckpt._io.remote import paths
+from h5ckpt._io.remote.errors import as_os_error, is_transient
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(paths, "RETRY_DELAYS_SECONDS", (0, 0, 0))
 
 
 def state(value, count=1000):
@@ -195,11 +196,11 @@ def test_the_transient_errors_of_each_client_are_known():
     for status in (429, 502, 504):
         reply = {"Error": {"Code": str(status), "Message": ""}, "ResponseMetadata": {"HTTPStatusCode": status}}
         errors[f"s3 {status}"] = s3.translate_boto_error(ClientError(reply, "UploadPart"))
-    assert [name for name, error in errors.items() if not remote._is_transient(error)] == []
+    assert [name for name, error in errors.items() if not is_transient(error)] == []
 
 
 def test_a_403_from_gcs_is_a_permission_error():
     gcs = pytest.importorskip("gcsfs.retry")
     with pytest.raises(OSError) as caught:
         gcs.validate_response(403, b"", "bucket/key")
-    assert isinstance(remote._as_os_error(caught.value, "gs://bucket/key"), PermissionError)
+    assert isinstance(as_os_error(caught.value, "gs://bucket/key"), PermissionError)

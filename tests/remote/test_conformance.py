@@ -17,7 +17,8 @@ from servers import object_store
 
 import h5ckpt
 from h5ckpt._cli.main import main
-from h5ckpt._io import object_stores, remote, sinks, uploading
+from h5ckpt._io import sinks
+from h5ckpt._io.remote import object_stores, paths, uploading
 
 
 @dataclass
@@ -81,7 +82,7 @@ def folder(request, tmp_path):
 def bucket(request, tmp_path, monkeypatch):
     """An object store, with small parts and a spool folder of its own."""
     monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
-    monkeypatch.setattr(remote, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(paths, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     return folder_on(request.param, request, tmp_path)
 
@@ -212,7 +213,7 @@ def test_we_retry_what_the_client_gives_up_on(monkeypatch):
             raise failures.pop()
         put_file(*args, **options)
 
-    monkeypatch.setattr(remote, "RETRY_DELAYS_SECONDS", (0, 0))
+    monkeypatch.setattr(paths, "RETRY_DELAYS_SECONDS", (0, 0))
     monkeypatch.setattr(type(system), "put_file", flaky)
     h5ckpt.save(5, "memory://retried/a.h5")
     assert h5ckpt.load("memory://retried/a.h5") == 5 and not failures
@@ -295,7 +296,7 @@ def test_uploads_need_no_local_file(bucket, monkeypatch, tmp_path, compression):
     local = h5ckpt.save(state, tmp_path / "a.h5", compression=compression).file
     if compression is None or not bucket.uri.startswith("gs"):
         monkeypatch.setattr(sinks, "SpoolSink", None)
-        monkeypatch.setattr(remote, "SpoolSink", None)
+        monkeypatch.setattr(paths, "SpoolSink", None)
     held, send = [], uploading.UploadSink._send
     monkeypatch.setattr(
         uploading.UploadSink, "_send", lambda sink, *rest: held.append(len(sink._filling)) or send(sink, *rest)

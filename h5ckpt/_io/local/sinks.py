@@ -151,6 +151,14 @@ class AtomicFileSink(DescriptorSink):
             self._stand_in.close()
 
 
+def status_of(path: str, follow_links: bool = True) -> os.stat_result | None:
+    """Give None if there is no such file. Any other failure raises, as the file may well be there."""
+    try:
+        return os.stat(path) if follow_links else os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def make_folders(folder: str, *, sync: bool) -> None:
     if os.path.isdir(folder):
         return
@@ -172,9 +180,7 @@ def _rename(temporary: str, path: str) -> None:
 
 def _adopt_rights(temporary: str, path: str) -> int | None:
     """Give the new file the old one's group and mode. It stays writable, and the final mode is returned."""
-    try:
-        old = os.stat(path)
-    except OSError:
+    if (old := status_of(path)) is None:
         return None
     mode = stat.S_IMODE(old.st_mode)
     try:
@@ -198,7 +204,7 @@ class _MountSink(SequentialSink):
         self._unfinished: str | None = None
 
     def start(self, nbytes: int) -> None:
-        is_new = not os.path.lexists(self._path)
+        is_new = status_of(self._path, follow_links=False) is None
         name = self._path if is_new else f"{self._path}.{secrets.token_hex(4)}.new"
         self._file = open(name, "xb", buffering=0)  # noqa: SIM115
         self._unfinished = name

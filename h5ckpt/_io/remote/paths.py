@@ -1,4 +1,4 @@
-"""Checkpoints behind fsspec URIs, and what the errors of their clients mean."""
+"""Checkpoints behind fsspec URIs."""
 
 import errno
 import json
@@ -6,18 +6,19 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.locations import Place
-from h5ckpt._io.object_stores import UPLOADS
-from h5ckpt._io.remote_source import RemoteSource, open_from_web, open_through_cache, version_in
+from h5ckpt._io.remote.errors import as_os_error, is_transient
+from h5ckpt._io.remote.object_stores import UPLOADS
+from h5ckpt._io.remote.sources import RemoteSource, open_from_web, open_through_cache, version_in
+from h5ckpt._io.remote.uploading import UploadSink
 from h5ckpt._io.sinks import Check, Sink, SpoolSink, WriteMode
 from h5ckpt._io.sources import Source
 from h5ckpt._io.temporaries import is_abandoned, temporary_name
-from h5ckpt._io.uploading import UploadSink
 
 Result = TypeVar("Result")
 
@@ -75,8 +76,8 @@ class RemotePath(Place):
                 raise
             except Exception as error:
                 check()
-                if delay is None or not _is_transient(error):
-                    raise _as_os_error(error, self.name) from error
+                if delay is None or not is_transient(error):
+                    raise as_os_error(error, self.name) from error
                 logger.warning("%s: %r; trying again in %g s", self.name, error, delay)
                 if system is not None and not system.async_impl:  # such as sftp's, which connects only once
                     for client in (system, self._outermost()[0]):
@@ -139,9 +140,6 @@ class RemotePath(Place):
             return version_in(self.info())
         except FileNotFoundError:
             return None
-
-    def version_if_cheap(self) -> Hashable:
-        return None
 
     def is_reachable_from_other_processes(self) -> bool:
         """Live objects among the options, such as a session, and a program's own client classes stay here."""
@@ -238,50 +236,3 @@ def _put(system: Any, spool: str, path: str, check: Check, is_atomic: bool) -> N
         if not is_moved:
             with suppress(Exception):
                 system.rm_file(temporary)
-
-
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Clients wrap the telling error. fsspec's for HTTP calls every failure a missing file."""
-    for _ in range(4):
-        if error is not None:
-            yield error
-            error = error.__cause__
-
-
-def _http_status(error: BaseException) -> int | None:
-    for found in _with_causes(error):
-        reply = getattr(found, "response", None)
-        statuses = [getattr(found, name, None) for name in ("status", "status_code")] + [vars(found).get("code")]
-        statuses += [reply.get("ResponseMetadata", {}).get("HTTPStatusCode")] if isinstance(reply, dict) else []
-        if known := [status for status in statuses if isinstance(status, int) and 400 <= status < 600]:
-            return known[0]
-    return 403 if str(error).startswith("Forbidden") else None  # as gcsfs has it
-
-
-_LOST_CONNECTION = re.compile("Connect|Timeout|Payload|Incomplete|ProxyError|ServiceRe(quest|sponse)Error|SSHException")
-
-
-def _is_transient(error: BaseException) -> bool:
-    if getattr(error, "errno", None) in (errno.EBUSY, errno.EAGAIN):  # s3fs's word for "slow down"
-        return True
-    if (status := _http_status(error)) is not None:
-        return status in (408, 429) or (status >= 500 and status != 501) or "RequestTimeout" in repr(error.__cause__)
-    return any(
-        isinstance(found, ConnectionError | TimeoutError | EOFError)
-        or ("Certificate" not in type(found).__name__ and _LOST_CONNECTION.search(type(found).__name__))
-        or str(found) == "Socket is closed"
-        for found in _with_causes(error)
-    )
-
-
-def _as_os_error(error: Exception, uri: str) -> OSError:
-    status, cause = _http_status(error), error.__cause__
-    if isinstance(error, FileNotFoundError) and isinstance(cause, Exception):
-        is_missing = status in (404, 410) if status else not _is_transient(cause) and "aiohttp" not in repr(type(cause))
-        error = error if is_missing else cause
-    if isinstance(error, FileNotFoundError) or status == 404:
-        return OSError(errno.ENOENT, f"{os.strerror(errno.ENOENT)} ({error})", uri)
-    if isinstance(error, PermissionError) or status in (401, 403):
-        return OSError(errno.EACCES, f"{os.strerror(errno.EACCES)} ({error})", uri)
-    code = getattr(error, "errno", None) or (errno.ECONNABORTED if _is_transient(error) else errno.EIO)
-    return OSError(code, f"{type(error).__name__}: {error}", uri)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from h5ckpt._errors import logger, size_text
-from h5ckpt._io.object_stores import Upload
+from h5ckpt._io.remote.object_stores import Upload
 from h5ckpt._io.sinks import Check, SequentialSink, Sink
 from h5ckpt._runtime.threads import start_thread
 
