@@ -13,7 +13,7 @@ from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.report import IncompatibleKeys
-from h5ckpt._save import groups
+from h5ckpt._ranks import Group, ranks_of
 from h5ckpt._save.job import SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.saver import Saver, engine_of
@@ -23,7 +23,7 @@ def save(
     state: Any,
     directory: PathLike,
     *,
-    group: groups.Group = None,
+    group: Group = None,
     saver: Saver | None = None,
     storage_options: StorageOptions = None,
     **options: Unpack[SaveKeywords],
@@ -48,7 +48,7 @@ def async_save(
     state: Any,
     directory: PathLike,
     *,
-    group: groups.Group = None,
+    group: Group = None,
     saver: Saver | None = None,
     storage_options: StorageOptions = None,
     **options: Unpack[SaveKeywords],
@@ -71,7 +71,7 @@ def load(
     rename: Rename = None,
     ignore: str | Iterable[str] = (),
     device: str | int | torch.device | None = None,
-    group: groups.Group = None,
+    group: Group = None,
     verify: bool = True,
     allow_pickle: bool = False,
     progress: bool = False,
@@ -86,6 +86,6 @@ def load(
             rather than raise.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
     """
-    place, rank = locate_place(directory, storage_options), groups.rank_and_size(group)[0]
-    into = Into(key, strict, rename, ignore, device, allow_pickle, progress, True, group, skip_per_rank)
-    return into.fill(state, lambda: open_checkpoint(place, verify=verify, allow_pickle=allow_pickle, rank=rank))
+    place, ranks = locate_place(directory, storage_options), ranks_of(group)
+    into = Into(key, strict, rename, ignore, device, allow_pickle, progress, ranks, skip_per_rank)
+    return into.fill(state, lambda: open_checkpoint(place, verify=verify, allow_pickle=allow_pickle, rank=ranks.rank))

@@ -23,7 +23,7 @@ from h5ckpt._format.nodes import Node, Tagged, dict_node, rewritten
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.tree import build_tree
-from h5ckpt._save.groups import rank_and_size
+from h5ckpt._ranks import rank_and_size
 from h5ckpt._state.app import WITH_STATE
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor, file_run
@@ -58,7 +58,7 @@ class H5StorageReader(StorageReader):
         return is_path(checkpoint_id)
 
     def _open(self) -> None:
-        place, (rank, world_size) = locate_place(self._directory, self._storage_options), rank_and_size(None)
+        place, (rank, world_size) = locate_place(self._directory, self._storage_options), rank_and_size()
         checkpoint = open_checkpoint(place, verify=self._verify, allow_pickle=self._allow_pickle, rank=rank)
 
         def own(node: Tagged) -> Node:

@@ -20,7 +20,7 @@ from h5ckpt._format.nodes import Node, Path
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import Chunk, rank_file_name
 from h5ckpt._io.locations import Place
-from h5ckpt._save import groups
+from h5ckpt._ranks import rank_and_size
 from h5ckpt._save.encoding import encode_metadata
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.job import Job
@@ -111,7 +111,7 @@ class DcpWriter(StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         _this_save.assignment = None
-        if groups.rank_and_size(None)[1] > 1 and not kwargs.get("use_collectives", True):
+        if rank_and_size()[1] > 1 and not kwargs.get("use_collectives", True):
             raise CheckpointError(
                 f"{self.folder.name}: without collectives no rank can commit for all. Leave use_collectives=True."
             )

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from h5ckpt._distributed.assigning import Assignment, Report, Task
 from h5ckpt._distributed.encoding import Share, ShareEncoder
@@ -26,7 +25,7 @@ from h5ckpt._format.nodes import Node, Path, datasets_in, dict_node, relocated
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import rank_file_name
 from h5ckpt._io.locations import Place
-from h5ckpt._save import groups
+from h5ckpt._ranks import Group, RankLost
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveOptions, StorageRules
@@ -71,14 +70,14 @@ class ShardedJob(Job):
         folder: Place,
         options: SaveOptions,
         engine: Engine,
-        group: groups.Group = None,
+        group: Group = None,
         basis: Basis | None = None,
     ) -> None:
-        self._rank, self._world_size = groups.rank_and_size(group)
+        self._ranks = engine.queue_ranks.of(group)
+        self._rank, self._world_size = self._ranks.rank, self._ranks.size
         self.is_collective = self._world_size > 1
         super().__init__(state, folder, options, basis)
-        self._group = groups.twin_of(group, engine) if self.is_collective else None
-        self._run = _runs.setdefault(self._group, _Run()) if self.is_collective else _Run()
+        self._run = _runs.setdefault(self._ranks, _Run()) if self.is_collective else _Run()
         self._run.calls += 1
         self._stamp = self._run.calls, os.path.basename(folder.name.rstrip("/"))
         self._share, self._rules = Share(), StorageRules(options)
@@ -219,44 +218,15 @@ class ShardedJob(Job):
 
     def _ask_first_rank(self, say: Callable[[], Said], decide: Callable[[list[Said]], list[Answer]]) -> Answer:
         """Have every rank `say` something, and the first `decide` on an answer for each. A failure reaches all."""
-        failure: BaseException | None = None
         try:
-            message: tuple[Any, str | None] = say(), None
-        except BaseException as error:
-            failure, message = error, (None, f"on rank {self._rank}, {error!r}")
-        answers: list[tuple[Any, str | None]] | None = None
-        messages = self._gather(message)
-        if self._rank == 0:
-            problem = "; ".join([problem for _, problem in messages if problem][:8])
-            try:
-                answers = [] if problem else [(answer, None) for answer in decide([said for said, _ in messages])]
-            except Exception as error:
-                failure, problem = error, f"on rank 0, {error!r}"
-            answers = answers or [(None, problem)] * self._world_size
-        answer, trouble = self._scatter(answers)
-        if trouble:
-            raise _Failed(failure or CheckpointError(f"{self.location.name} was not saved: {trouble}"))
-        return answer
-
-    def _gather(self, message: Any) -> list[Any]:
-        messages = [message] * self._world_size
-        self._talk(dist.gather_object, message, messages if self._rank == 0 else None)
-        return messages
-
-    def _scatter(self, answers: list[Any] | None) -> Any:
-        own = [answers and answers[0]]
-        self._talk(dist.scatter_object_list, own, answers)
-        return own[0]
-
-    def _talk(self, collective: Callable[..., None], *arguments: Any) -> None:
-        try:
-            if self._group is not None:
-                collective(*arguments, dist.get_global_rank(self._group, 0), self._group)
-        except (RuntimeError, ValueError) as error:
+            return self._ranks.reduce_scatter(say, decide, f"{self.location.name} was not saved. ")
+        except RankLost as error:
             raise CheckpointError(
-                f"{self.location.name} may not have been saved: a rank died or timed out ({error}). "
+                f"{self.location.name} may not have been saved. {error} "
                 "The folder holds the whole of the previous checkpoint or of this one."
-            ) from error
+            ) from None
+        except Exception as error:
+            raise _Failed(error) from None
 
 
 def _broadcast_buffers(plan: Plan) -> set[int]:

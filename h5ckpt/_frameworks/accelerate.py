@@ -16,8 +16,8 @@ from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_into
+from h5ckpt._ranks import ranks_of
 from h5ckpt._runtime import claims
-from h5ckpt._save.groups import on_every_rank
 from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.saver import Saver, engine_of
@@ -75,14 +75,14 @@ def save_state(
     if is_numbered := project.automatic_checkpoint_naming:
         directory = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
     folder = locate_place(_required(directory), storage_options)
-    if is_numbered and any(on_every_rank(lambda: _is_complete(folder), None)):
+    if is_numbered and any(ranks_of(None).all(lambda: _is_complete(folder))):
         raise ValueError(f"{folder.name} exists. Set accelerator.project_configuration.iteration to a later number.")
     weights = [accelerator.get_state_dict(model, unwrap=False) for model in parts.models]
     folder.make_folder(settings.fsync)  # hooks, and the caller, may put files of their own there at once
     for hook in parts.save_model_state_pre_hook.values():
         hook(parts.models, weights, folder.name)
     # Gathered now, so that the process group may be destroyed while the file is being written.
-    ranks = on_every_rank(lambda: _own_state(accelerator, parts), None)
+    ranks = ranks_of(None).all(lambda: _own_state(accelerator, parts))
     if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
         tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
         job = Job(tree, folder.child(STATE_FILE), settings)
@@ -109,7 +109,7 @@ def load_state(
     is_latest = directory is None and accelerator.project_configuration.automatic_checkpoint_naming
     directory = os.path.join(accelerator.project_dir, "checkpoints") if is_latest else _required(directory)
     folder = locate_place(directory, storage_options)
-    on_every_rank(lambda: claims.wait_for(folder.identity, and_below=True), None)
+    ranks_of(None).all(lambda: claims.wait_for(folder.identity, and_below=True))
     if is_latest:
         folder = next(filter(_is_complete, reversed(_numbered_in(folder))), folder)
     if not _is_complete(folder):

@@ -13,8 +13,8 @@ from h5ckpt._errors import logger, reworded
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
+from h5ckpt._ranks import rank_and_size
 from h5ckpt._runs.shared_files import SharedFiles, new_shared_name
-from h5ckpt._save import groups
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.job import Chore, Job
@@ -120,7 +120,7 @@ class BackgroundIO:
 
     def _is_used_at_once(self, place: Place, callback: Any) -> bool:
         if callback is None:  # an explicit save ends in a barrier, so that other ranks may read it
-            return self._internals.is_for_requeueing(place) or groups.rank_and_size(None)[1] > 1
+            return self._internals.is_for_requeueing(place) or rank_and_size()[1] > 1
         # To find a free name for the next file, Lightning looks at those that exist.
         repeats_name = callback.filename is not None and "{" not in callback.filename
         return callback.save_last == "link" or (repeats_name and callback.save_top_k not in (0, 1))

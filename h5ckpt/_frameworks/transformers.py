@@ -21,8 +21,8 @@ from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._frameworks.folders import FolderJob, Weights
 from h5ckpt._frameworks.parallelism import unhandled_parallelism
 from h5ckpt._load.api import load
+from h5ckpt._ranks import ranks_of
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.groups import on_every_rank
 from h5ckpt._tensors.raw import DTYPE_NAMES, is_ordinary
 
 OPTIMIZER_FILE = "optimizer.h5"
@@ -155,7 +155,7 @@ class H5TrainerMixin(_Trainer):
             job.after_commit = lambda: self._h5_rotate(str(draft.run))
             engine.save_in_background(job)
         draft.weights, draft.states = [], {}
-        if reader := next(filter(None, on_every_rank(self._h5_reader, None)), None):
+        if reader := next(filter(None, ranks_of(None).all(self._h5_reader)), None):
             self._h5_notice(f"Training waits for each checkpoint to be written, as {reader} expects to find it.")
             self._h5_wait()
         if self.args.push_to_hub:

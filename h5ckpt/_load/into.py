@@ -16,8 +16,8 @@ from h5ckpt._load.filling import Filling
 from h5ckpt._load.placement import usable_device
 from h5ckpt._load.report import IncompatibleKeys, Report
 from h5ckpt._load.saved import Saved, given
+from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._save import groups
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.payloads import PayloadStore
 
@@ -34,23 +34,16 @@ class Into:
     allow_pickle: bool = False
     progress: bool = False
     # Only where every rank makes the call.
-    is_collective: bool = False
-    group: groups.Group = None
+    ranks: Ranks | None = None
     skip_per_rank: bool = False
 
     def __post_init__(self) -> None:
         check_rename(self.rename)
+        self._ranks = self.ranks or SOLO
         self._globs = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore or ())
         if not all(isinstance(glob, str) for glob in self._globs):
             raise TypeError(f"ignore must be globs of paths, such as ['head.*'], not {self.ignore!r}")
         self.written: set[str] = set()  # the paths that a failed call may have changed
-
-    @property
-    def rank_and_size(self) -> tuple[int, int]:
-        return groups.rank_and_size(self.group) if self.is_collective else (0, 1)
-
-    def on_all(self, task: Callable[[], Any]) -> list[Any]:
-        return groups.on_every_rank(task, self.group) if self.is_collective else [task()]
 
     def fill(self, target: Any, open_checkpoint: Callable[[], Checkpoint]) -> IncompatibleKeys:
         made: list[Filling] = []
@@ -63,10 +56,10 @@ class Into:
 
         try:
             # What one pipeline stage does not expect, another may.
-            unexpected, report = _unexpected_everywhere(self.on_all(plan)), made[0].report
+            unexpected, report = _unexpected_everywhere(self._ranks.all(plan)), made[0].report
             report.unexpected = [entry for entry in report.unexpected if entry.path in unexpected]
-            self.on_all(lambda: report.refuse_misfits(self.strict))
-            self.on_all(lambda: made[0].run(self.progress))
+            self._ranks.all(lambda: report.refuse_misfits(self.strict))
+            self._ranks.all(lambda: made[0].run(self.progress))
         except BaseException:
             self.written.update(made[0].report.matched if made and made[0].has_written else ())
             raise
@@ -82,18 +75,17 @@ class Into:
             "rename": not self.rename,
             "ignore": not self._globs,
             "strict": True,
-            "skip_per_rank": self.is_collective,
+            "skip_per_rank": self.ranks is not None,
         }
         report = Report(checkpoint.name, (self.key or "").strip("/"), frozenset(filter(unused.get, unused)))
-        rank, world_size = self.rank_and_size
         return Filling(
             Saved(checkpoint.store, self.allow_pickle or checkpoint.is_trusted),
             report,
             ignore=self._globs,
             device=None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device"),
-            rank=rank,
-            world_size=world_size,
-            skip_per_rank=self.skip_per_rank if self.is_collective else not self.strict,
+            rank=self._ranks.rank,
+            world_size=self._ranks.size,
+            skip_per_rank=self.skip_per_rank if self.ranks else not self.strict,
         )
 
     @collector_paused

@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 from h5ckpt._errors import CheckpointError, logger, warn, warn_once
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
+from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._runs.history import History
 from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
@@ -23,7 +24,6 @@ from h5ckpt._runs.retention import KeepBest, Retention
 from h5ckpt._runs.shared_files import new_shared_name
 from h5ckpt._runs.steps import Metrics, Step, StepFolder
 from h5ckpt._runtime import claims
-from h5ckpt._save import groups
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
@@ -96,7 +96,7 @@ class CheckpointManager:
         else:
             job = Job(obj, new.place, options, self._basis(number))
         if not self._engine.is_mock:
-            prunes = not self._sharded or groups.rank_and_size(None)[0] == 0
+            prunes = not self._sharded or rank_and_size()[0] == 0
             job.after_commit = lambda: self._after_commit(number, new, scores, prunes)
         future = self._engine.save_in_background(job)
         self._pending[future] = number
@@ -186,7 +186,7 @@ class CheckpointManager:
         watch = self._watch
         if watch is None:
             raise RuntimeError("should_stop() needs CheckpointManager(..., handle_preemption=True)")
-        return any(groups.on_every_rank(lambda: watch.seen, None)) if self._sharded else watch.seen
+        return ranks_of(None).any_of(watch.seen)[0] if self._sharded else watch.seen
 
     def close(self) -> None:
         """Finish the pending saves, and raise a failure that nobody has collected."""

@@ -10,8 +10,8 @@ from h5ckpt._load.api import load
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
+from h5ckpt._ranks import SOLO, ranks_of
 from h5ckpt._runs.steps import Step
-from h5ckpt._save import groups
 from h5ckpt._stores.verifying import verify_store
 
 
@@ -23,16 +23,14 @@ class Resuming:
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
         self._options = options
-        self._into = None if target is None else Into(**options, is_collective=sharded)
-
-    def on_all(self, task: Callable[[], Any]) -> list[Any]:
-        return groups.on_every_rank(task, None) if self._sharded else [task()]
+        self._ranks = ranks_of(None) if sharded else SOLO
+        self._into = None if target is None else Into(**options, ranks=self._ranks if sharded else None)
 
     def load(self, place: Place) -> Any:
         file: Any = place
         if (into := self._into) is None:
             return load(file, self._map_location, verify=self._verify, **self._options)
-        rank = into.rank_and_size[0] if self._sharded else None
+        rank = self._ranks.rank if self._sharded else None
         keys = into.fill(
             self._target, lambda: open_checkpoint(place, verify=self._verify, allow_pickle=into.allow_pickle, rank=rank)
         )
@@ -46,22 +44,22 @@ class Resuming:
         is_lazy_load = self._into is None and is_lazy(self._map_location)
         self._verify = self._verify or not is_lazy_load
         reasons: dict[int, str] = {}
-        steps = self.on_all(list_steps)[0]
+        steps = self._ranks.all(list_steps)[0]
         while (number := max(steps.keys() - reasons.keys(), default=None)) is not None:
             place, loaded, failure = steps[number].place, None, None
             try:
                 if is_lazy_load:  # damage would show only when a tensor is used, too late to go back a step
-                    self.on_all(lambda: self._verify_share(place))  # noqa: B023
+                    self._ranks.all(lambda: self._verify_share(place))  # noqa: B023
                 loaded = self.load(place)
             except (CheckpointError, FileNotFoundError) as error:
                 failure = error
-            problems = [text for text in self.on_all(lambda: failure and str(failure)) if text]  # noqa: B023
+            problems = [text for text in self._ranks.all(lambda: failure and str(failure)) if text]  # noqa: B023
             if not problems:
                 self._refuse_mixture(place)
                 return number, loaded
-            if number not in (steps := self.on_all(list_steps)[0]):
+            if number not in (steps := self._ranks.all(list_steps)[0]):
                 continue  # it was pruned, so there is a later one
-            if not any(self.on_all(lambda: _is_damage(failure, place))):  # noqa: B023
+            if not any(self._ranks.all(lambda: _is_damage(failure, place))):  # noqa: B023
                 self._refuse_mixture(place, failure)
                 raise failure or CheckpointError(problems[0])
             damaged.add(number)
@@ -75,14 +73,13 @@ class Resuming:
         return None
 
     def _verify_share(self, place: Place) -> None:
-        rank, world_size = groups.rank_and_size(None) if self._sharded else (0, 1)
         with closing(open_checkpoint(place, tolerant=True).store) as store:
-            verify_store(store, share=slice(rank, None, world_size))
+            verify_store(store, share=slice(self._ranks.rank, None, self._ranks.size))
 
     def _refuse_mixture(self, place: Place, failure: Exception | None = None) -> None:
         """A step that turned out to be damaged may have written what the step before it does not."""
         written = self._into.written if self._into else set()
-        if mixed := sorted(set().union(*self.on_all(lambda: written))):
+        if mixed := sorted(set().union(*self._ranks.all(lambda: written))):
             raise CorruptCheckpointError(
                 f"{listed(mixed, 5)} of the target may hold values of a load that failed, and {place.name} did not "
                 f"restore them. Build the target again, and name a sound step to `load`. {failure or ''}".strip()

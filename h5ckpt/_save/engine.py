@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from h5ckpt._errors import CheckpointError, SaveAborted
+from h5ckpt._ranks import ByGroup, Ranks
 from h5ckpt._runtime import forks, signals
 from h5ckpt._runtime.claims import Claim, order_lock
 from h5ckpt._runtime.latch import Latch
@@ -52,6 +53,7 @@ class Engine:
         keep_outcomes: bool = False,
     ) -> None:
         self.is_mock, self._keeps_outcomes, self._closed = writer == "mock", keep_outcomes, False
+        self.queue_ranks = ByGroup(Ranks)
         self._states = forks.PerProcess(
             lambda: _State(
                 Means(writer, tuning or Tuning(), Encoding(), Workers(worker)), Stager(on_device, max_staging_bytes)
@@ -199,6 +201,7 @@ class Engine:
             state.queue.wait()  # for a save that another thread started meanwhile
             state.means.workers.close()
             state.stager.drop_memory()
+            self.queue_ranks.clear()
             self.raise_unseen_failure()
 
 

@@ -10,10 +10,10 @@ from typing_extensions import Unpack
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
+from h5ckpt._ranks import Group, ranks_of
 from h5ckpt._runtime import signals
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine, Outcome
-from h5ckpt._save.groups import Group, on_every_rank
 from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions, check_count
 from h5ckpt._write.plan import Tuning
@@ -189,7 +189,7 @@ class Saver:
 
     def _agree(self, finished: list[Outcome], group: Group) -> tuple[int, set[int]]:
         """Give how many saves every rank has finished, and which of them failed on some rank."""
-        reports = on_every_rank(lambda: [outcome.problem for outcome in finished], group)
+        reports = ranks_of(group).all(lambda: [outcome.problem for outcome in finished])
         failures = {
             (rank, self._finalized + place): problem
             for rank, problems in enumerate(reports)

@@ -10,10 +10,11 @@ import torch
 
 from h5ckpt._format.layout import file_order
 from h5ckpt._format.records import Record
+from h5ckpt._ranks import guess_local_ranks
 from h5ckpt._runtime import memory
 from h5ckpt._runtime.memory import padded
 from h5ckpt._runtime.threads import start_thread
-from h5ckpt._save import copying, groups
+from h5ckpt._save import copying
 from h5ckpt._save.arena import Arena, with_headroom
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.copying import Move, Slot
@@ -134,7 +135,7 @@ class Stager:
         elif needed <= held:
             room = held
         else:
-            room = max(held, held // 2 + memory.share_of_available_bytes(groups.guess_local_ranks()))
+            room = max(held, held // 2 + memory.share_of_available_bytes(guess_local_ranks()))
         return room // memory.ALIGNMENT * memory.ALIGNMENT
 
     def _give_slots(self, arrangement: _Arrangement, indices: list[int], pinned: bool, most_bytes: int) -> None:

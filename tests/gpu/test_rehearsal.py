@@ -8,7 +8,6 @@ import threading
 
 import pytest
 import torch
-import torch.distributed as dist
 from gpu_helpers import STAGINGS, on_gpu, training
 from helpers import MB, assert_same, weights
 
@@ -219,23 +218,6 @@ def test_other_accelerators_are_synchronized_and_copied_by_one_thread_at_a_time(
             assert h5ckpt.load(path)[0].eq(min(count, 3)).all()
     torch.cuda.synchronize()
     assert not ledger.counts["register"] and not ledger.counts["event_record"]
-
-
-def test_agreeing_under_nccl_goes_through_gloo(tmp_path, monkeypatch):
-    monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
-    try:
-        groups, gather = [], dist.all_gather_object
-        monkeypatch.setattr(dist, "get_backend", lambda group=None: "nccl")
-        monkeypatch.setattr(
-            dist, "all_gather_object", lambda *args, group: (groups.append(group), gather(*args, group))
-        )
-        with h5ckpt.CheckpointManager(tmp_path / "run", sharded=True, handle_preemption=True) as manager:
-            assert not manager.should_stop()
-        assert h5ckpt.Saver().finalize(group=dist.group.WORLD) == []
-        assert len(groups) == 2 and not {None, dist.group.WORLD} & set(groups)
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("options", STAGINGS, ids=str)

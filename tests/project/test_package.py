@@ -18,6 +18,7 @@ LAYERS = [
         "_write",
         "_foreign",
         "_tensors",
+        "_ranks",
         "_save",
         "_load",
         "_state",

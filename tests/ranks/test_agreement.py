@@ -82,3 +82,20 @@ def round_trip_a_dataclass(rank, folder, kind):
 @pytest.mark.parametrize("kind", ["dtensor", "per_rank"])
 def test_state_that_differs_by_rank_round_trips_inside_a_dataclass(tmp_path, kind):
     run_ranks(2, round_trip_a_dataclass, tmp_path, kind)
+
+
+def agree_beside_the_programs_collectives(rank, folder):
+    """The program's group may be NCCL, which would synchronize the GPU. Each collective on it advances this count."""
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before, state = count(), {"w": torch.ones(3)}
+    with h5ckpt.CheckpointManager(folder, sharded=True, handle_preemption=True) as manager:
+        manager.save(1, state)
+        assert not manager.should_stop() and manager.load_latest(into=state)[0] == 1
+    h5ckpt.distributed.load(state, folder / "step-1")
+    assert h5ckpt.Saver().finalize(group=dist.group.WORLD) == []
+    dist.barrier()
+    assert count() == before + 1
+
+
+def test_agreeing_never_uses_the_programs_own_group(tmp_path):
+    run_ranks(2, agree_beside_the_programs_collectives, tmp_path)

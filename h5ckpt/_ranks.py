@@ -1,0 +1,221 @@
+"""The one way in which ranks agree: small pickled messages, over gloo connections that are ours alone.
+
+The program's own group is never used. Our messages could mix with its collectives, and NCCL would synchronize the GPU.
+"""
+
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._runtime import forks, latch, signals
+from h5ckpt._tensors import devices, private
+
+Value = TypeVar("Value")
+Answer = TypeVar("Answer")
+Group: TypeAlias = "dist.ProcessGroup | None"
+
+# A message starts with a packet of this size, which holds its length, and the whole of most messages.
+_PACKET_BYTES = 1024
+_LENGTH_BYTES = 8
+_FAILURES_SHOWN = 8
+
+
+class RankLost(CheckpointError):
+    """A rank died or timed out, so the others cannot agree any more."""
+
+
+class Failure(NamedTuple):
+    """What the other ranks learn of an exception."""
+
+    text: str
+    is_damage: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        text = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        return cls(f"On rank {rank}: {text}", isinstance(error, CorruptCheckpointError))
+
+    @classmethod
+    def among(cls, messages: Iterable[object]) -> "Failure | None":
+        found = [message for message in messages if isinstance(message, Failure)]
+        text = "\n".join(failure.text for failure in found[:_FAILURES_SHOWN])
+        return cls(text, found[0].is_damage) if found else None
+
+    def error(self, prefix: str = "") -> CheckpointError:
+        return (CorruptCheckpointError if self.is_damage else CheckpointError)(prefix + self.text)
+
+
+class Ranks:
+    """Every rank must make the same calls in the same order. Without a group, it stands for this process alone."""
+
+    def __init__(self, group: Group = None) -> None:
+        self.rank, self.size = (0, 1) if group is None else rank_and_size(group)
+        self.timeout_seconds = 0.0
+        self._gloo: Any = None
+        self._lock = threading.RLock()
+        if self.size > 1:
+            timeout = private.timeout_of(group) or dist.constants.default_pg_timeout
+            self.timeout_seconds = timeout.total_seconds()
+            with self._noticing_loss():
+                self._gloo = private.connect_gloo(group, timeout)
+            forks.leak_in_child(self)  # its destructor would join threads that a child does not have
+
+    def close(self) -> None:
+        """Drop the connections. A rank that still waits for this one then fails at once."""
+        self._gloo = None
+
+    def all(self, task: Callable[[], Value]) -> list[Value]:
+        """Run `task` here, and give every rank's result. If it raises on any rank, raise on all."""
+        return self.reduce_scatter(task, lambda results: [results] * self.size)
+
+    def reduce_scatter(
+        self, map_fn: Callable[[], Value], reduce_fn: Callable[[list[Value]], list[Answer]], prefix: str = ""
+    ) -> Answer:
+        """Run `map_fn` on every rank, and have rank 0 reduce the results to one answer for each.
+
+        If either raises on any rank, raise on all. The message on the other ranks starts with `prefix`.
+        """
+        if self.size == 1:
+            return reduce_fn([map_fn()])[0]
+        error: BaseException | None = None
+        message: Any
+        try:
+            message = map_fn()
+        except BaseException as raised:
+            error, message = raised, Failure.of(raised, self.rank)
+        with self._talking():
+            answers: list[Any] = []
+            if messages := self.gather(message):
+                try:
+                    failure = Failure.among(messages)
+                    answers = [failure] * self.size if failure else reduce_fn(messages)
+                except Exception as raised:
+                    error, answers = raised, [Failure.of(raised, 0)] * self.size
+            answer = self.scatter(answers)
+        if isinstance(answer, Failure):
+            raise error or answer.error(prefix)
+        return answer
+
+    def gather(self, message: Value) -> list[Value]:
+        """Give rank 0 the message of every rank. The others get an empty list."""
+        if self.rank:
+            self._send({0: message})
+            return []
+        return [message, *self._receive(range(1, self.size))]
+
+    def scatter(self, answers: list[Answer]) -> Answer:
+        """Give each rank its own of rank 0's answers."""
+        if self.rank:
+            return self._receive(range(1))[0]
+        self._send(dict(enumerate(answers[1:], 1)))
+        return answers[0]
+
+    def any_of(self, *flags: bool) -> list[bool]:
+        """Tell of each flag whether any rank has it set, in one collective."""
+        if self.size == 1:
+            return list(flags)
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        with self._talking():
+            self._connection().allreduce([counts]).wait()
+        return [count > 0 for count in counts.tolist()]
+
+    def _send(self, messages: Mapping[int, object]) -> None:
+        packets: dict[int, list[torch.Tensor]] = {}  # by id, as many ranks often get the same message
+        for message in messages.values():
+            if id(message) not in packets:
+                raw = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+                raw = (len(raw) + _LENGTH_BYTES).to_bytes(_LENGTH_BYTES, "little") + raw
+                parts = raw[:_PACKET_BYTES].ljust(_PACKET_BYTES), raw[_PACKET_BYTES:]
+                packets[id(message)] = [_as_tensor(bytearray(part)) for part in parts if part]
+        self._transfer("send", [(rank, part) for rank, message in messages.items() for part in packets[id(message)]])
+
+    def _receive(self, ranks: range) -> list[Any]:
+        firsts = {rank: bytearray(_PACKET_BYTES) for rank in ranks}
+        self._transfer("recv", [(rank, _as_tensor(first)) for rank, first in firsts.items()])
+        lengths = {rank: int.from_bytes(first[:_LENGTH_BYTES], "little") for rank, first in firsts.items()}
+        rests = {rank: bytearray(max(0, length - _PACKET_BYTES)) for rank, length in lengths.items()}
+        self._transfer("recv", [(rank, _as_tensor(rest)) for rank, rest in rests.items() if rest])
+        return [pickle.loads(firsts[rank][_LENGTH_BYTES:] + rests[rank]) for rank in ranks]
+
+    def _transfer(self, method: str, packets: list[tuple[int, torch.Tensor]]) -> None:
+        if packets:
+            with self._talking():
+                for work in [getattr(self._connection(), method)([packet], rank, 0) for rank, packet in packets]:
+                    work.wait()
+
+    def _connection(self) -> Any:
+        if self._gloo is None:
+            raise RuntimeError("the connection was lost earlier")
+        return self._gloo
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """Keep other threads and signal handlers from starting an exchange in the middle of this one."""
+        with signals.held():
+            latch.hand_over_queue()  # another rank may be waiting for a save that is queued here
+            with self._lock, self._noticing_loss():
+                yield
+
+    @contextmanager
+    def _noticing_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RankLost:
+            raise
+        except RuntimeError as error:
+            self.close()
+            raise RankLost(f"The ranks cannot agree, as a rank died or timed out ({error}).") from None
+
+
+def _as_tensor(raw: bytearray) -> torch.Tensor:
+    return torch.frombuffer(raw, dtype=torch.uint8)
+
+
+SOLO = Ranks()
+
+
+class ByGroup(Generic[Value]):
+    """Makes a value for each process group, and keeps it until `clear` or the end of that group."""
+
+    def __init__(self, make: Callable[[Group], Value]) -> None:
+        self._make = make
+        self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
+
+    def of(self, group: Group) -> Value:
+        """None stands for all ranks, or for this process if there is no process group."""
+        group = (group or dist.group.WORLD) if is_distributed() else None
+        if (key := group or self) not in self._values:
+            self._values[key] = self._make(group)
+        return self._values[key]
+
+    def clear(self) -> None:
+        self._values.clear()
+
+
+# For calls that belong to no saver or manager. The first call for a group connects its ranks, so all must make it.
+ranks_of = ByGroup(Ranks).of
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_size(group: Group = None) -> tuple[int, int]:
+    if not is_distributed():
+        return 0, 1
+    if (rank := dist.get_rank(group)) < 0:
+        raise ValueError("This rank is not in the process group that was passed. Make the call on its members only.")
+    return rank, dist.get_world_size(group)
+
+
+def guess_local_ranks() -> int:
+    """For launchers that do not say how many ranks share this machine: one for each GPU, or all if there is none."""
+    world_size = rank_and_size()[1]
+    return 1 if world_size == 1 else min(world_size, devices.count() or world_size)
