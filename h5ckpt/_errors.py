@@ -94,6 +94,13 @@ def warn_once(file: str, problem: str, category: type[Warning] = UserWarning) ->
     warn(message, category)
 
 
+def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
+    """Accept None or a whole number in range."""
+    if value is not None and (type(value) is not int or value < least or (most is not None and value > most)):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be None or an int {bounds}, not {value!r}")
+
+
 def listed(names: Sequence[str], most: int = 12) -> str:
     """Quote names for a message, counting those past `most`."""
     shown = ", ".join(repr(name) for name in names[:most])

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
-from h5ckpt._errors import listed, warn_once
+from h5ckpt._errors import check_count, listed, warn_once
 from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES
 from h5ckpt._format.codecs import codec_for
 from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast
@@ -26,13 +26,6 @@ class _Default(enum.Enum):
 
     def __repr__(self) -> str:
         return "<as the call>"
-
-
-def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
-    """Accept None or a whole number in range."""
-    if value is not None and (type(value) is not int or value < least or (most is not None and value > most)):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be None or an int {bounds}, not {value!r}")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._errors import CheckpointError
+from h5ckpt._errors import CheckpointError, check_count
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
 from h5ckpt._ranks import Group, ranks_of
@@ -15,7 +15,7 @@ from h5ckpt._runtime import signals
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine, Outcome
 from h5ckpt._save.job import Job, SaveResult
-from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions, check_count
+from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions
 from h5ckpt._write.plan import Tuning
 from h5ckpt._write.workers import WORKERS
 
