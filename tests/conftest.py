@@ -1,6 +1,8 @@
 import os
 import signal
 import threading
+from contextlib import suppress
+from importlib import metadata
 
 import helpers
 import hypothesis
@@ -9,14 +11,12 @@ import pytest
 import h5ckpt
 
 # The cloud clients must reach nothing but the servers that the tests start. Even with anonymous credentials,
-# gcsfs would otherwise probe for a metadata service, and open a gRPC channel.
-os.environ.update(
-    AWS_EC2_METADATA_DISABLED="true",
-    DO_NOT_TRACK="1",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
-    GCSFS_NO_TELEMETRY="1",
-    NO_GCE_CHECK="true",
-)
+# gcsfs would otherwise probe for a metadata service.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true")
+# This release's default client opens no gRPC channel for a plain http endpoint. Older ones may, so they use the other.
+with suppress(metadata.PackageNotFoundError):
+    is_contained = tuple(map(int, metadata.version("gcsfs").split(".")[:2])) >= (2026, 12)
+    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = str(is_contained).lower()
 
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -94,7 +94,8 @@ class Storages(Store):
     def __init__(self, source: Source) -> None:
         self.name, self.records, self._source = source.name, [], source
         # A remote read needs room for its bytes twice over.
-        self.job_bytes, self.threads = min(source.job_bytes, (20 << 20) // source.threads), source.threads
+        self.threads = source.threads
+        self.job_bytes = min(source.job_bytes, max((20 << 20) // source.threads, source.job_bytes // 2))
         self._members: list[Member] = []
         self._numbers: dict[tuple[Member, str], int] = {}
         self._unconfirmed: set[Member] = set()

@@ -10,21 +10,21 @@ from h5ckpt._runtime import forks, signals
 from h5ckpt._runtime.latch import Latch
 from h5ckpt._runtime.threads import start_thread
 
-_MOST_THREADS = 8
+_LEAST_THREADS = 8
 _NOTHING = memoryview(b"")
 
 
 class _Pool:
     def __init__(self) -> None:
         self.queue: deque[Fetch] = deque()
-        self.threads = threading.Semaphore(_MOST_THREADS)
+        self.threads = 0
         self.lock = threading.RLock()
 
     def serve(self) -> None:
         while True:
             with self.lock:
                 if not self.queue:
-                    self.threads.release()
+                    self.threads -= 1
                     return
                 fetch = self.queue.popleft()
             fetch.run()
@@ -77,7 +77,9 @@ def start(fetches: Iterable[Fetch]) -> None:
         with pool.lock:
             fetch.source.fetched += (fetch,) * fetch.keep
             pool.queue.extend([] if is_at_hand else [fetch])
-            needs_thread = not is_at_hand and pool.threads.acquire(blocking=False)
+            needs_thread = not is_at_hand and pool.threads < max(_LEAST_THREADS, fetch.source.threads)
+            pool.threads += needs_thread
         if needs_thread and not start_thread(pool.serve, "h5ckpt-read-ahead"):
-            pool.queue.clear()
-            pool.threads.release()
+            with pool.lock:
+                pool.queue.clear()
+                pool.threads -= 1

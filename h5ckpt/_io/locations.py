@@ -46,6 +46,9 @@ class Place(Location):
     def make_folder(self, sync: bool) -> None:
         """Where there are real folders. A failure is left for the save itself to report."""
 
+    def sync_folder(self) -> None:
+        """Make the renames and removals in this folder durable, where they are not at once."""
+
     def resolved(self) -> "Place":
         """Give the place that links lead to."""
         return self
@@ -63,6 +66,10 @@ class Place(Location):
     @abstractmethod
     def version(self) -> Hashable:
         """Give a value that changes when the file is replaced, or None if there is no file."""
+
+    @abstractmethod
+    def modified(self) -> float:
+        """Give the time of this file's last change, in seconds since the epoch."""
 
     def version_if_cheap(self) -> Hashable:
         """Like `version`, but with no request to a server and no error. None means absent or unknown."""

@@ -109,9 +109,13 @@ class Extent(NamedTuple):
     is_verbatim: bool = True  # rather than compressed or wrapped
 
 
-def replaced(file: str, path: str | None = None) -> CorruptCheckpointError:
+class FileReplaced(CorruptCheckpointError):
+    """An open file can no longer be read. That says nothing against the file that has its name now."""
+
+
+def replaced(file: str, path: str | None = None) -> FileReplaced:
     reading = "it" if path is None else repr(path)
-    return CorruptCheckpointError(
+    return FileReplaced(
         f"{file} was overwritten, removed or replaced after it was opened, so {reading} cannot be read. "
         "Load it again; map_location='cpu' reads everything at once."
     )

@@ -46,7 +46,7 @@ def identified(location: Location) -> Iterator[tuple[Location, Source, str]]:
 
 def _main_file(folder: Place) -> Place:
     names = sorted(folder.entries())
-    if INDEX_NAME in names:
+    if INDEX_NAME in names or folder.child(INDEX_NAME).exists():  # a listing can lag on NFS
         return folder.child(INDEX_NAME)
     if (name := dcp.METADATA_NAME if dcp.METADATA_NAME in names else weights_among(names, folder.name)) is not None:
         return folder.child(name)

@@ -15,7 +15,7 @@ from h5ckpt._runtime import forks, signals
 from h5ckpt._stores.base import Store
 
 MOST_BYTES = 128 << 20  # for all checkpoints together; requests under way take as much again at most
-_FETCH_BYTES = 8 << 20
+_FETCH_BYTES = 4 << 20  # so that about 32 fit
 _MOST_FETCHES = 128
 # How far to look grows with what has been taken, so that a few tensors never bring a whole model along.
 _GROWTH = 16
@@ -80,7 +80,7 @@ class ReadAhead:
     def _look_ahead(self, index: int) -> None:
         (number, done), records = max(self._next, (index + 1, 0)), self._store.records
         reach = min(MOST_BYTES, _GROWTH * self._taken_bytes + _BYTES_PER_TAKEN * len(self._taken))
-        if self._bytes_of(index + 1, number - 1) + done > reach - min(reach // 2, 4 * _FETCH_BYTES):
+        if self._bytes_of(index + 1, number - 1) + done > reach - min(reach // 2, MOST_BYTES // 8):
             return
         room = min(reach - self._bytes_of(index + 1, number - 1) - done, self._room())
         parts: list[tuple[Extent, int]] = []

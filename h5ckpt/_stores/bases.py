@@ -7,6 +7,7 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatE
 from h5ckpt._format.shards import RANK_FILE, SHARED_FILE
 from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD
 from h5ckpt._io.locations import Location, Place, is_plain_name
+from h5ckpt._io.sources import FileReplaced
 from h5ckpt._stores.base import Checkpoint, Store
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.opening import open_native
@@ -71,7 +72,7 @@ def _attach(store: NativeStore, places: Sequence[Place], paths: dict[int, str], 
             base = open_base(place, verify=verify).store
         except (FileNotFoundError, IsADirectoryError):
             continue
-        except NewerFormatError:
+        except (NewerFormatError, FileReplaced):
             raise
         except CheckpointError as error:
             problem = f"{place.name}, which is damaged or was replaced ({error})"

@@ -9,7 +9,7 @@ from h5ckpt._format.blocks import checksum
 from h5ckpt._format.names import RESERVED_GROUP
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SEAL_WITHIN_BYTES, SPEC_PATH, TABLE_PATH, Seal, find_seal
 from h5ckpt._format.spec import Spec, check_spec_size, parse_spec
-from h5ckpt._io.sources import Source, replaced
+from h5ckpt._io.sources import FileReplaced, Source, replaced
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
@@ -137,6 +137,8 @@ def _rescue(
     try:
         # Offsets without a seal to vouch for them are used only under checksums, whatever `verify` says.
         spec, store = _open_by_offset(source, seal, verify=True)
+    except FileReplaced:
+        raise
     except CorruptCheckpointError:
         raise hopeless from fault
     if not spec.checksums:

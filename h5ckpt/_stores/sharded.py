@@ -1,6 +1,7 @@
 """Presents the files of a sharded checkpoint as one checkpoint of whole tensors."""
 
 import functools
+import itertools
 import math
 import threading
 from abc import abstractmethod
@@ -21,7 +22,7 @@ from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_na
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.sources import Extent, Source
+from h5ckpt._io.sources import Extent, FileReplaced, Source
 from h5ckpt._runtime import forks, system
 from h5ckpt._stores.base import Checkpoint, Origin, Piece, Store, UnreadableRecord
 from h5ckpt._stores.bases import attach_bases
@@ -194,6 +195,8 @@ class ShardedStore(ChunkedStore):
     def __init__(self, index: Store, files: RankFiles, records: list[Record], tables: list[np.ndarray]) -> None:
         super().__init__(files.folder.name, records, tables)
         self._index, self.rank_files, self.is_incremental = index, files, False
+        if not isinstance(files.folder, LocalPath):
+            self.threads = index.threads
 
     def part(self, number: int) -> Checkpoint:
         return self.rank_files.get(number)
@@ -239,7 +242,8 @@ def open_sharded(
             raise ValueError("it names no rank files")
         files = RankFiles(folder, save_id, world_size, verify=verify, tolerant=tolerant)
         sizes = folder.entries()
-        absent = [number for number in range(world_size) if files.name(number) not in sizes]
+        unlisted = (number for number in range(world_size) if files.name(number) not in sizes)
+        absent = _confirmed_absent(files, list(unlisted))
         if absent and verify and not tolerant:
             raise CorruptCheckpointError(
                 f"{folder.name} lacks {listed([files.name(number) for number in absent])}. Copy the whole folder "
@@ -257,6 +261,11 @@ def open_sharded(
     size = index.size + sum(sizes.get(files.name(number)) or 0 for number in range(world_size))
     spec = Spec(tree, store.records, index.spec.metadata, index.spec.checksums, shards)
     return Checkpoint(spec, store, size, "h5ckpt-sharded")
+
+
+def _confirmed_absent(files: RankFiles, unlisted: list[int]) -> list[int]:
+    """An NFS client's listing can lag behind a look-up by name. One file that is really missing settles it."""
+    return list(itertools.dropwhile(lambda rank: files.folder.child(files.name(rank)).exists(), unlisted))
 
 
 def _read_tables(index: Store, records: list[Record], counts: list[int]) -> list[np.ndarray]:
@@ -289,8 +298,8 @@ def _with_values(tree: Node, store: ShardedStore, own_rank: int | None, tolerant
             return None
         try:
             values_of(rank)
-        except CorruptCheckpointError:
-            if tolerant:  # it shows when that file is verified
+        except CorruptCheckpointError as error:
+            if tolerant and not isinstance(error, FileReplaced):  # it shows when that file is verified
                 return None
             raise
         value = values_of(rank).pop(node["name"])  # so that an index cannot multiply it

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.layout import file_order
+from h5ckpt._io.sources import FileReplaced
 from h5ckpt._runtime.buffers import BufferPool
 from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
 from h5ckpt._runtime.threads import batches, run_parallel
@@ -17,6 +18,8 @@ def verify_store(store: Store, progress: bool = False, share: slice = slice(None
     for open_part in store.files()[share]:
         try:
             _verify_file(open_part(), progress)
+        except FileReplaced:
+            raise
         except CorruptCheckpointError as error:
             reports.append(error)
     if len(reports) == 1:

@@ -11,13 +11,13 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import h5ckpt
-from h5ckpt._io.remote import paths
+from h5ckpt._io.remote import client
 from h5ckpt._io.remote.errors import as_os_error, is_transient
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(paths, "RETRY_DELAYS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0, 0, 0))
 
 
 def state(value, count=1000):

@@ -5,86 +5,18 @@ import os
 import signal
 import sys
 import threading
-import uuid
-from dataclasses import dataclass
 
 import fsspec
 import pytest
 import safetensors.torch
 import torch
 from helpers import MB, assert_same, in_process, run_python, run_ranks, weights
-from servers import object_store
+from servers import folder_on
 
 import h5ckpt
 from h5ckpt._cli.main import main
 from h5ckpt._io import sinks
-from h5ckpt._io.remote import object_stores, paths, uploading
-
-
-@dataclass
-class Folder:
-    uri: str
-    options: dict
-    proxy: object = None
-
-    def __call__(self, name):
-        return f"{self.uri}/{name}"
-
-    @property
-    def system(self):
-        system = fsspec.core.url_to_fs(self.uri, **self.options)[0]
-        system.invalidate_cache()
-        return system
-
-    def names(self):
-        return sorted(path.split(self.uri[-12:] + "/")[1] for path in self.system.find(self.uri))
-
-    def save(self, obj, name="a.h5", **options):
-        return h5ckpt.save(obj, self(name), storage_options=self.options, **options)
-
-    def load(self, name="a.h5", *args, **options):
-        return h5ckpt.load(self(name), *args, storage_options=self.options, **options)
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with object_store("s3") as store:
-        yield store
-
-
-@pytest.fixture(scope="module")
-def gs():
-    with object_store("gs") as store:
-        yield store
-
-
-@pytest.fixture(scope="module")
-def az():
-    with object_store("az") as store:
-        yield store
-
-
-def folder_on(scheme, request, tmp_path):
-    name = uuid.uuid4().hex[:12]
-    if scheme in ("local", "memory"):
-        return Folder(str(tmp_path / name) if scheme == "local" else f"memory://{name}", {})
-    proxy, options = request.getfixturevalue(scheme)
-    proxy.reset()
-    return Folder(f"{scheme}://bucket/{name}", options, proxy)
-
-
-@pytest.fixture(params=["local", "memory", "s3", "gs", "az"])
-def folder(request, tmp_path):
-    return folder_on(request.param, request, tmp_path)
-
-
-@pytest.fixture(params=["s3", "gs", "az"])
-def bucket(request, tmp_path, monkeypatch):
-    """An object store, with small parts and a spool folder of its own."""
-    monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
-    monkeypatch.setattr(paths, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return folder_on(request.param, request, tmp_path)
+from h5ckpt._io.remote import client, object_stores, paths, uploading
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -186,12 +118,12 @@ def assert_left_nothing(bucket, tmp_path):
         assert any(method == "DELETE" and "upload_id" in path for method, path, *_ in log)
 
 
-def on_second_part(action):
+def on_second_part(action, and_later=False):
     parts = []
 
     def intercept(method, path, nbytes):
         parts.extend([path] * (nbytes > MB))
-        return action() if nbytes > MB and len(parts) == 2 else None
+        return action() if nbytes > MB and (len(parts) == 2 or (and_later and len(parts) > 2)) else None
 
     return intercept
 
@@ -213,7 +145,7 @@ def test_we_retry_what_the_client_gives_up_on(monkeypatch):
             raise failures.pop()
         put_file(*args, **options)
 
-    monkeypatch.setattr(paths, "RETRY_DELAYS_SECONDS", (0, 0))
+    monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0, 0))
     monkeypatch.setattr(type(system), "put_file", flaky)
     h5ckpt.save(5, "memory://retried/a.h5")
     assert h5ckpt.load("memory://retried/a.h5") == 5 and not failures
@@ -221,7 +153,7 @@ def test_we_retry_what_the_client_gives_up_on(monkeypatch):
 
 def test_a_failed_upload_leaves_the_old_object_and_nothing_else(bucket, tmp_path):
     bucket.save("old")
-    bucket.proxy.intercept = on_second_part(lambda: 403)
+    bucket.proxy.intercept = on_second_part(lambda: 403, and_later=True)
     with pytest.raises(OSError, match="a.h5"):
         h5ckpt.async_save(large(), bucket("a.h5"), storage_options=bucket.options).result()
     assert_left_nothing(bucket, tmp_path)

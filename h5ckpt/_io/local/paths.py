@@ -13,6 +13,7 @@ from h5ckpt._io.local.sinks import AtomicFileSink, make_folders, status_of
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import Sink, SpecialFileSink, WriteMode
 from h5ckpt._io.sources import Source, open_path
+from h5ckpt._runtime import system
 
 
 class LocalPath(Place):
@@ -36,6 +37,9 @@ class LocalPath(Place):
     def make_folder(self, sync: bool) -> None:
         with suppress(OSError):
             make_folders(self.path, sync=sync)
+
+    def sync_folder(self) -> None:
+        system.sync_folder(self.path)
 
     def resolved(self) -> "LocalPath":
         return LocalPath(os.path.realpath(self.path))
@@ -70,6 +74,9 @@ class LocalPath(Place):
     def version(self) -> Hashable:
         status = status_of(self.path)
         return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def modified(self) -> float:
+        return os.stat(self.path).st_mtime
 
     def version_if_cheap(self) -> Hashable:
         try:

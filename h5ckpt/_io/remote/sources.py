@@ -3,46 +3,32 @@
 import glob
 import os
 import tempfile
-from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import xxhash
 
+from h5ckpt._io.remote.client import MOST_REQUESTS, Remote, version_in
 from h5ckpt._io.sources import DescriptorSource, Source, open_path, replaced
 from h5ckpt._io.temporaries import temporary_name
 
 _HEAD_BYTES = 1 << 16
 _MAX_PREFETCH_BYTES = 256 << 20
-# How S3, GCS, Azure, HTTP, the Hugging Face Hub, FTP, WebHDFS and others tell one version of a file from the next.
-_VERSION_FIELDS = (
-    *("size", "ETag", "etag", "generation", "VersionId", "Last-Modified", "Content-MD5", "Digest"),
-    *("blob_id", "xet_hash", "sha", "modify", "modificationTime", "mtime", "created", "modified", "last_modified"),
-)
-
-
-class Remote(Protocol):
-    name: str
-
-    def request(self, call: Callable[[Any, str], Any]) -> Any: ...
-    def version(self) -> Hashable: ...
-
-
-def version_in(info: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(None if info.get(field) is None else str(info[field]) for field in _VERSION_FIELDS)
 
 
 class RemoteSource(Source):
     gather_below_bytes = 1 << 62
     max_run_bytes = 32 << 20
     max_gap_bytes = 1 << 18
-    job_bytes = 16 << 20
-    threads = 8
+    job_bytes = 8 << 20
+    threads = 8  # on sftp and the like, each is a login
 
     def __init__(self, place: Remote, info: dict[str, Any], head: bytes = b"") -> None:
         self.name, self.size, self._place = place.name, info["size"], place
         self._version, self._head = version_in(info), head
         self._requests, self._checked_requests = 1, 0
+        if place.is_object_store():
+            self.threads = MOST_REQUESTS
 
     def _get(self, start: int, stop: int) -> bytes:
         try:

@@ -2,30 +2,23 @@
 
 import errno
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
 
 from h5ckpt._errors import logger, size_text
+from h5ckpt._io.remote.client import MOST_REQUESTS, Remote
 from h5ckpt._io.remote.object_stores import Upload
 from h5ckpt._io.sinks import Check, SequentialSink, Sink
 from h5ckpt._runtime.threads import start_thread
 
-PART_BYTES = 16 << 20
-_IN_FLIGHT_BYTES = 128 << 20
-_MOST_IN_FLIGHT = 8
+PART_BYTES = 8 << 20
+SEQUENTIAL_PART_BYTES = 16 << 20  # larger, as each waits for the reply to the last
+_IN_FLIGHT_BYTES = 256 << 20
 _MIB = 1 << 20
 
 
-class Remote(Protocol):
-    name: str
-
-    def resolve(self) -> tuple[Any, str]: ...
-    def request(self, call: Callable[[Any, str], Any], check: Check = ...) -> Any: ...
-
-
 def part_bytes_for(nbytes: int, kind: type[Upload]) -> int:
-    return max(PART_BYTES, min(kind.most_part_bytes, -(-nbytes // (kind.most_parts * _MIB)) * _MIB))
+    least = SEQUENTIAL_PART_BYTES if kind.is_sequential else PART_BYTES
+    return max(least, min(kind.most_part_bytes, -(-nbytes // (kind.most_parts * _MIB)) * _MIB))
 
 
 class UploadSink(SequentialSink):
@@ -52,7 +45,7 @@ class UploadSink(SequentialSink):
             raise OSError(errno.EFBIG, problem, self._place.name)
         self._upload, self._part_bytes = kind(*self._place.resolve(), nbytes), part_bytes_for(nbytes, kind)
         self._last_part = (nbytes - 1) // self._part_bytes if is_exact else -1
-        parallel = max(2, min(_MOST_IN_FLIGHT, _IN_FLIGHT_BYTES // self._part_bytes))
+        parallel = max(2, min(MOST_REQUESTS, _IN_FLIGHT_BYTES // self._part_bytes))
         self._most_in_flight = 1 if self.is_sequential else parallel
         self._slots = threading.Semaphore(self._most_in_flight)
 
@@ -108,8 +101,8 @@ class UploadSink(SequentialSink):
 
     def commit(self, size: int, check: Check) -> None:
         count = -(-size // self._part_bytes)
-        if count <= 1 and not self._sent:
-            whole = bytes(memoryview(self._filling.pop(0)[0])[:size])
+        if not size or (count == 1 and not self._sent and not self._place.request(self._kind.needs_temporary_name)):
+            whole = bytes(memoryview(self._filling.pop(0)[0])[:size]) if size else b""
             check()
             self._place.request(lambda system, path: system.pipe_file(path, whole))
             return

@@ -1,0 +1,126 @@
+"""Requests to the fsspec client behind a URI."""
+
+import os
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from h5ckpt._errors import CheckpointError, logger
+from h5ckpt._io.remote.errors import as_os_error, http_status, is_transient
+from h5ckpt._io.sinks import Check
+
+Result = TypeVar("Result")
+
+RETRY_DELAYS_SECONDS = (0.5, 2.0, 8.0)
+MOST_REQUESTS = 32  # at once, for one read or upload. Object stores gain little from more.
+# The client of each object store, and the extra that installs it.
+CLIENTS = {
+    **dict.fromkeys(["s3", "s3a"], ("s3fs", "s3")),
+    **dict.fromkeys(["gs", "gcs"], ("gcsfs", "gcs")),
+    **dict.fromkeys(["az", "abfs", "abfss"], ("adlfs", "azure")),
+}
+# These never wrap another file system, so "::" after them is part of a name.
+INNERMOST = {*CLIENTS, "memory", "http", "https", "ftp", "sftp", "ssh", "hf"}
+# What stores answer to credentials that have expired. A reply to HEAD has no body that could say more.
+_REFUSED = (400, 401, 403)
+# How S3, GCS, Azure, HTTP, the Hugging Face Hub, FTP, WebHDFS and others tell one version of a file from the next.
+_VERSION_FIELDS = (
+    *("size", "ETag", "etag", "generation", "VersionId", "Last-Modified", "Content-MD5", "Digest"),
+    *("blob_id", "xet_hash", "sha", "modify", "modificationTime", "mtime", "created", "modified", "last_modified"),
+)
+
+
+def version_in(info: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(None if info.get(field) is None else str(info[field]) for field in _VERSION_FIELDS)
+
+
+class Remote:
+    """Keeps the URI and its options rather than a connection, which would not survive a fork or pickling."""
+
+    def __init__(self, uri: str, options: Mapping[str, Any] | None, relative: "Remote | None" = None) -> None:
+        self.name, self._options = uri, dict(options or {})
+        self._scheme = uri.partition("://")[0].rpartition("::")[2]
+        # With `skip_instance_cache`, fsspec would make a client for each request. So we keep one, by process id.
+        self._uncached: dict[int, Any] = {} if relative is None else relative._uncached
+        self.resolve()  # so that a missing package shows at the call
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_uncached": {}}
+
+    def _outermost(self) -> tuple[Any, str]:
+        import fsspec
+
+        is_innermost = self._scheme in INNERMOST and self.name.startswith(f"{self._scheme}://")
+        if (system := self._uncached.get(os.getpid())) is not None:
+            return system, system._strip_protocol(self.name)
+        try:
+            uri = self.name.replace("::", "\0") if is_innermost else self.name
+            system, path = fsspec.core.url_to_fs(uri, **self._options)
+        except ImportError as error:
+            package, extra = next((pair for key, pair in CLIENTS.items() if f"{key}://" in self.name), ("", ""))
+            remedy = f" needs {package}. Run `pip install {package}`, or install h5ckpt[{extra}]."
+            raise ImportError(self.name + (remedy if package else f": {error}")) from error
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from error
+        if is_innermost and system.async_impl and self._options.get("skip_instance_cache"):
+            system = self._uncached.setdefault(os.getpid(), system)
+        return system, path.replace("\0", "::")
+
+    def resolve(self) -> tuple[Any, str]:
+        """Give fsspec's client, which it keeps for each process, and our path on it. Caches are passed by."""
+        from fsspec.implementations.cached import CachingFileSystem
+
+        system, path = self._outermost()
+        while isinstance(system, CachingFileSystem):
+            system = system.fs
+        if "max_pool_connections" not in getattr(system, "config_kwargs", ["max_pool_connections"]):
+            # s3fs would queue all requests but 10. It reads this when it first connects.
+            system.config_kwargs = {**system.config_kwargs, "max_pool_connections": MOST_REQUESTS}
+        return system, path
+
+    def is_object_store(self) -> bool:
+        """Another client may have been registered for the scheme."""
+        packages = {kind.__module__.partition(".")[0] for kind in type(self.resolve()[0]).__mro__}
+        return self._scheme in CLIENTS and CLIENTS[self._scheme][0] in packages
+
+    def request(self, call: Callable[[Any, str], Result], check: Check = lambda: None) -> Result:
+        """Make a request, repeat it after transient errors, and raise the client's own errors as `OSError`."""
+        delays, may_renew = list(RETRY_DELAYS_SECONDS), self._scheme in CLIENTS
+        while True:
+            system = None
+            try:
+                system, path = self.resolve()
+                return call(system, path)
+            except (CheckpointError, MemoryError):
+                raise
+            except Exception as error:
+                check()
+                if delays and is_transient(error):
+                    logger.warning("%s: %r; trying again in %g s", self.name, error, delays[0])
+                    if system is not None and not system.async_impl:  # such as sftp's, which connects only once
+                        self._drop(system)
+                    time.sleep(delays.pop(0))
+                elif may_renew and system is not None and http_status(error) in _REFUSED:
+                    may_renew = False  # a new client reads the credentials again, which may have been renewed
+                    self._drop(system)
+                else:
+                    raise as_os_error(error, self.name) from error
+
+    def _drop(self, system: Any) -> None:
+        if self.resolve()[0] is system:  # otherwise another thread has done it
+            for client in (system, self._outermost()[0]):
+                client.clear_instance_cache()
+            self._uncached.pop(os.getpid(), None)
+
+    def info(self) -> dict[str, Any]:
+        def fresh(system: Any, path: str) -> dict[str, Any]:
+            system.invalidate_cache()  # a listing from before another process's save would give a wrong size
+            return system.info(path)
+
+        return self.request(fresh)
+
+    def version(self) -> Hashable:
+        try:
+            return version_in(self.info())
+        except FileNotFoundError:
+            return None
