@@ -2,6 +2,7 @@
 
 import torch
 
+from h5ckpt._errors import MemoryWarning, size_text, warn
 from h5ckpt._runtime import shared_memory
 from h5ckpt._runtime.memory import address_of, page_aligned
 from h5ckpt._tensors import devices
@@ -13,11 +14,18 @@ class Arena:
     def __init__(self, nbytes: int, shared: bool, pinned_for: torch.device | None) -> None:
         self._was_to_be_shared, self._was_to_be_pinned = shared, pinned_for is not None
         view = shared_memory.allocate(nbytes) if shared else None
-        if view is None or (pinned_for is not None and not devices.pin(view, self, pinned_for)):
-            view = page_aligned(nbytes)  # a driver that refuses shared memory may still take this
-            if pinned_for is not None and not devices.pin(view, self, pinned_for):
-                devices.warn_unpinned(nbytes)
-        self.view, self.address = view, address_of(view)
+        is_shared = view is not None
+        if shared and not is_shared:
+            warn(
+                f"Could not get {size_text(nbytes)} of memory to share with the helper process. A thread writes these "
+                "saves instead, so they end if this process is killed. Check the limits on open files and file size.",
+                MemoryWarning,
+            )
+        self.view = page_aligned(nbytes) if view is None else view
+        self.address = address_of(self.view)
+        # Shared memory is kept even if it cannot be pinned, as only there does a save outlive this process.
+        if pinned_for is not None and not devices.pin(self.view, self, pinned_for):
+            devices.warn_unpinned(nbytes, is_shared)
 
     def serves(self, nbytes: int, shared: bool, pinned_for: torch.device | None) -> bool:
         return (

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,8 @@ from h5ckpt._tree.payloads import Payload
 _HOST_BATCH_BYTES = 16 << 20
 # A GPU has one queue of copies to the host, so `loss.item()` waits for whatever is in it.
 DRAIN_BYTES = 32 << 20
+# A stream holds about a thousand commands, and a caller that enqueues more has to wait.
+_MOST_DRAIN_PIECES = 128
 # The dtypes that are copied many at a time, and what each passes for. The fused kernel would take 16-bit floats
 # through float32, which changes NaNs.
 _FUSED_DTYPES = {torch.float32: torch.float32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
@@ -81,16 +84,19 @@ def copy_from_devices(slots: list[Slot], payloads: Mapping[int, TensorPayload]) 
                 sources.append(payload.tensor)
             else:
                 payload.fill(slot.start, view_at(slot.address, slot.nbytes))
-        if targets:
-            private.copy_each(targets, sources)
+        private.copy_each(targets, sources)
 
 
-def snapshot_on_device(slots: list[Slot], payloads: Mapping[int, TensorPayload], device: torch.device) -> list[Move]:
-    """Copy tensors within their device's memory. Gives the moves that drain that snapshot to the host."""
+class Snapshot(NamedTuple):
+    memory: torch.Tensor
+    runs: list[list[int]]  # a start in that memory, the address in staging memory that it goes to, and a length
+
+
+def snapshot_on_device(slots: list[Slot], payloads: Mapping[int, TensorPayload], device: torch.device) -> Snapshot:
+    """Copy tensors within their device's memory."""
     *starts, nbytes = accumulate((padded(slot.nbytes) for slot in slots), initial=0)
     fused: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-    with torch.inference_mode():
-        snapshot = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    with torch.inference_mode(), devices.spare_memory.borrow(nbytes, device) as snapshot:
         typed = {dtype: snapshot.view(dtype) for dtype in _FUSED_DTYPES.values()}
         for slot, start in zip(slots, starts, strict=True):
             payload = payloads[slot.record]
@@ -111,8 +117,22 @@ def snapshot_on_device(slots: list[Slot], payloads: Mapping[int, TensorPayload],
             runs[-1][2] = start + slot.nbytes - runs[-1][0]
         else:
             runs.append([start, slot.address, slot.nbytes])
-    whole = {0: tensor_payload(snapshot, torch.uint8)}
-    return [move for _, move in _moves([Slot(0, None, *run) for run in runs], whole, DRAIN_BYTES)]
+    return Snapshot(snapshot, runs)
+
+
+def drain(snapshot: Snapshot) -> None:
+    """Enqueue all of a snapshot's copies to the host on its own stream, so that its memory can be dropped at once."""
+    memory, spare = snapshot.memory, devices.spare_memory
+    piece_bytes = max(DRAIN_BYTES, len(memory) // _MOST_DRAIN_PIECES)
+    moves = _moves(
+        [Slot(0, None, *run) for run in snapshot.runs], {0: tensor_payload(memory, torch.uint8)}, piece_bytes
+    )
+    spare.follow_current_streams([memory.device])  # training waits for the copies on those, so they go first
+    with torch.inference_mode(), spare.streams.as_current([memory.device]):
+        copied_byte = memory[:1]
+        for piece in batches(moves, piece_bytes):
+            _move(piece)
+            copied_byte.bitwise_not_()  # while the next piece waits for a kernel, other streams' copies get a turn
 
 
 def copy_deferred(
@@ -128,9 +148,3 @@ def copy_deferred(
             if piece is not pieces[-1] and not fence.is_awaited:
                 devices.wait_on_host(devices.mark(marks))
         fence.note_enqueued(devices.mark(marks))
-
-
-def drain(moves: list[Move], marks: devices.Marks, streams: devices.SideStreams) -> None:
-    for piece in batches(((move[3], move) for move in moves), DRAIN_BYTES):
-        with streams.after(marks):
-            _move(piece)

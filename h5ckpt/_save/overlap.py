@@ -47,11 +47,18 @@ class Fence:
         self._copied.set()
         self._retire_if_done()
 
-    def cross(self) -> None:
-        """Called before any optimizer writes. On a GPU it is the stream that waits, not the caller."""
+    def hold_back(self) -> None:
+        """Have later writes wait for the copies. On a GPU it is the stream that waits, not the caller."""
         self.is_awaited = True
         self._enqueued.wait()
-        devices.wait_on_device(self._marks)
+        if devices.is_capturing(marks := self._marks):  # a graph cannot wait for work outside it
+            self._copied.wait()
+        else:
+            devices.wait_on_device(marks)
+
+    def cross(self) -> None:
+        """Called before any optimizer writes."""
+        self.hold_back()
         self.stop_watching()
 
     def guard(self, storage: torch.UntypedStorage) -> None:
@@ -85,7 +92,7 @@ class Fence:
 
 
 def _install_hooks() -> None:
-    resize = torch.UntypedStorage.resize_
+    resize, replay = torch.UntypedStorage.resize_, torch.cuda.CUDAGraph.replay
 
     def before_step(*_: object) -> None:
         for fence in _fences[:]:
@@ -96,10 +103,17 @@ def _install_hooks() -> None:
             fence.guard(storage)
         return resize(storage, size)
 
+    def replay_after_copies(graph: torch.cuda.CUDAGraph) -> None:
+        for fence in _fences[:]:
+            fence.hold_back()
+        replay(graph)
+
     # For every optimizer: another may share the parameters, and a fused step leaves no trace in their versions.
     _hooks.append(register_optimizer_step_pre_hook(before_step))
     # Offloading wrappers free a storage by resizing it, which would pull the memory from under a copy.
     torch.UntypedStorage.resize_ = resize_after_copies  # type: ignore[method-assign, assignment]
+    # A graph may hold an optimizer's step, which then runs no hook and changes no version.
+    torch.cuda.CUDAGraph.replay = replay_after_copies  # type: ignore[method-assign, assignment]
 
 
 def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, list[torch.Tensor]]:

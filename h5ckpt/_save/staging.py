@@ -17,7 +17,7 @@ from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import copying
 from h5ckpt._save.arena import Arena, with_headroom
 from h5ckpt._save.capture import Capture
-from h5ckpt._save.copying import Move, Slot
+from h5ckpt._save.copying import Slot, Snapshot
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload
@@ -73,7 +73,7 @@ class Stager:
         self._on_device, self._max_bytes = on_device, max_bytes
         self._arenas: dict[bool, Arena] = {}  # by whether they may be pinned
         self._arrangement: _Arrangement | None = None
-        self._streams, self._spare = devices.SideStreams(), devices.SpareMemory()
+        self._streams = devices.SideStreams()
         self._user: Capture | None = None
         self._taking = threading.Lock()
 
@@ -103,6 +103,7 @@ class Stager:
             if index in arrangement.staged:
                 plan.payloads[index] = _PartlyStaged(sources[index], split, arrangement.staged[index])
         plan.device_buffers = devices.buffer_pool_for(devices_of(live))
+        devices.refuse_capture(arrangement.devices)
         capture.leave_live(arrangement.live_bytes)
         self._copy(arrangement, sources, capture)
 
@@ -124,6 +125,8 @@ class Stager:
                 arrangement.live_bytes[index] = split
         for pinned in (True, False):
             chosen = [index for index in wanted if pinned == getattr(forms[index], "pinned_transfer", True)]
+            # Step counters on the host would break a snapshot's drain into many small copies.
+            chosen.sort(key=lambda index: not getattr(forms[index], "is_on_host", True))
             self._give_slots(arrangement, chosen, pinned, most_bytes if pinned else 0)
         self._arrangement = arrangement
         return arrangement
@@ -161,8 +164,9 @@ class Stager:
     def _copy(self, arrangement: _Arrangement, sources: dict[int, Payload], capture: Capture) -> None:
         tensors = cast(dict[int, TensorPayload], sources)
         from_host, from_devices, deferred = arrangement.from_host, arrangement.from_devices, list[Slot]()
-        drains: list[Move] = []
+        snapshots: dict[torch.device, Snapshot] = {}
         marks: devices.Marks = {}
+        drained: devices.Marks = {}
         capture.is_started = True
         try:
             if self.overlapped and (deferred := self._defer(arrangement, tensors, capture)):
@@ -170,8 +174,10 @@ class Stager:
                 from_host, from_devices = ([s for s in slots if s not in later] for slots in (from_host, from_devices))
             devices.mark(device for device in arrangement.devices if not devices.has_streams(device))
             if self._on_device:
-                from_devices, drains = self._snapshot(from_devices, tensors, arrangement.devices)
+                from_devices, snapshots = self._snapshot(from_devices, tensors, arrangement.devices)
             copying.copy_from_devices(from_devices, tensors)
+            for device in snapshots:
+                copying.drain(snapshots[device])
             copying.copy_from_host(from_host, sources)
         except BaseException:
             deferred = []
@@ -179,8 +185,10 @@ class Stager:
         finally:
             try:
                 marks = devices.mark(filter(devices.has_streams, arrangement.devices))
+                drained = devices.spare_memory.streams.mark(snapshots)
             finally:
-                self._finish_behind(marks, deferred, drains, [sources, self._arenas.copy()], capture)
+                snapshots.clear()  # even a traceback must not keep their memory from training
+                self._finish_behind(marks, drained, deferred, [sources, self._arenas.copy()], capture)
 
     def _defer(self, arrangement: _Arrangement, tensors: dict[int, TensorPayload], capture: Capture) -> list[Slot]:
         owned, deferred, watched, storages = tensors_by_storage(self.overlapped), [], [], set()
@@ -200,11 +208,11 @@ class Stager:
 
     def _snapshot(
         self, slots: list[Slot], tensors: dict[int, TensorPayload], used: set[torch.device]
-    ) -> tuple[list[Slot], list[Move]]:
-        """Copy what fits into spare device memory. Gives the other slots, and the moves that drain the snapshots."""
-        drains: list[Move] = []
+    ) -> tuple[list[Slot], dict[torch.device, Snapshot]]:
+        """Copy what fits into spare device memory. Gives the other slots, and the snapshots."""
+        snapshots = {}
         for device in used:
-            spare, chosen, others = self._spare.on(device), [], []
+            spare, chosen, others = devices.spare_memory.on(device), [], []
             for slot in slots:
                 form, nbytes = slot.form, padded(slot.nbytes)
                 if form and form.pinned_transfer and nbytes <= spare and form.device == device:
@@ -214,12 +222,12 @@ class Stager:
                     others.append(slot)
             with suppress(torch.OutOfMemoryError):  # then they go through the host like the rest
                 if chosen:
-                    drains += copying.snapshot_on_device(chosen, tensors, device)
+                    snapshots[device] = copying.snapshot_on_device(chosen, tensors, device)
                     slots = others
-        return slots, drains
+        return slots, snapshots
 
     def _finish_behind(
-        self, marks: devices.Marks, deferred: list[Slot], drains: list[Move], held: list[Any], capture: Capture
+        self, marks: devices.Marks, drained: devices.Marks, deferred: list[Slot], held: list[Any], capture: Capture
     ) -> None:
         """Do the rest on a thread. The sources and the arenas are `held` until every copy has run."""
 
@@ -228,12 +236,15 @@ class Stager:
                 if deferred:
                     assert capture.fence is not None
                     copying.copy_deferred(deferred, held[0], marks, self._streams, capture.fence)
-                copying.drain(drains, marks, self._streams)
-                devices.wait_on_host(marks)
             except BaseException as error:
                 capture.copy_error = error
+            try:  # even after a failure, as the copies go on
+                devices.wait_on_host(marks)
+                devices.wait_on_host(drained)
+            except BaseException as error:
+                capture.copy_error = capture.copy_error or error
             finally:
-                for part in (drains, held, marks):  # gives the device memory back
+                for part in (held, marks, drained):
                     part.clear()
                 capture.note_copied()
 

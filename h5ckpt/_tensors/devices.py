@@ -4,24 +4,31 @@ CUDA devices have streams: their copies are enqueued, ordered by events, and mad
 accelerator, such as MPS or XPU, is synchronized first, and then copied from one thread at a time with blocking calls.
 """
 
+import ctypes
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
-from h5ckpt._errors import MemoryWarning, size_text, warn
+from h5ckpt._errors import CheckpointError, MemoryWarning, size_text, warn
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.buffers import Buffer, BufferPool
 from h5ckpt._runtime.memory import address_of
-
-# A point in the work of each device's stream.
-Marks = dict[torch.device, "torch.cuda.Event"]
+from h5ckpt._tensors import private
 
 _WITH_STREAMS = ("cuda",)
 _ON_HOST = ("cpu", "meta")
 _REGISTER_PORTABLE = 1
+_CAPTURE_MODE_RELAXED = 2
+# torch hands out the same 32 streams of each priority in turn, so one of ours could be the one that captures a graph.
+# Programs use the priorities 0 and -1, and NCCL uses 0 or the highest.
+_STREAM_PRIORITY = -2
+# The share of a device's memory that is left for NCCL and others, which cannot make torch's allocator give any back.
+_SHARE_FOR_OTHERS = 0.05
 _PAGE_BYTES = 4096
 _MAX_IDLE_PINNED_BYTES = 192 << 20
 
@@ -43,14 +50,28 @@ def count() -> int:
     return torch.cuda.device_count()
 
 
+class Mark:
+    """A point in the work of a device's current stream.
+
+    It stands in for its event wherever a weak reference is needed. Some builds of torch never clear those to an event
+    (pytorch/pytorch#183403).
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.event = torch.cuda.Event(blocking=True)  # waiting must not spin on a core that training needs
+        forks.leak_in_child(self)
+        self.event.record(torch.cuda.current_stream(device))
+
+
+Marks = dict[torch.device, Mark]
+
+
 def mark(devices: Iterable[torch.device]) -> Marks:
     """Mark all that has been enqueued so far on each device's current stream. Those without streams finish it."""
     marks = {}
     for device in set(devices):
         if has_streams(device):
-            marks[device] = torch.cuda.Event(blocking=True)  # waiting must not spin on a core that training needs
-            forks.leak_in_child(marks[device])
-            marks[device].record(torch.cuda.current_stream(device))
+            marks[device] = Mark(device)
         elif is_accelerator(device):
             _synchronize(device)
     return marks
@@ -62,15 +83,45 @@ def _synchronize(device: torch.device) -> None:
         module.synchronize(*([] if device.type == "mps" else [device]))  # type: ignore[union-attr]
 
 
+def is_capturing(devices: Iterable[torch.device]) -> bool:
+    """Tell whether this thread's work for any of the devices goes into a CUDA graph, instead of being done."""
+    for device in filter(has_streams, devices):
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                return True
+    return False
+
+
+def refuse_capture(devices: Iterable[torch.device]) -> None:
+    if is_capturing(devices):
+        raise CheckpointError(
+            "GPU tensors cannot be saved or loaded while this thread captures a CUDA graph, as the copies would be "
+            "recorded and not run. Make the call before or after the capture."
+        )
+
+
+@contextmanager
+def _apart_from_captures() -> Iterator[None]:
+    """Let this thread wait and pin. While any thread captures a graph, CUDA would fail the call and the capture."""
+    exchange = private.cuda_runtime_function("ThreadExchangeStreamCaptureMode") or (lambda mode: 0)
+    mode = ctypes.pointer(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+    exchange(mode)
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
 def wait_on_host(marks: Marks) -> None:
-    for event in marks.values():
-        event.synchronize()
+    for point in marks.values():
+        with _apart_from_captures():
+            point.event.synchronize()
 
 
 def wait_on_device(marks: Marks) -> None:
     """Hold back later work on the current streams, without holding back the caller."""
-    for device, event in marks.items():
-        torch.cuda.current_stream(device).wait_event(event)
+    for device, point in marks.items():
+        torch.cuda.current_stream(device).wait_event(point.event)
 
 
 class SideStreams:
@@ -80,15 +131,25 @@ class SideStreams:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     @contextmanager
-    def after(self, marks: Marks) -> Iterator[None]:
-        """Run the body's device work on the side streams, after `marks`, and wait for it on the way out."""
+    def as_current(self, devices: Iterable[torch.device]) -> Iterator[None]:
         with ExitStack() as stack:
-            for device in marks:
-                if device not in self._streams:
-                    self._streams[device] = torch.cuda.Stream(device)
+            for device in filter(has_streams, devices):
+                stack.enter_context(_apart_from_captures())
                 # Without the device guard, leaving the stream would open a context on GPU 0.
                 stack.enter_context(torch.cuda.device(device))
+                if device not in self._streams:
+                    self._streams.setdefault(device, torch.cuda.Stream(device, priority=_STREAM_PRIORITY))
                 stack.enter_context(torch.cuda.stream(self._streams[device]))
+            yield
+
+    def mark(self, devices: Collection[torch.device]) -> Marks:
+        with self.as_current(devices):
+            return mark(devices)
+
+    @contextmanager
+    def after(self, marks: Marks) -> Iterator[None]:
+        """Run the body's device work on the side streams, after `marks`, and wait for it on the way out."""
+        with self.as_current(marks):
             wait_on_device(marks)
             try:
                 yield
@@ -96,24 +157,83 @@ class SideStreams:
                 wait_on_host(mark(marks))
 
 
+class _Reserved(NamedTuple):
+    """The bytes that torch's allocator has taken from a device, in use or cached."""
+
+    current: int = 0
+    peak: int = 0
+    freed: int = 0  # in all, so far
+
+    @classmethod
+    def on(cls, device: torch.device) -> "_Reserved":
+        with suppress(RuntimeError, KeyError):  # an allocator that was plugged in keeps no count
+            counts = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
+            return cls(counts["current"], counts["peak"], counts["freed"])
+        return cls()
+
+
 class SpareMemory:
-    """Tells how much of a device's memory training will not ask for."""
+    """Lends device memory that training can take back at any moment.
+
+    The memory belongs to a side stream. The borrower enqueues its last use there, and drops it at once. It is then
+    in the allocator's cache, where no other stream can reuse it. An allocator that runs short waits for the device and
+    empties its cache, so training is at worst delayed.
+    """
 
     def __init__(self) -> None:
-        self._most_used: dict[torch.device, int] = {}  # kept here too, as programs reset torch's peak
+        self.streams = SideStreams()
+        self._cached_bytes: Counter[torch.device] = Counter()
+        self._most_cached_bytes: Counter[torch.device] = Counter()
+        self._freed_before: Counter[torch.device] = Counter()
 
     def on(self, device: torch.device) -> int:
+        """Estimate how many bytes can be borrowed without that delay."""
         if not has_streams(device):
             return 0
-        peak = self._most_used[device] = max(self._most_used.get(device, 0), torch.cuda.max_memory_allocated(device))
-        within_reach = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return max(0, int(0.9 * (within_reach - peak)))
+        reserved, (free, total) = _Reserved.on(device), torch.cuda.mem_get_info(device)
+        if not 0 <= reserved.freed - self._freed_before[device] < self._cached_bytes[device]:
+            self._cached_bytes[device] = 0  # the cache has been emptied
+        # Training's cache shows its need after the peak is reset, and the peak does after the cache is emptied.
+        needed = max(reserved.current - self._cached_bytes[device], reserved.peak - self._most_cached_bytes[device])
+        within_reach = reserved.current + free - _SHARE_FOR_OTHERS * total
+        # An allocator that was plugged in has no limit. Asking for it makes the device current in older versions.
+        with suppress(RuntimeError), torch.cuda.device(device):
+            within_reach = min(within_reach, torch.cuda.get_per_process_memory_fraction(device.index) * total)
+        return max(0, int(within_reach - needed))
+
+    @contextmanager
+    def borrow(self, nbytes: int, device: torch.device) -> Iterator[torch.Tensor]:
+        """Give bytes for the body to fill on the current stream. Later work on the side stream comes after that."""
+        before = _Reserved.on(device) if has_streams(device) else None
+        with self.streams.as_current([device]):
+            borrowed = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            last_use = mark([device])
+        if before is not None:
+            after = _Reserved.on(device)
+            is_emptied = after.freed != before.freed
+            cached = nbytes if is_emptied else self._cached_bytes[device] + after.current - before.current
+            self._cached_bytes[device], self._freed_before[device] = cached, after.freed
+            self._most_cached_bytes |= self._cached_bytes
+        wait_on_device(last_use)
+        try:
+            yield borrowed
+        finally:
+            self.follow_current_streams([device])
+
+    def follow_current_streams(self, devices: Iterable[torch.device]) -> None:
+        marks = mark(devices)
+        with self.streams.as_current(marks):
+            wait_on_device(marks)
+
+
+# One for all savers, as each stream has a cache of its own.
+spare_memory = SpareMemory()
 
 
 def pin(view: memoryview, owner: object, device: torch.device) -> bool:
     """Register host memory with the device for as long as `owner` lives. torch's own allocator would round it up."""
     torch.frombuffer(view, dtype=torch.uint8)[::_PAGE_BYTES].zero_()  # registering touched pages is faster
-    with torch.cuda.device(device):
+    with _apart_from_captures(), torch.cuda.device(device):
         if int(torch.cuda.cudart().cudaHostRegister(address_of(view), len(view), _REGISTER_PORTABLE)):
             with suppress(RuntimeError):  # take CUDA's "last error", or the user's next kernel would raise it
                 torch.ones(1, device=device)
@@ -124,14 +244,15 @@ def pin(view: memoryview, owner: object, device: torch.device) -> bool:
 
 def _unpin(view: memoryview, device: torch.device, pid: int) -> None:
     if pid == os.getpid():
-        with torch.cuda.device(device):
+        with _apart_from_captures(), torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(address_of(view))
 
 
-def warn_unpinned(nbytes: int) -> None:
+def warn_unpinned(nbytes: int, is_shared: bool = False) -> None:
+    hint = ' Some drivers refuse only the memory that the helper process shares; Saver(worker="thread") uses none.'
     warn(
         f"Could not pin {size_text(nbytes)} of host memory, so GPU copies use ordinary memory and are slower. "
-        "Lower Saver(max_staging_bytes=...) or raise the locked-memory limit.",
+        "Lower Saver(max_staging_bytes=...) or raise the locked-memory limit." + hint * is_shared,
         MemoryWarning,
     )
 
@@ -168,6 +289,7 @@ class _PinnedBufferPool(BufferPool):
 def buffer_pool_for(devices: Iterable[torch.device]) -> BufferPool:
     """Give a pool whose copies come after all that the calling thread has asked of these devices so far."""
     accelerators = set(filter(is_accelerator, set(devices)))
+    refuse_capture(accelerators)
     marks = mark(accelerators)
     pool = _PinnedBufferPool(marks) if marks else BufferPool()
     if len(marks) < len(accelerators):
@@ -184,6 +306,9 @@ def set_random_states(states: Sequence[torch.Tensor]) -> None:
     present = count() if states else 0
     if present < len(states):
         warn(f"The random state of {len(states)} GPUs was saved, but {present} are here to restore it to.")
+    if present:
+        with suppress(RuntimeError):  # a forked child cannot start CUDA, and has no use for the state
+            torch.cuda.init()  # or torch would put this off, and then apply an earlier `manual_seed` on top of it
     for device, saved in enumerate(states[:present]):
         torch.cuda.set_rng_state(saved.cpu(), device)
 

@@ -3,6 +3,7 @@
 Lazy tensors also define hooks that torch looks for on them: `_is_param`, `_typed_storage` and `__torch_dispatch__`.
 """
 
+import ctypes
 import datetime
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -19,6 +20,8 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 # The names under which wrappers keep the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# The fused copy counts elements in 32 bits in the older versions of torch (pytorch/pytorch#156261).
+_MAX_FUSED_ELEMENTS = 1 << 30
 
 
 # Tensors
@@ -53,7 +56,23 @@ def copy_sign_bits(source: torch.Tensor, target: torch.Tensor) -> None:
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Enqueue many copies in one call."""
-    torch._foreach_copy_(targets, sources, non_blocking=True)
+    fused_targets, fused_sources = [], []
+    for target, source in zip(targets, sources, strict=True):
+        if source.numel() > _MAX_FUSED_ELEMENTS:
+            target.copy_(source, non_blocking=True)
+        else:
+            fused_targets.append(target)
+            fused_sources.append(source)
+    if fused_targets:
+        torch._foreach_copy_(fused_targets, fused_sources, non_blocking=True)
+
+
+@functools.cache
+def cuda_runtime_function(name: str) -> Callable[..., int] | None:
+    """Find a function that torch does not wrap, in the very runtime that torch is linked with."""
+    with suppress(OSError, AttributeError):
+        return getattr(ctypes.CDLL(torch._C.__file__), ("hip" if torch.version.hip else "cuda") + name)
+    return None
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

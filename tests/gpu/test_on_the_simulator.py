@@ -31,7 +31,7 @@ def simulator_starts():
         (pytest.fail if is_pinned else pytest.skip)(f"the simulator cannot start here: {done.stderr[-500:]}")
 
 
-@pytest.mark.parametrize("name", ["test_cuda.py", "test_rehearsal.py"])
+@pytest.mark.parametrize("name", ["test_cuda.py", "test_rehearsal.py", "test_beside_training.py"])
 def test_the_cuda_tests_pass(name, tmp_path, request):
     required = ["--require-programs"] * request.config.getoption("--require-programs")
     done = run_simulated("-m", "pytest", "-q", "-p", "simulator.plugin", "--basetemp", tmp_path, HERE / name, *required)

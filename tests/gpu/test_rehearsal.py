@@ -18,29 +18,9 @@ from h5ckpt._tensors import devices
 if "simulator.plugin" not in sys.modules:
     pytest.skip("runs in the process that test_on_the_simulator.py starts", allow_module_level=True)
 
-from simulator import ledger, streams
+from simulator import ledger
 
-
-@pytest.fixture(autouse=True)
-def fresh_ledger():
-    devices.idle_pinned_buffers.clear()  # they remember their GPU
-    gc.collect()
-    ledger.counts.clear()
-
-
-@pytest.fixture
-def copies_done(monkeypatch):
-    """Keeps background threads from waiting for the device until it is set, as a wait settles work for all threads."""
-    done, wait = threading.Event(), streams.host_wait
-
-    def late(clock):
-        if threading.current_thread().name == "h5ckpt-copy":
-            assert done.wait(60)
-        wait(clock)
-
-    monkeypatch.setattr(streams, "host_wait", late)
-    yield done
-    done.set()
+pytestmark = pytest.mark.usefixtures("fresh_ledger")
 
 
 @pytest.mark.parametrize("options", STAGINGS, ids=str)
@@ -106,22 +86,6 @@ def test_a_child_forked_while_copies_are_pending_frees_none_of_their_events():
         os._exit(0)
     fence.note_copied()
     assert os.waitpid(child, 0)[1] == 0
-
-
-def test_a_snapshot_leaves_room_for_the_next_step(path, monkeypatch, copies_done):
-    state = on_gpu(weights())
-    monkeypatch.setattr(ledger, "capacity", [torch.cuda.memory_allocated(0) + 4 * MB] * 2)
-    torch.cuda.reset_peak_memory_stats()
-    torch.empty(3 * MB, dtype=torch.uint8, device="cuda")
-    with h5ckpt.Saver(staging="device") as saver:
-        before = torch.cuda.memory_allocated()
-        saver.async_save(state, path)
-        try:
-            assert torch.cuda.memory_allocated() > before, "what does fit is taken"
-            torch.empty(3 * MB, dtype=torch.uint8, device="cuda")
-        finally:
-            copies_done.set()
-    assert_same(h5ckpt.load(path), weights())
 
 
 def test_a_full_gpu_falls_back_on_the_host(path, monkeypatch):

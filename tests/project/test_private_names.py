@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,11 @@ def test_tensors():
     assert flipped.is_conj() and copy.equal(tensor)
     assert private.uncoalesced_parts(torch.sparse_coo_tensor([[0, 0]], [1, 2], (1,)))["values"].tolist() == [1, 2]
     assert private.empty_quantized([2], torch.qint8, scale=0.5, zero_point=0).q_scale() == 0.5
+
+
+def test_the_cuda_runtime_is_within_reach():
+    has_runtime = bool(torch.version.cuda or torch.version.hip) and sys.platform == "linux"
+    assert (private.cuda_runtime_function("ThreadExchangeStreamCaptureMode") is not None) == has_runtime
 
 
 def test_subclasses():

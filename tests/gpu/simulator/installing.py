@@ -7,7 +7,7 @@ import types
 
 import torch
 
-from simulator import autograd, kernels, ledger, memory, pinned, streams
+from simulator import allocator, autograd, graphs, kernels, ledger, memory, pinned, streams
 
 _CUDA_SLOT, _PRIVATE_USE_SLOT = 1, 20
 _kept_alive = []
@@ -19,6 +19,7 @@ def install():
     _install_device_guard()
     _install_kernels()
     _install_python_calls()
+    _install_runtime_library()
 
 
 def _install_device_guard():
@@ -52,23 +53,31 @@ def _install_kernels():
             some.impl(op, functools.partial(kernels.any_operator, op), "CUDA")
 
 
+def _install_runtime_library():
+    """In a CUDA build, the runtime's functions can be looked up through torch's extension module."""
+
+    class Library(ctypes.CDLL):
+        def __init__(self, name, *args, **kwargs):
+            super().__init__(name, *args, **kwargs)
+            if name == torch._C.__file__:
+                self.cudaThreadExchangeStreamCaptureMode = ledger.exchange_capture_mode
+
+    ctypes.CDLL = Library
+
+
 def _move_storage(storage, device, non_blocking=False):
     whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return whole.to(device, copy=True).untyped_storage()
 
 
 def _install_python_calls():
-    index = streams.index_of
+    books = allocator.books
     runtime = types.SimpleNamespace(cudaHostRegister=pinned.register, cudaHostUnregister=pinned.unregister)
 
-    def reset_peak(device=None):
-        memory.peak[index(device)] = memory.allocated[index(device)]
-
-    def free_and_total(device=None):
-        return ledger.capacity[index(device)] - memory.allocated[index(device)], ledger.capacity[index(device)]
-
     vars(torch.cuda).update(
-        Stream=streams.Stream,
+        Stream=streams.pooled_stream,
+        CUDAGraph=graphs.Graph,
+        graph=graphs.capture,
         Event=streams.Event,
         device=streams.DeviceContext,
         stream=streams.StreamContext,
@@ -82,17 +91,21 @@ def _install_python_calls():
         _sleep=lambda cycles: streams.current_stream().tick(),
         is_available=lambda: True,
         is_initialized=lambda: True,
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: streams.current_stream().captured_by is not None,
         device_count=lambda: ledger.DEVICES,
         get_device_name=lambda device=None: "a simulated GPU",
         default_generators=[torch.Generator() for _ in range(ledger.DEVICES)],
         manual_seed_all=lambda seed: None,
-        empty_cache=lambda: None,
-        memory_allocated=lambda device=None: memory.allocated[index(device)],
-        memory_reserved=lambda device=None: memory.allocated[index(device)],
-        max_memory_allocated=lambda device=None: memory.peak[index(device)],
-        reset_peak_memory_stats=reset_peak,
-        mem_get_info=free_and_total,
+        empty_cache=allocator.empty_caches,
+        memory_allocated=lambda device=None: books(device).allocated,
+        memory_reserved=lambda device=None: books(device).reserved,
+        max_memory_allocated=lambda device=None: books(device).peak,
+        memory_stats_as_nested_dict=lambda device=None: books(device).stats(),
+        reset_peak_memory_stats=lambda device=None: books(device).reset_peak(),
+        mem_get_info=allocator.free_and_total,
+        set_per_process_memory_fraction=allocator.set_fraction,
+        get_per_process_memory_fraction=allocator.get_fraction,
+        init=lambda: None,
     )
     real_backward = torch.Tensor.backward
 

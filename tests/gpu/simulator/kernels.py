@@ -8,6 +8,7 @@ from simulator.memory import on_host
 
 aten = torch.ops.aten
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+most_fused_elements = 2**31 - 1  # in torch 2.6
 
 
 def copy(target, source, non_blocking=False):
@@ -21,7 +22,7 @@ def copy(target, source, non_blocking=False):
         host, there = (source, target) if target.is_cuda else (target, source)
         stream = streams.current_stream(there.device)
         if target.dtype != source.dtype or (target.stride() != source.stride() and not there.is_contiguous()):
-            ledger.counts["largest temporary"] = max(ledger.counts["largest temporary"], source.nbytes)
+            ledger.note_most("largest temporary", source.nbytes)
             memory.allocate(there.device.index, source.nbytes)  # as copy_requires_temporaries in torch's Copy.cu
         on_host(target).copy_(on_host(source))
         if non_blocking and host.is_contiguous() and pinned.covers(host.data_ptr(), host.nbytes):
@@ -36,6 +37,8 @@ def foreach_copy(targets, sources, non_blocking=False):
     """CUDA's fused kernel computes in `opmath_t`, so half and bfloat16 pass through float, and NaNs lose bits."""
     pairs = list(zip(targets, sources, strict=True))
     fused = all(t.is_cuda and s.is_cuda and t.stride() == s.stride() for t, s in pairs)
+    if fused and any(source.numel() > most_fused_elements for source in sources):
+        ledger.faults.append(f"the fused copy's index overflowed at {ledger.callers()}")
     for target, source in pairs:
         copy(target, source, non_blocking)
         if fused and target.dtype in (torch.float16, torch.bfloat16):
@@ -89,6 +92,7 @@ def _launch(op, args, kwargs):
 
     if kwargs.get("device") is not None:
         index, kwargs = streams.index_of(kwargs["device"]), {**kwargs, "device": torch.device("cpu")}
+    streams.current_stream(index).unbroken_bytes = 0
     host_args, host_kwargs = tree_map_only(torch.Tensor, lower, (args, kwargs))
     result = op(*host_args, **host_kwargs)
     if isinstance(result, bool | int | float | complex):

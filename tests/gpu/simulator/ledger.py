@@ -12,7 +12,17 @@ faults = []
 counts = collections.Counter()
 contexts = set()  # the devices on which a context has been opened
 capacity = [1 << 40] * DEVICES
+fraction = [1.0] * DEVICES  # of the capacity, which the allocator may take
 capturing = False  # whether a graph is being captured, in the mode that restricts every thread
+can_pin = None  # a function of an address, for a driver that refuses some memory
+
+
+class _CaptureMode(threading.local):
+    value = 0
+
+
+_RELAXED = 2
+_capture_mode = _CaptureMode()
 
 lock = threading.RLock()
 _pid = os.getpid()
@@ -26,8 +36,17 @@ def note_call(name, unsafe_in_capture=False):
     counts[name] += 1
     if is_forked():
         raise RuntimeError("CUDA error: initialization error")
-    if unsafe_in_capture and capturing:
+    if unsafe_in_capture and capturing and _capture_mode.value != _RELAXED:
         faults.append(f"{name} during graph capture, on {threading.current_thread().name} at {callers()}")
+
+
+def note_most(name, value):
+    counts[name] = max(counts[name], value)
+
+
+def exchange_capture_mode(mode):
+    _capture_mode.value, mode[0] = mode[0], _capture_mode.value
+    return 0
 
 
 def callers():

@@ -6,14 +6,13 @@ import weakref
 import numpy as np
 import torch
 
-from simulator import ledger, streams
+from simulator import allocator, ledger, streams
 
 _DLPACK_CUDA = 2
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-allocated, peak = [0] * ledger.DEVICES, [0] * ledger.DEVICES
 _blocks = {}
 
 
@@ -39,16 +38,13 @@ class _Block:
 def allocate(index, nbytes):
     """Give bytes on a device, by changing the device field of a DLPack capsule of host memory."""
     ledger.note_call("allocate")
-    if allocated[index] + nbytes > ledger.capacity[index]:
-        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes")
+    allocator.books(index).take(streams.current_stream(index), nbytes)
     owner = np.full(nbytes + 512, ledger.POISON, np.uint8)
     array = owner[-owner.ctypes.data % 512 :][: max(nbytes, 1)]
     capsule = array.__dlpack__()
     (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = _DLPACK_CUDA, index
     ledger.contexts.add(index)
     _blocks[array.ctypes.data] = _Block(index, nbytes)
-    allocated[index] += nbytes
-    peak[index] = max(peak[index], allocated[index])
     weakref.finalize(array, _free, array.ctypes.data).atexit = False
     return torch._C._from_dlpack(capsule)
 
@@ -58,7 +54,7 @@ def _free(address):
         with ledger.lock:
             block = _blocks.pop(address)
             block.access(block.stream, 0, block.nbytes, True, "free")
-            allocated[block.index] -= block.nbytes
+            allocator.books(block.index).give_back(block.stream, block.nbytes)
 
 
 def empty_like(meta, index):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from simulator import ledger
 
-_ALREADY_REGISTERED = 712
+_INVALID_VALUE, _ALREADY_REGISTERED = 1, 712
 
 
 class _Copy(NamedTuple):
@@ -33,6 +33,9 @@ def register(address, nbytes, flags):
         if any(start < address + nbytes and address < start + size for start, size in _sizes.items()):
             _last_error.code = _ALREADY_REGISTERED
             return _ALREADY_REGISTERED
+        if ledger.can_pin and not ledger.can_pin(address):
+            _last_error.code = _INVALID_VALUE
+            return _INVALID_VALUE
         _sizes[address] = nbytes
     return 0
 
@@ -58,17 +61,18 @@ def start_copy(stream, address, nbytes, to_host):
     _in_flight.append(_Copy(stream, stream.clock[stream], address, data, to_host, ledger.callers()))
     if to_host:
         ctypes.memset(address, ledger.POISON, nbytes)
+        stream.unbroken_bytes += nbytes
+        ledger.note_most("most bytes queued for the host", stream.unbroken_bytes)
 
 
 def finish_copies(settled):
     due = [copy for copy in _in_flight if settled.get(copy.stream, 0) >= copy.tick]
     _in_flight[:] = [copy for copy in _in_flight if settled.get(copy.stream, 0) < copy.tick]
     for copy in due:
+        copy.stream.unbroken_bytes = 0
         if not covers(copy.address, len(copy.data)):
             continue  # reported when it was unregistered
         if copy.to_host:
             ctypes.memmove(copy.address, copy.data, len(copy.data))
         elif ctypes.string_at(copy.address, len(copy.data)) != copy.data:
             ledger.faults.append(f"host memory changed before its copy to the device was waited for, at {copy.where}")
-    queued = sum(len(copy.data) for copy in due if copy.to_host)
-    ledger.counts["most bytes queued for the host"] = max(ledger.counts["most bytes queued for the host"], queued)

@@ -1,7 +1,9 @@
 """Streams, events and the current device, with a vector clock for each stream and thread."""
 
+import collections
 import os
 import threading
+import weakref
 
 import torch
 
@@ -18,6 +20,8 @@ used = set()
 # What any thread has waited for is over for good. Python's own locks and joins are not traced, so this stands in.
 _settled = {}
 _defaults = {}
+_POOL_SIZE = 32
+_pools = collections.defaultdict(lambda: collections.deque([None] * _POOL_SIZE))
 
 
 def _join(clock, other):
@@ -32,18 +36,32 @@ def index_of(device=None):
     return here.device if device is None else device
 
 
+def pooled_stream(device=None, priority=0):
+    """`torch.cuda.Stream()` makes none, but hands out a pool's streams in turn."""
+    pool = _pools[index_of(device), priority]
+    pool.append(pool.popleft() or Stream(device))
+    ledger.contexts.add(index_of(device))
+    return pool[-1]
+
+
 class Stream:
-    def __init__(self, device=None, priority=0):
+    def __init__(self, device=None):
         self.device, self.clock = torch.device("cuda", index_of(device)), {}
+        self.captured_by = None  # the thread that records this stream's work in a graph
+        self.unbroken_bytes = 0  # queued for the host since the last kernel or wait, and so ahead of other streams'
         ledger.contexts.add(self.device.index)
 
     def tick(self):
+        if self.captured_by not in (None, threading.get_ident()):
+            ledger.faults.append(f"work went into another thread's graph at {ledger.callers()}")
         _join(self.clock, here.clock)
         _join(self.clock, _settled)
         self.clock[self] = self.clock.get(self, 0) + 1
 
     def wait_event(self, event):
         ledger.note_call("wait_event")
+        if self.captured_by is not None:
+            ledger.faults.append(f"a graph was made to wait for work outside it at {ledger.callers()}")
         self.wait_stream(event)
 
     def wait_stream(self, other):
@@ -63,13 +81,19 @@ class Event:
 
     def record(self, stream=None):
         ledger.note_call("event_record")
+        self._refuse_weak_references()
         with ledger.lock:
             stream = stream or current_stream()
             stream.tick()
             self.clock, self._recorded = dict(stream.clock), True
 
     def synchronize(self):
+        self._refuse_weak_references()
         host_wait(self.clock)
+
+    def _refuse_weak_references(self):
+        if weakref.getweakrefcount(self):
+            ledger.faults.append(f"a weak reference to an event, which some builds leave dangling: {ledger.callers()}")
 
     def __del__(self):
         if self._recorded and ledger.is_forked():  # ~CUDAEvent takes a device guard, which throws after a fork

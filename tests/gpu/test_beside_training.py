@@ -1,0 +1,250 @@
+"""On the simulator: a save beside what training loops do with a GPU's memory, streams and graphs."""
+
+import copy
+import gc
+import logging
+import sys
+import threading
+
+import pytest
+import torch
+from gpu_helpers import STAGINGS, on_gpu, training
+from helpers import MB, assert_same, weights
+
+import h5ckpt
+from h5ckpt._runtime import shared_memory
+from h5ckpt._save import copying
+from h5ckpt._tensors import private
+
+if "simulator.plugin" not in sys.modules:
+    pytest.skip("runs in the process that test_on_the_simulator.py starts", allow_module_level=True)
+
+from simulator import kernels, ledger
+
+pytestmark = pytest.mark.usefixtures("fresh_ledger")
+
+
+@pytest.fixture
+def state(fresh_ledger, monkeypatch):
+    """24 MB of a GPU with 80 MB."""
+    monkeypatch.setattr(ledger, "capacity", [torch.cuda.memory_allocated() + 80 * MB] * 2)
+    return [torch.full((MB // 4,), float(number), device="cuda") for number in range(24)]
+
+
+@pytest.fixture
+def snapshots(monkeypatch):
+    """The megabytes of each snapshot."""
+    sizes, drain = [], copying.drain
+    monkeypatch.setattr(copying, "drain", lambda snapshot: (sizes.append(len(snapshot.memory) // MB), drain(snapshot)))
+    return sizes
+
+
+def step(megabytes):
+    torch.empty(megabytes * MB, dtype=torch.uint8, device="cuda")
+
+
+def reset_peak():
+    torch.cuda.reset_peak_memory_stats()
+
+
+def empty_cache():
+    torch.cuda.empty_cache()
+
+
+def forget_the_last_step():
+    empty_cache()
+    reset_peak()
+
+
+def nothing():
+    pass
+
+
+@pytest.mark.parametrize("between_steps", [nothing, reset_peak, empty_cache, forget_the_last_step])
+def test_a_snapshot_that_fitted_once_fits_again(path, state, snapshots, between_steps):
+    for _ in range(3):
+        with h5ckpt.Saver(staging="device", worker="thread") as saver:
+            step(26)
+            between_steps()
+            saver.async_save(state, path)
+            step(26)
+    assert snapshots == [24, 24, 24] and not ledger.counts["allocator retries"]
+
+
+@pytest.mark.parametrize("between_steps", [nothing, reset_peak, empty_cache])
+@pytest.mark.parametrize(("fraction", "needed", "spare"), [(1.0, 46, 5), (0.5, 12, 3)])
+def test_a_snapshot_takes_only_what_training_leaves(path, state, snapshots, between_steps, fraction, needed, spare):
+    torch.cuda.set_per_process_memory_fraction(fraction)
+    with h5ckpt.Saver(staging="device", worker="thread") as saver:
+        for _ in range(3):
+            step(needed)
+            between_steps()
+            saver.async_save(state, path).result()
+    assert len(snapshots) == 3 and all(spare - 1 <= size <= spare + 1 for size in snapshots)
+    assert not ledger.counts["allocator retries"]
+    assert_same(h5ckpt.load(path, "cpu"), state)
+
+
+@pytest.mark.parametrize("last_step", [0, 10, 55])
+def test_training_takes_back_the_memory_of_a_snapshot_that_is_not_drained(
+    path, state, snapshots, copies_done, last_step
+):
+    """Nothing foretells the first step, a longer batch, or a step that the program has erased every trace of."""
+    step(last_step)
+    forget_the_last_step()
+    with h5ckpt.Saver(staging="device", worker="thread") as saver:
+        saver.async_save(state, path)
+        try:
+            step(55)
+        finally:
+            copies_done.set()
+        assert snapshots == [24] and ledger.counts["allocator retries"] == 1
+        saver.async_save(state, path + ".next")
+        step(55)
+        assert ledger.counts["allocator retries"] == 1, "the next save knows better"
+    assert_same(h5ckpt.load(path, "cpu"), state)
+
+
+def test_an_allocator_without_counts_can_lend_memory(path, state, snapshots, monkeypatch):
+    def refuse(device):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support that")
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", refuse)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", refuse)
+    with h5ckpt.Saver(staging="device") as saver:
+        saver.async_save(state, path)
+    assert snapshots == [24]
+    assert_same(h5ckpt.load(path, "cpu"), state)
+
+
+def test_a_snapshot_leaves_the_current_device_as_it_was(path):
+    state = on_gpu(weights(), "cuda:1")
+    with h5ckpt.Saver(staging="device") as saver:
+        saver.async_save(state, path)
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_drain_takes_few_commands(path, monkeypatch):
+    monkeypatch.setattr(copying, "DRAIN_BYTES", 4096)
+    state = [{"step": torch.ones(()), "average": torch.ones(10, device="cuda")} for _ in range(300)]
+    state.append(torch.ones(MB, device="cuda"))
+    ledger.counts.clear()
+    with h5ckpt.Saver(staging="device") as saver:
+        saver.async_save(state, path)
+    assert ledger.counts["copy"] - len(state) < 140  # less those into the snapshot
+    assert_same(h5ckpt.load(path, "cpu"), state)
+
+
+def test_the_fused_copy_gets_no_tensor_that_is_too_long_for_it(path, monkeypatch):
+    assert kernels.most_fused_elements >= private._MAX_FUSED_ELEMENTS
+    monkeypatch.setattr(kernels, "most_fused_elements", 1000)
+    monkeypatch.setattr(private, "_MAX_FUSED_ELEMENTS", 1000)
+    state = [torch.randn(count).to(dtype) for count in (1000, 1001) for dtype in (torch.float32, torch.bfloat16)]
+    with h5ckpt.Saver(staging="device") as saver:
+        saver.async_save(on_gpu(state), path)
+    assert_same(h5ckpt.load(path), state)
+
+
+@pytest.mark.parametrize("options", STAGINGS, ids=str)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_save_ends_during_the_capture_of_a_graph(path, options, overlap, copies_done):
+    model, optimizer, train = training()
+    train()
+    expected = copy.deepcopy(model.state_dict())
+    with h5ckpt.Saver(**options).overlap_with(*[optimizer] * overlap) as saver:
+        saving = saver.async_save(model, path)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            copies_done.set()
+            saving.result()
+            saver.close()  # which unpins its memory
+            gc.collect()
+    assert ledger.counts["unregister"]
+    assert_same(h5ckpt.load(path, "cpu"), expected)
+
+
+def test_another_thread_saves_and_loads_while_any_stream_captures(path):
+    state, target = on_gpu(weights()), on_gpu(weights(1))
+
+    def save_and_load():
+        with h5ckpt.Saver(staging="device") as saver:
+            saver.async_save(state, path)
+            saver.save(state, path)
+        h5ckpt.load_into(target, path)
+
+    every_stream = [torch.cuda.Stream(priority=priority) for priority in (0, -1) for _ in range(32)]
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        for stream in every_stream:
+            stream.captured_by = threading.get_ident()
+        (thread := threading.Thread(target=save_and_load)).start()
+        thread.join()
+        for stream in every_stream:
+            stream.captured_by = None
+    assert_same(target, weights())
+
+
+@pytest.mark.parametrize("call", ["save", "async_save", "load_into"])
+def test_the_thread_that_captures_cannot_save_or_load(path, call):
+    h5ckpt.save(weights(1), path)
+    state = on_gpu(weights())
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(h5ckpt.CheckpointError, match="CUDA graph"):
+        getattr(h5ckpt, call)(state, path)
+    assert_same([h5ckpt.load(path, "cpu"), state], [weights(1), weights()])
+    h5ckpt.async_save(state, path).result()
+
+
+def test_a_step_is_captured_while_its_tensors_are_copied(path, copies_done):
+    model, optimizer, train = training()
+    train()
+    expected = copy.deepcopy(model.state_dict())
+    with h5ckpt.Saver().overlap_with(optimizer) as saver:
+        saver.async_save(model, path)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            threading.Timer(0.1, copies_done.set).start()
+            optimizer.step()
+    assert_same(h5ckpt.load(path, "cpu"), expected)
+
+
+def test_a_replayed_step_waits_for_the_overlapped_copies(path, copies_done):
+    model, optimizer, _ = training()
+    graph = torch.cuda.CUDAGraph()
+    graph.writes = list(model.parameters())
+    with h5ckpt.Saver().overlap_with(optimizer) as saver:
+        saver.async_save(model, path)
+        graph.replay()
+        copies_done.set()
+    assert not ledger.faults
+
+
+@pytest.mark.parametrize("staging", ["pinned", "device"])
+@pytest.mark.parametrize("refused", ["shared memory", "all memory"])
+def test_a_refused_pin_is_told_and_the_helper_still_writes(path, monkeypatch, caplog, staging, refused):
+    def can_pin(address):
+        return refused != "all memory" and all(memory.address != address for memory in shared_memory.live())
+
+    state = on_gpu(weights())
+    monkeypatch.setattr(ledger, "can_pin", can_pin)
+    with (
+        caplog.at_level(logging.DEBUG, "h5ckpt"),
+        h5ckpt.Saver(staging=staging, worker="process") as saver,
+        pytest.warns(h5ckpt.MemoryWarning, match='worker="thread"'),
+    ):
+        saver.async_save(state, path)
+    assert "written by process" in caplog.text
+    assert_same(h5ckpt.load(path), weights())
+
+
+def test_losing_the_helper_for_want_of_shared_memory_is_told(path, monkeypatch):
+    monkeypatch.setattr(shared_memory, "allocate", lambda nbytes: None)
+    with h5ckpt.Saver(worker="process") as saver, pytest.warns(h5ckpt.MemoryWarning, match="if this process is killed"):
+        saver.async_save(on_gpu(weights()), path)
+    assert_same(h5ckpt.load(path), weights())
+
+
+def test_a_failed_drain_is_waited_for_and_keeps_no_memory(path, state, monkeypatch):
+    move = copying._move
+    monkeypatch.setattr(copying, "_move", lambda moves: (move(moves), 1 / 0))
+    with h5ckpt.Saver(staging="device") as saver, pytest.raises(ZeroDivisionError):
+        saver.async_save(state, path)
+    gc.collect()
+    step(55)
+    assert ledger.counts["unregister"] == 1
