@@ -14,7 +14,7 @@ from h5ckpt._cli.output import complain, shows_progress
 from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import key_text
-from h5ckpt._format.nodes import Node, bare
+from h5ckpt._format.nodes import Node, bare, dict_node
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import Sink, WriteMode
 from h5ckpt._load.arrays import decode_plain
@@ -22,8 +22,9 @@ from h5ckpt._load.tree import build_tree
 from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.payloads import PayloadStore
+from h5ckpt._write.files import FileWriter
 from h5ckpt._write.plan import Control, Destination, Plan, Tuning
-from h5ckpt._write.safetensors import write_safetensors
+from h5ckpt._write.safetensors import as_safetensors
 
 
 def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
@@ -32,9 +33,9 @@ def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pi
     if target == "torch":
         return _commit(destination, _for_torch(view, allow_pickle), plan.nbytes)
     names, metadata = _flat_names(view), _string_metadata(decode_plain(view.spec.metadata, view.name))
+    plan = as_safetensors(plan.part(dict_node(names)), metadata)
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
-        control = _Counting(advance)
-        return write_safetensors(plan, names, metadata, Destination(destination, WriteMode(), Tuning()), control)
+        return FileWriter().write(plan, Destination(destination, WriteMode(), Tuning()), _Counting(advance)).nbytes
 
 
 class _Counting(Control):
@@ -59,7 +60,7 @@ def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], No
     return lambda file: torch.save(tree, file)
 
 
-def _flat_names(view: Checkpoint) -> dict[str, int]:
+def _flat_names(view: Checkpoint) -> dict[str, Node]:
     names: dict[str, Entry] = {}
     refused: list[str] = []
 
@@ -92,7 +93,7 @@ def _flat_names(view: Checkpoint) -> dict[str, int]:
     ]
     if tied:
         complain(f"warning: safetensors cannot hold ties, so {listed(tied)} is stored as a copy")
-    return {name: entry.node["dataset"] for name, entry in names.items()}
+    return {name: entry.node for name, entry in names.items()}
 
 
 def _has_context(node: Node) -> bool:

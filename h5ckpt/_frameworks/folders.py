@@ -14,7 +14,7 @@ from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._stores.base import Span
 from h5ckpt._write.plan import Plan, Written
-from h5ckpt._write.safetensors import write_safetensors
+from h5ckpt._write.safetensors import as_safetensors
 
 
 class Weights(NamedTuple):
@@ -52,8 +52,7 @@ class FolderJob(Job):
         for name, node in zip(self._state_names, states, strict=True):
             nbytes += self.write_part(whole.part(node), LocalPath(str(self._draft / name))).nbytes
         for part, node in zip(self._weights, weights, strict=True):
-            names = {key: value["dataset"] for key, value in zip(node["keys"], node["values"], strict=True)}
-            nbytes += write_safetensors(whole, names, part.metadata, self._destination(LocalPath(part.file)), self)
+            nbytes += self.write_part(as_safetensors(whole.part(node), part.metadata), LocalPath(part.file)).nbytes
         self.release_payloads()
         _publish(self._draft, self._final)
         return Written(nbytes, 0.0, 0.0)

@@ -38,6 +38,13 @@ class Gatherer:
                     payloads[index].fill(start, buffer.view[place : place + stop - start])
             yield buffer.view
 
+    @contextmanager
+    def packed(self, spans: list[Span], usual_bytes: int) -> Iterator[list[Piece]]:
+        """Copy spans end to end into a buffer, and give their pieces of it."""
+        *places, nbytes = accumulate((stop - start for _, start, stop in spans), initial=0)
+        with self.copied(spans, places, nbytes, usual_bytes) as buffer:
+            yield pieces_in(buffer, spans, places)
+
     def checksums(self, indices: Sequence[int]) -> dict[int, list[int]]:
         """Give the checksum of each block of these records."""
         records = self._plan.spec.records
@@ -59,13 +66,11 @@ class Gatherer:
                 if payloads[index].address:
                     note(index, start, view_at(payloads[index].address + start, stop - start))
             if others := [span for span in batch if not payloads[span.record].address]:
-                *places, nbytes = accumulate((stop - start for _, start, stop in others), initial=0)
-                with self.copied(others, places, nbytes, HASH_BATCH_BYTES) as buffer:
-                    for (index, start, stop), place in zip(others, places, strict=True):
-                        note(index, start, buffer[place : place + stop - start])
+                with self.packed(others, HASH_BATCH_BYTES) as pieces:
+                    for piece in pieces:
+                        note(*piece)
 
-        sized = ((span.stop - span.start, span) for span in spans if span.start < span.stop)
-        run_parallel(work, batches(sized, HASH_BATCH_BYTES), self.threads(min(16, system.usable_cores())))
+        run_parallel(work, span_batches(spans, HASH_BATCH_BYTES), self.threads(min(16, system.usable_cores())))
         return found
 
 
@@ -76,6 +81,15 @@ def spans_of(records: list[Record], indices: Sequence[int], most_bytes: int) -> 
             yield Span(index, 0, record.nbytes)
         else:
             yield from (Span(index, *cut) for cut in record.grid.cut(0, record.nbytes, most_bytes))
+
+
+def span_batches(spans: Iterable[Span], most_bytes: int) -> Iterator[list[Span]]:
+    return batches(((span.stop - span.start, span) for span in spans if span.start < span.stop), most_bytes)
+
+
+def pieces_in(buffer: memoryview, spans: list[Span], places: list[int]) -> list[Piece]:
+    placed = zip(spans, places, strict=True)
+    return [Piece(index, start, buffer[place : place + stop - start]) for (index, start, stop), place in placed]
 
 
 def blocks_of(record: Record, piece: Piece) -> list[tuple[int, int, memoryview]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from h5ckpt._format.codecs import Codec
+from h5ckpt._format.containers import HDF5, Container
 from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec
 from h5ckpt._format.virtual import Virtual
@@ -45,6 +46,7 @@ class Plan:
     # The records that the user vouches do not change, with where an earlier save left each that is spared.
     frozen: dict[int, Reference | None] = field(default_factory=dict)
     referenced: dict[int, Fingerprint] = field(default_factory=dict)  # of each record that has a base
+    container: Container = HDF5
 
     @classmethod
     def of(cls, tree: Node, datasets: Datasets, metadata: Node = None, checksums: bool = True) -> "Plan":
