@@ -2,13 +2,15 @@
 
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io.locations import Place
+from h5ckpt._ranks import rank_and_size
+from h5ckpt._save.watching import StorageWatch, existing_watch, samples_of, start_watching
 from h5ckpt._tensors import private
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._write.plan import Basis, Plan, Reference, Written
@@ -21,8 +23,8 @@ _Part = tuple[int, tuple[int, ...]]
 
 @dataclass
 class _Memory:
-    storage: "weakref.ref[torch.UntypedStorage]"
-    versions: tuple[int, int]
+    watch: StorageWatch
+    stamp: Hashable
     is_shared: bool = False  # other files hold all of it that this rank has had to save
     references: dict[_Part, Reference] = field(default_factory=dict)
     file_versions: dict[str, Hashable] = field(default_factory=dict)
@@ -35,16 +37,17 @@ def _versions(payload: TensorPayload) -> tuple[int, int]:
 class _SparedPayload(TensorPayload):
     """Is not staged. It is read from the live tensor only if its file turns out to be lost."""
 
-    __slots__ = ("_path", "_seen", "was_read")
+    __slots__ = ("_path", "_seen", "_watch", "was_read")
     mutable = False
 
-    def __init__(self, live: TensorPayload, path: str) -> None:
+    def __init__(self, live: TensorPayload, path: str, watch: StorageWatch) -> None:
         super().__init__(live.tensor.detach(), live.form, live.storage)
         self.whole, self.address, self.was_read, self._path = live.whole, 0, False, path
+        self._watch = watch
         self._seen = self._state()
 
     def _state(self) -> Hashable:
-        return _versions(self), self.tensor.untyped_storage().data_ptr()
+        return _versions(self), self._watch.stamp(), self.tensor.untyped_storage().data_ptr()
 
     def fill(self, start: int, out: memoryview) -> None:
         self.was_read = True
@@ -64,6 +67,9 @@ class FrozenTensors:
 
     def __init__(self) -> None:
         self._memories: dict[Hashable, _Memory] = {}
+        self._storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}  # at each path, in the last save
+        self._replaced: set[str] = set()  # the paths whose storage was new in the last save
+        self._watches: list[StorageWatch] = []
 
     def spare(self, plan: Plan, basis: Basis, is_sharded: bool = False) -> "Sparing":
         """Swap the payload of each frozen tensor that is as it was when last saved, as are the files that hold it."""
@@ -71,21 +77,48 @@ class FrozenTensors:
         sparing, version_of = Sparing(), functools.cache(lambda name: basis.folder.child(name).version_if_cheap())
         base = (basis.earlier[0].identity, basis.earlier[0].version_if_cheap()) if basis.new_file is None else None
         scope = basis.folder.identity, base, is_sharded
-        for index, payload in plan.payloads.items():
-            if not isinstance(payload, TensorPayload) or not payload.form.frozen or payload.storage is None:
-                continue
-            tensor, record = payload.tensor, plan.spec.records[index]
-            if record.nbytes < _FROM_BYTES or tensor.is_inference():  # those have no version counter
-                continue
+        frozen = {
+            index: payload
+            for index, payload in plan.payloads.items()
+            if isinstance(payload, TensorPayload) and payload.form.frozen and payload.storage is not None
+            if plan.spec.records[index].nbytes >= _FROM_BYTES
+            and not payload.tensor.is_inference()  # no version counter
+        }
+        for index, (watch, stamp) in self._stamps(plan, frozen).items():
+            payload, record = frozen[index], plan.spec.records[index]
+            tensor = payload.tensor
             geometry = tensor.data_ptr(), record.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
             memory = self._memories.get(key := (scope, geometry, record.dtype))
-            if memory is None or memory.storage() is not payload.storage or memory.versions != _versions(payload):
-                memory = _Memory(weakref.ref(payload.storage), _versions(payload))
+            if memory is None or memory.watch is not watch or memory.stamp != stamp:
+                memory = _Memory(watch, stamp)
             sparing.memories[index] = kept[key] = memory
             if memory.is_shared and all(version_of(name) == seen for name, seen in memory.file_versions.items()):
-                plan.payloads[index] = sparing.payloads[index] = _SparedPayload(payload, record.path)
+                plan.payloads[index] = sparing.payloads[index] = _SparedPayload(payload, record.path, watch)
         self._memories = kept or self._memories
         return sparing
+
+    def _stamps(self, plan: Plan, frozen: Mapping[int, TensorPayload]) -> dict[int, tuple[StorageWatch, Hashable]]:
+        """Give a value that changes with each write, for those of the tensors that have one."""
+        if not frozen:
+            return {}
+        storages = {index: payload.storage for index, payload in frozen.items() if payload.storage is not None}
+        by_path = {plan.spec.records[index].path: storage for index, storage in storages.items()}
+        replaced = {path for path, last in self._storages.items() if last() is not by_path.get(path)}
+        temporary = replaced & self._replaced  # made anew for each save, and so not worth a search
+        self._storages, self._replaced = {path: weakref.ref(storage) for path, storage in by_path.items()}, replaced
+        new = [storage for path, storage in by_path.items() if path not in temporary and not existing_watch(storage)]
+        self._watches += start_watching(new) if new else []
+        watches = {index: watch for index, storage in storages.items() if (watch := existing_watch(storage))}
+        self._watches = list(watches.values())
+        counts = {index: count for index, watch in watches.items() if (count := watch.stamp()) is not None}
+        # A collective leaves no trace but the values themselves.
+        samples = (
+            samples_of([frozen[index].tensor for index in counts]) if rank_and_size()[1] > 1 else [b""] * len(counts)
+        )
+        return {
+            index: (watches[index], (count, _versions(frozen[index]), sample))
+            for (index, count), sample in zip(counts.items(), samples, strict=True)
+        }
 
 
 class Sparing:
