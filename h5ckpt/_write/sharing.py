@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 
-from h5ckpt._errors import CheckpointError, NewerFormatError, listed, warn
+from h5ckpt._errors import CheckpointError, NewerFormatError, listed, logger, warn
 from h5ckpt._format import virtual
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import SHARED_FILE
 from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD
 from h5ckpt._io.locations import Place, is_plain_name
+from h5ckpt._io.sources import FileReplaced
 from h5ckpt._stores.base import Fingerprint, Span
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import StoredPayload
-from h5ckpt._write.holders import Holder, Verified
+from h5ckpt._write.holders import BaseFile, Verified
 from h5ckpt._write.matching import Content, contents_among
 from h5ckpt._write.plan import Basis, Control, Destination, Plan, Reference
 
@@ -38,8 +39,8 @@ class Sharing:
     ) -> None:
         self._plan, self._basis, self._destination = plan, basis, destination
         self._control, self._verified = control, verified
-        self._holders: list[Holder] = []
-        self._opened: list[Holder] = []
+        self._holders: list[BaseFile] = []
+        self._opened: list[BaseFile] = []
         self.references: dict[int, Reference] = {}
         self._versions: dict[str, Hashable] = {}
         self.reused_bytes = 0
@@ -80,20 +81,24 @@ class Sharing:
                     "meanwhile. Save again."
                 )
 
-    def _open(self, place: Place) -> Holder:
-        self._opened.append(Holder(place, self._verified))
+    def _open(self, place: Place) -> BaseFile:
+        self._opened.append(BaseFile(place, self._verified))
         return self._opened[-1]
 
     def _hold(self, names: Iterable[str]) -> set[str]:
-        """Open files to refer to, and give the names of those that are missing or beyond reading."""
+        """Open files to refer to, and give the names of those that are missing or damaged beyond reading."""
         lost = set()
         for name in sorted(filter(is_plain_name, names)):
+            place = self._basis.folder.child(name)
             try:
-                self._holders.append(self._open(self._basis.folder.child(name)))
-            except (CheckpointError, FileNotFoundError) as error:
-                lost.update([] if isinstance(error, NewerFormatError) else [name])
-            except OSError:  # it may be whole, so it is left alone
-                continue
+                self._holders.append(self._open(place))
+            except FileNotFoundError:
+                with suppress(OSError):  # a name that is listed all the same is a link to storage that is not mounted
+                    lost.update({name} - self._basis.folder.entries().keys())
+            except (OSError, FileReplaced, NewerFormatError) as error:
+                logger.warning("%s cannot be read just now, so this save does without it: %s", place.name, error)
+            except CheckpointError:
+                lost.add(name)
         return lost
 
     def _refer_to_base(self) -> None:
@@ -103,6 +108,8 @@ class Sharing:
         except FileNotFoundError as error:
             problem = f"{file.name} was not saved: its base is missing. Save without base="
             raise FileNotFoundError(error.errno, problem, place.name) from error
+        except FileReplaced:
+            raise
         except (CheckpointError, IsADirectoryError) as error:
             raise CheckpointError(
                 f"{file.name} was not saved: {place.name} cannot be its base ({error}). "
@@ -133,15 +140,15 @@ class Sharing:
         return contents_among(self._plan, [*offered, *others], self._destination.tuning, self._control)
 
     def _refer(
-        self, contents: dict[int, Content], may_use: Callable[[Holder, Iterable[int]], bool] = lambda *_: True
+        self, contents: dict[int, Content], may_use: Callable[[BaseFile, Iterable[int]], bool] = lambda *_: True
     ) -> None:
         """`may_use` takes a holder and the records that would refer to it."""
-        offers: dict[Content, list[tuple[Holder, int]]] = {}
+        offers: dict[Content, list[tuple[BaseFile, int]]] = {}
         for holder in self._holders:
             for number in holder.own:
                 offers.setdefault(holder.contents[number], []).append((holder, number))
         uses: Counter[Content] = Counter()
-        chosen: dict[Holder, dict[int, int]] = {}
+        chosen: dict[BaseFile, dict[int, int]] = {}
         for index, content in contents.items():
             if uses[content] < MAX_USES_OF_BASE_RECORD * len(alike := offers.get(content, [])):
                 holder, number = alike[uses[content] % len(alike)]
@@ -152,8 +159,14 @@ class Sharing:
         for holder in sorted(used, key=used.__getitem__, reverse=True):
             if not may_use(holder, chosen[holder]):
                 continue
-            # Lazy tensors stay unread. They are nearly always in that very file, and have no better copy.
-            holder.verify(number for index, number in chosen[holder].items() if payloads[index].source is None)
+            # An edit leaves the lazy tensors of its own base unread, as they have no better copy. A run checks all,
+            # since pruning will take the step for sound.
+            is_edit = self._basis.new_file is None
+            numbers = (
+                n for index, n in chosen[holder].items() if not (is_edit and holder.is_source_of(payloads[index]))
+            )
+            if not holder.verify(numbers):
+                continue
             self._versions[holder.name] = holder.version
             for index, number in chosen[holder].items():
                 if number not in holder.damaged:
@@ -183,13 +196,13 @@ class Sharing:
                 new_file, {_name_in_shared_file(index, records[index]): index for index in moving}, write
             )
 
-    def _previous_step(self) -> Holder | None:
+    def _previous_step(self) -> BaseFile | None:
         for place in self._basis.earlier:
             with suppress(CheckpointError, OSError):
                 return self._open(place)
         return None
 
-    def _is_worth_keeping(self, holder: Holder, users: Iterable[int]) -> bool:
+    def _is_worth_keeping(self, holder: BaseFile, users: Iterable[int]) -> bool:
         used_bytes = sum(self._plan.spec.records[index].nbytes for index in users)
         held_bytes = sum(holder.spec.records[number].nbytes for number in holder.own)
         is_wasteful = self._basis.is_pruned and used_bytes < _LEAST_USE * held_bytes
@@ -197,18 +210,27 @@ class Sharing:
         # A later save may already count on finding its frozen tensors there.
         return not self._plan.frozen.keys().isdisjoint(users) or (has_room and not is_wasteful)
 
-    def _repair(self, previous: Holder, lost: set[str], contents: dict[int, Content], write: WriteFile) -> None:
+    def _repair(self, previous: BaseFile, lost: set[str], contents: dict[int, Content], write: WriteFile) -> None:
         """Write missing and damaged files again under their own names, which mends the earlier steps too."""
-        holders = {holder.name: holder for holder in self._holders if holder.damaged}
+        needed: dict[str, dict[str, Content]] = {}  # by the previous step: the content at each path of each file
+        for number, content in previous.contents.items():
+            if base := previous.spec.records[number].base:
+                needed.setdefault(base[0], {})[base[1]] = content
+        harmed = {
+            holder.name: holder
+            for holder in self._holders
+            if holder.damaged or not holder.holds_all(needed.get(holder.name, {}))
+        }
         live = {content: index for index, content in contents.items() if index not in self.references}
-        for name in sorted(lost | holders.keys()):
-            wanted = (
-                (base[1], live[content])
-                for number, content in previous.contents.items()
-                if (base := previous.spec.records[number].base) and base[0] == name and content in live
-            )
-            if paths := dict(wanted):
-                self._write_shared(name, paths, write, holders.get(name), contents)
+        for name in sorted(lost | harmed.keys()):
+            paths = {path: live[content] for path, content in needed.get(name, {}).items() if content in live}
+            old = harmed.get(name)
+            # What is sound in the old file moves to the new one, so all of that must be readable.
+            if paths and (old is None or old.verify(number for number, _ in old.own_records())):
+                for index, reference in list(self.references.items()):
+                    if reference.file == name and reference.path in paths:  # it held something else there
+                        del self.references[index]
+                self._write_shared(name, paths, write, old, contents)
             warn(
                 f"{self._basis.folder.child(name).name} is missing or damaged. What this step shares with it is "
                 "written anew; `h5ckpt verify` tells which earlier steps are whole."
@@ -219,7 +241,7 @@ class Sharing:
         name: str,
         paths: dict[str, int],
         write: WriteFile,
-        old: Holder | None = None,
+        old: BaseFile | None = None,
         contents: Mapping[int, Content] | None = None,
     ) -> None:
         plan, place = self._plan, self._basis.folder.child(name)
@@ -230,9 +252,8 @@ class Sharing:
             shared = Record(path, record.dtype, record.shape, "cpu", False, block, record.compression)
             datasets.add(shared, plan.payloads[index], plan.codecs.get(index))
         if old is not None:
-            old.verify(old.own)
-            for number in old.own:
-                if number not in old.damaged and (record := old.spec.records[number]).path not in paths:
+            for number, record in old.own_records():
+                if number not in old.damaged and record.path not in paths:
                     datasets.add(dataclasses.replace(record, compression=None), StoredPayload(old.store, number))
         nodes = {record.path: {"type": "tensor", "dataset": number} for number, record in enumerate(datasets.records)}
         shared_plan = Plan.of(dict_node(nodes), datasets)  # type: ignore[arg-type]
