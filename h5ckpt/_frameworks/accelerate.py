@@ -17,6 +17,9 @@ from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_into
 from h5ckpt._ranks import ranks_of
+from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.retention import Retention
+from h5ckpt._runs.steps import Step, is_link
 from h5ckpt._runtime import claims
 from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
@@ -87,7 +90,8 @@ def save_state(
         tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
         job = Job(tree, folder.child(STATE_FILE), settings)
         if is_numbered and project.total_limit is not None:
-            job.after_commit = lambda: _rotate(folder, project.total_limit)
+            saved = _StateFolder(project.iteration, folder)
+            job.after_commit = lambda: _rotate(saved, project.total_limit, settings.fsync)
         future = engine_of(saver).save_in_background(job)
     project.iteration += 1
     return future
@@ -111,7 +115,8 @@ def load_state(
     folder = locate_place(directory, storage_options)
     ranks_of(None).all(lambda: claims.wait_for(folder.identity, and_below=True))
     if is_latest:
-        folder = next(filter(_is_complete, reversed(_numbered_in(folder))), folder)
+        steps = RunFolder(folder, naming=_naming).steps()
+        folder = steps[max(steps)].place if steps else folder
     if not _is_complete(folder):
         raise CheckpointError(f"{folder.name} holds no finished checkpoint. Check the path, or use an earlier one.")
     if _is_stock(folder):
@@ -187,17 +192,33 @@ def _is_complete(folder: Place) -> bool:
     return folder.child(STATE_FILE).exists() or folder.child(_STOCK_FILE).exists()
 
 
-def _numbered_in(folder: Place) -> list[Place]:
-    matches = filter(None, map(_NUMBERED.fullmatch, folder.entries()))
-    return [folder.child(match[0]) for match in sorted(matches, key=lambda match: int(match[1]))]
+class _StateFolder(Step):
+    """A numbered checkpoint, ours or the accelerator's own, with whatever else was put in its folder."""
+
+    is_folder, is_readable = True, False
+
+    def is_committed(self) -> bool:
+        return _is_complete(self.place)
+
+    def remove(self, fsync: bool) -> int:
+        if is_link(self.place):
+            self.place.remove()
+            return 0
+        nbytes = sum(size or 0 for size in self.place.entries().values())
+        for name in (STATE_FILE, _STOCK_FILE):  # first, so that a half-removed checkpoint is none
+            self.place.child(name).remove()
+        if isinstance(self.place, LocalPath):
+            if fsync:
+                self.place.sync_folder()
+            shutil.rmtree(self.place.path)
+        return nbytes
 
 
-def _rotate(newest: Place, limit: int) -> None:
-    """Unlike the accelerator's own, this runs after the commit. A later save that is under way does not count."""
-    others = [folder for folder in _numbered_in(newest.parent()) if folder.identity != newest.identity]
-    complete = [folder for folder in others if _is_complete(folder)]
-    for folder in complete[: max(0, len(complete) + 1 - limit)]:
-        if isinstance(folder, LocalPath):
-            shutil.rmtree(folder.path)
-        else:
-            folder.child(STATE_FILE).remove()
+def _naming(run: Place, name: str, is_folder: bool) -> Step | None:
+    match = _NUMBERED.fullmatch(name)
+    return match and _StateFolder(int(match[1]), run.child(name))
+
+
+def _rotate(newest: Step, limit: int, fsync: bool) -> None:
+    """Unlike the accelerator's own, this runs after the commit."""
+    RunFolder(newest.place.parent(), Retention(last=max(1, limit)), naming=_naming, fsync=fsync).prune(newest.number)

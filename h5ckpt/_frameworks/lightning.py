@@ -3,6 +3,7 @@
 import copy
 import inspect
 import sys
+from collections.abc import Hashable
 from importlib import import_module
 from typing import Any, ClassVar, TypeVar
 
@@ -14,18 +15,16 @@ from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
 from h5ckpt._ranks import rank_and_size
-from h5ckpt._runs.shared_files import SharedFiles, new_shared_name
+from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.job import Chore, Job
 from h5ckpt._save.options import SaveKeywords, SaveOptions
-from h5ckpt._write.plan import Basis
 
 Module = TypeVar("Module")
 
 _WHEN_SAVING = {"load(..., allow_pickle=True)": "weights_only=False when it is loaded"}
 _WHEN_LOADING = {"allow_pickle=True": "weights_only=False"}
-_EARLIER_FILES_TRIED = 8
 
 
 class Internals:
@@ -84,8 +83,8 @@ class BackgroundIO:
     ) -> None:
         super().__init__()
         self._options, self._storage_options = SaveOptions(**options), storage_options
-        if incremental and not self._options.checksum:
-            raise ValueError("incremental=True compares tensors by their checksums. Leave out checksum=False.")
+        if incremental:
+            check_comparable(self._options.checksum)
         self._incremental, self._blocking = incremental, blocking
         self._start_afresh()
 
@@ -93,6 +92,7 @@ class BackgroundIO:
         self._engine = Engine()
         self._last_save: SaveFuture[Any] | None = None
         self._recent: list[Place] = []
+        self._pools: dict[Hashable, SharedPool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_options", "_storage_options", "_incremental", "_blocking")}
@@ -105,18 +105,19 @@ class BackgroundIO:
         place = locate_place(path, storage_options or self._storage_options)
         callback, trainer = self._internals.calling_callback() or (None, None)
         is_uploaded = trainer is not None and any(map(self._internals.uploads, trainer.loggers))
+        pool = self._pool_beside(place)
         # A file that is uploaded must stand alone.
-        job = Job(
-            checkpoint, place, self._options, self._basis(place) if self._incremental and not is_uploaded else None
-        )
-        if self._incremental:
-            job.after_commit = lambda: _collect_shared_files(place)
+        basis = None if pool is None or is_uploaded else pool.next_basis(self._earlier(pool, place), is_pruned=True)
+        job = Job(checkpoint, place, self._options, basis)
+        if pool is not None:
+            job.after_commit = pool.collect
+            job.future.add_done_callback(lambda _: pool.collect() if job.future.failure else None)
         blocks = (is_uploaded or self._is_used_at_once(place, callback)) if self._blocking is None else self._blocking
         if not blocks:
             place.parent().make_folder(self._options.fsync)  # Lightning may link to the file at once
         with reworded(_WHEN_SAVING):
             self._engine.save(job) if blocks else self._engine.save_in_background(job)
-        self._last_save, self._recent = job.future, [place, *self._recent[:_EARLIER_FILES_TRIED]]
+        self._last_save, self._recent = job.future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
 
     def _is_used_at_once(self, place: Place, callback: Any) -> bool:
         if callback is None:  # an explicit save ends in a barrier, so that other ranks may read it
@@ -125,14 +126,15 @@ class BackgroundIO:
         repeats_name = callback.filename is not None and "{" not in callback.filename
         return callback.save_last == "link" or (repeats_name and callback.save_top_k not in (0, 1))
 
-    def _basis(self, place: Place) -> Basis:
-        folder = place.resolved().parent()
-        earlier = [other for other in self._recent if other.resolved().parent().identity == folder.identity]
-        if not earlier:
-            suffix = place.basename.rpartition(".")[2]
-            names = sorted((name for name in folder.entries() if name.endswith(f".{suffix}")), reverse=True)
-            earlier = [folder.child(name) for name in names if not name.startswith("shared-")]
-        return Basis(folder, tuple(earlier[:_EARLIER_FILES_TRIED]), new_shared_name(), is_pruned=True)
+    def _pool_beside(self, file: Place) -> SharedPool | None:
+        if not self._incremental:
+            return None
+        folder = file.resolved().parent()
+        return self._pools.setdefault(folder.identity, SharedPool(folder, self._options.fsync))
+
+    def _earlier(self, pool: SharedPool, file: Place) -> list[Place]:
+        recent = [other for other in self._recent if self._pool_beside(other) is pool]
+        return recent or pool.checkpoints_like(file)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -152,8 +154,8 @@ class BackgroundIO:
                 logger.warning("Keeping %s, because %s could not be saved", place.name, successor.name)
 
         chore = Chore(place, remove)
-        if self._incremental:
-            chore.after_commit = lambda: _collect_shared_files(place)
+        if (pool := self._pool_beside(place)) is not None:
+            chore.after_commit = pool.collect
         self._engine.do_in_turn(chore)
         if self._blocking:
             self.teardown()
@@ -162,13 +164,6 @@ class BackgroundIO:
         """Finish the pending saves. The plugin stays usable."""
         self._engine.wait()
         self._engine.raise_unseen_failure()
-
-
-def _collect_shared_files(beside: Place) -> None:
-    try:
-        SharedFiles(beside.resolved().parent()).collect()
-    except OSError as error:
-        logger.warning("Could not remove the unused shared files beside %s: %s", beside.name, error)
 
 
 def _load(path: FileLike, map_location: Any, weights_only: bool | None, storage_options: StorageOptions) -> Any:

@@ -6,32 +6,33 @@ import numbers
 import operator
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
+from itertools import islice
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._errors import CheckpointError, logger, warn, warn_once
+from h5ckpt._errors import CheckpointError, logger, size_text, warn, warn_once
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
-from h5ckpt._ranks import rank_and_size, ranks_of
-from h5ckpt._runs.history import History
+from h5ckpt._ranks import SOLO, Ranks, rank_and_size, ranks_of
+from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, check_comparable
 from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
-from h5ckpt._runs.shared_files import new_shared_name
-from h5ckpt._runs.steps import Metrics, Step, StepFolder
+from h5ckpt._runs.steps import PASSING_ERRORS, Contents, Metrics, Step, named_step
 from h5ckpt._runtime import claims
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.job import Job, SaveResult
+from h5ckpt._save.futures import SaveFuture
+from h5ckpt._save.job import Chore, Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._tensors.private import tree_map
 from h5ckpt._write.plan import Basis
-
-_EARLIER_STEPS_TRIED = 8
 
 
 class CheckpointManager:
@@ -66,16 +67,18 @@ class CheckpointManager:
         storage_options: StorageOptions = None,
         **options: Unpack[SaveKeywords],
     ) -> None:
-        self._retention, self._options = Retention(keep_last, keep_every, keep_best), SaveOptions(**options)
+        retention, self._options = Retention(keep_last, keep_every, keep_best), SaveOptions(**options)
         if not isinstance(self._options.metadata, Mapping | None):
             raise TypeError("A manager's metadata must be a dict, as the step and the metrics are added to it")
-        if incremental and not self._options.checksum:
-            raise ValueError("incremental=True compares tensors by their checksums. Leave out checksum=False.")
-        self._incremental = incremental
-        self._folder, self._sharded = StepFolder(locate_place(directory, storage_options), sharded), sharded
+        if incremental:
+            check_comparable(self._options.checksum)
+        self._incremental, self._sharded = incremental, sharded
+        place = locate_place(directory, storage_options)
+        self._folder = RunFolder(place, retention, prefers_folders=sharded, fsync=self._options.fsync)
+        self._folder.take_over()
         self._engine, self._owns_engine = (Engine(), True) if saver is None else (engine_of(saver), False)
-        self._history = History(self._folder, self._retention)
-        self._pending: dict[Future[SaveResult], int] = {}
+        self._pending: list[Step] = []
+        self._has_saved = False
         self._announced_later: set[int] = set()
         self._watch = PreemptionWatch() if handle_preemption else None
 
@@ -83,68 +86,105 @@ class CheckpointManager:
         """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning."""
         number = _checked_step(step)
         scores = tree_map(_as_number, dict(metrics or {}))
-        best, folder = self._retention.best, self._folder.place.name
+        best, folder = self._folder.retention.best, self._folder.place.name
         if best is not None and scores and not isinstance(scores.get(best[0]), int | float):
             warn_once(folder, f"a step has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}.")
         self._warn_of_later_step(number)
         metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
-        options, new = dataclasses.replace(self._options, metadata=metadata), self._folder.new_step(number)
-        if self._sharded:
-            from h5ckpt._distributed.job import ShardedJob
+        options = dataclasses.replace(self._options, metadata=metadata)
+        new = named_step(self._folder.place, number, self._sharded)
+        prunes = not self._engine.is_mock and (not self._sharded or rank_and_size()[0] == 0)
+        if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
+            self._engine.do_in_turn(Chore(self._folder.place, self._folder.collect if prunes else lambda: None))
+        self._has_saved, basis = True, self._begin(new)
 
-            job: Job = ShardedJob(obj, new.place, options, self._engine, basis=self._basis(number))
-        else:
-            job = Job(obj, new.place, options, self._basis(number))
-        if not self._engine.is_mock:
-            prunes = not self._sharded or rank_and_size()[0] == 0
-            job.after_commit = lambda: self._after_commit(number, new, scores, prunes)
-        future = self._engine.save_in_background(job)
-        self._pending[future] = number
-        future.add_done_callback(self._pending.pop)
+        def after_commit() -> None:
+            if basis is not None:
+                self._folder.pool.end_save(basis)
+            self._folder.note_commit(new, None if self._sharded or self._incremental else Contents(metadata))
+            if prunes:
+                self._folder.prune(number)
+
+        def after_all(future: Future[SaveResult]) -> None:
+            self._end(new, basis)
+            if not future.cancelled() and (failure := cast(SaveFuture[SaveResult], future).failure) is None:
+                _log_save(self._folder.place.name, number, future.result())
+            elif not future.cancelled() and basis is not None and prunes and failure:
+                self._folder.collect()
+
+        try:
+            if self._sharded:
+                from h5ckpt._distributed.job import ShardedJob
+
+                job: Job = ShardedJob(obj, new.place, options, self._engine, basis=basis)
+            else:
+                job = Job(obj, new.place, options, basis)
+            if not self._engine.is_mock:
+                job.after_commit = after_commit
+            future = self._engine.save_in_background(job)
+        except BaseException:
+            self._end(new, basis)
+            raise
+        future.add_done_callback(after_all)
         return future
 
-    def _basis(self, number: int) -> Basis | None:
+    def _begin(self, step: Step) -> Basis | None:
+        """Keep pruning and collection away from a save until `_end`."""
+        earlier = [*reversed(self._pending[:]), *self._folder.latest_up_to(step.number, EARLIER_STEPS_TRIED)]
+        self._pending.append(step)
+        self._folder.pin(step)
         if not self._incremental:
             return None
-        numbers = [*reversed(self._pending.copy().values()), *self._history.latest_up_to(number, _EARLIER_STEPS_TRIED)]
-        earlier = tuple(self._folder.new_step(earlier).place for earlier in dict.fromkeys(numbers))
-        return Basis(self._folder.place, earlier, new_shared_name(), is_pruned=not self._retention.keeps_all)
+        places = {other.number: named_step(self._folder.place, other.number, self._sharded).place for other in earlier}
+        basis = self._folder.pool.next_basis(places.values(), is_pruned=not self._folder.retention.keeps_all)
+        if self._sharded:
+            self._folder.pool.begin_save(basis)
+        return basis
+
+    def _end(self, step: Step, basis: Basis | None) -> None:
+        self._pending.remove(step)
+        self._folder.unpin(step)
+        if basis is not None:
+            self._folder.pool.end_save(basis)
 
     def _warn_of_later_step(self, number: int) -> None:
-        pending_step, latest = max(self._pending.copy().values(), default=-1), self._history.latest_sound()
-        later = max(pending_step, -1 if latest is None else latest[0])
-        if later <= number or later in self._announced_later:
+        pending, has_failed_to_load = self._pending[:], self._folder.catalog.has_failed_to_load
+        sound = (step for step in reversed(self._folder.known.values()) if not has_failed_to_load(step.number))
+        later = max([*pending, *islice(sound, 1)], key=lambda step: step.number, default=None)
+        if later is None or later.number <= number or later.number in self._announced_later:
             return
-        self._announced_later.add(later)
-        if later == pending_step or (latest is not None and latest[1].main_file.exists()):
-            warn(
-                f"Saving step {number} in {self._folder.place.name}, which also has step {later}: a resume would take "
-                f"step {later}. If that belongs to an abandoned run, move the later steps away, or use a new folder."
-            )
+        self._announced_later.add(later.number)
+        with suppress(OSError):
+            if later not in pending and not later.is_committed():
+                return
+        warn(
+            f"Saving step {number} in {self._folder.place.name}, which also has step {later.number}: a resume would "
+            f"take step {later.number}. If that belongs to an abandoned run, remove the later steps with "
+            "manager.delete(step), or use a new folder."
+        )
 
-    def _after_commit(self, number: int, step: Step, metrics: Metrics, prunes: bool) -> None:
-        self._history.note_commit(number, step, metrics)
-        try:
-            if prunes:
-                self._history.prune(number)
-        except OSError as error:
-            logger.warning("%s: step %d is saved, but pruning failed: %s", self._folder.place.name, number, error)
+    @property
+    def _ranks(self) -> Ranks:
+        return ranks_of(None) if self._sharded else SOLO
 
-    def _committed(self) -> dict[int, Step]:
+    def _wait(self) -> None:
         self._engine.wait()
-        claims.wait_for(self._folder.place.identity, and_below=True)  # those of other managers
-        return self._folder.committed()
+        claims.wait_for(self._folder.place.identity, and_below=True)  # the saves of other managers
+
+    def _listing(self) -> Listing:
+        self._wait()
+        return self._folder.settled_listing()
 
     def _step(self, step: int) -> Step:
-        steps = self._committed()
-        if (found := steps.get(_checked_step(step))) is None:
-            problem = f"No step {step}; the latest are {list(steps)[-10:]}"
+        self._wait()
+        if (found := self._folder.find(_checked_step(step))) is None:
+            problem = f"No step {step}; the latest are {self.steps()[-10:]}"
             raise FileNotFoundError(errno.ENOENT, problem, self._folder.place.name)
         return found
 
     def steps(self) -> list[int]:
         """Give the saved steps in order. Like every method that reads, this waits for pending saves."""
-        return list(self._committed())
+        return list(self._listing().steps)
 
     def path(self, step: int) -> str:
         """Give the path or URI of a saved step."""
@@ -153,22 +193,35 @@ class CheckpointManager:
     def metrics(self, step: int) -> dict[str, Any]:
         """Give the metrics that a step was saved with."""
         found = self._step(step)
-        if (metadata := found.metadata()) is None:
-            raise CheckpointError(f"{found.place.name} cannot be read. `h5ckpt verify` tells what is wrong with it.")
-        return _metrics_in(metadata)
+        try:
+            return found.contents().metrics or {}
+        except PASSING_ERRORS:
+            raise
+        except CheckpointError as error:
+            raise type(error)(f"The metrics of step {step} cannot be read: {error}") from error
 
     def best_step(self) -> int | None:
         """Give the step with the best metric of `keep_best`, or None if no step has that metric."""
-        if self._retention.best is None:
+        if self._folder.retention.best is None:
             raise RuntimeError("best_step() needs a metric, as in CheckpointManager(..., keep_best=('loss', 'min'))")
-        steps = {number: step for number, step in self._committed().items() if number not in self._history.damaged}
-        scores = {number: self._retention.score(_metrics_in(step.metadata() or {})) for number, step in steps.items()}
-        best = self._retention.best_of({number: score for number, score in scores.items() if score is not None})
-        return best[0] if best else None
+        self._wait()
+        return self._folder.best_step()
+
+    def delete(self, step: int) -> None:
+        """Remove a step whatever the rules say, and the shared files that only it needed."""
+        ranks = self._ranks
+
+        def on_first_rank() -> None:
+            if ranks.rank == 0:
+                number = self._step(step).number
+                both = (named_step(self._folder.place, number, sharded) for sharded in (False, True))
+                self._folder.delete(found for found in both if found.is_committed())
+
+        ranks.all(on_first_rank)
 
     def load(self, step: int, map_location: MapLocation = None, *, into: Any = None, **options: Any) -> Any:
         """Load a step as `h5ckpt.load` does, or fill and return `into` as `load_into` or `distributed.load` does."""
-        return Resuming(self._sharded, map_location, into, options).load(self._step(step).place)
+        return Resuming(self._folder, self._sharded, map_location, into, options).named(lambda: self._step(step))
 
     def load_latest(
         self, map_location: MapLocation = None, *, into: Any = None, **options: Any
@@ -178,8 +231,7 @@ class CheckpointManager:
         Warns of each damaged step that it passes over. Gives None only if there is no step; if all are damaged,
         raises, so that a run never starts from zero unnoticed.
         """
-        resuming = Resuming(self._sharded, map_location, into, options)
-        return resuming.latest(self._folder.place.name, self._committed, self._history.damaged)
+        return Resuming(self._folder, self._sharded, map_location, into, options).latest(self._listing)
 
     def should_stop(self) -> bool:
         """Tell whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
@@ -221,6 +273,8 @@ def _as_number(metric: Any) -> Any:
     return float(metric) if isinstance(metric, numbers.Real) and not isinstance(metric, int) else metric
 
 
-def _metrics_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    metrics = metadata.get("metrics")
-    return metrics if isinstance(metrics, dict) else {}
+def _log_save(run: str, number: int, result: SaveResult) -> None:
+    reused = f" and {size_text(result.reused_bytes)} reused" if result.reused_bytes else ""
+    times = result.blocked_seconds, result.staging_seconds, result.writing_seconds, result.syncing_seconds
+    line = "%s: saved step %d, %s%s; blocked %.2f s, staging %.2f s, writing %.2f s, syncing %.2f s"
+    logger.info(line, run, number, size_text(result.nbytes), reused, *times)

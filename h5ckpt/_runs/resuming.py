@@ -1,24 +1,34 @@
 """Loads a step, or the newest sound one while a trainer may be pruning."""
 
-from collections.abc import Callable
-from contextlib import closing
+import logging
+import re
+import time
+from collections.abc import Callable, Hashable
+from contextlib import closing, suppress
 from typing import Any
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, warn
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
+from h5ckpt._format.shards import OWN_FILES
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
 from h5ckpt._ranks import SOLO, ranks_of
-from h5ckpt._runs.steps import Step
+from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary
 from h5ckpt._stores.verifying import verify_store
+
+_LIKE_A_STEP = re.compile(r"step[-_=]?[0-9]+", re.IGNORECASE)
 
 
 class Resuming:
     """One call that loads. With `sharded`, every rank makes it."""
 
-    def __init__(self, sharded: bool, map_location: MapLocation, target: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: RunFolder, sharded: bool, map_location: MapLocation, target: Any, options: dict[str, Any]
+    ) -> None:
+        self._began_at, self._folder = time.perf_counter(), folder
         self._sharded, self._map_location, self._target = sharded, map_location, target
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
@@ -26,7 +36,14 @@ class Resuming:
         self._ranks = ranks_of(None) if sharded else SOLO
         self._into = None if target is None else Into(**options, ranks=self._ranks if sharded else None)
 
-    def load(self, place: Place) -> Any:
+    def named(self, find: Callable[[], Step]) -> Any:
+        # Without a target the ranks need not load together.
+        step = find() if self._into is None else self._ranks.all(find)[0]
+        loaded = self._load(step.place)
+        self._log("loaded", step)
+        return loaded
+
+    def _load(self, place: Place) -> Any:
         file: Any = place
         if (into := self._into) is None:
             return load(file, self._map_location, verify=self._verify, **self._options)
@@ -38,39 +55,74 @@ class Resuming:
             warn(f"{place.name} lacks {listed(keys.missing_keys)}, so the target keeps what it had there.")
         return self._target
 
-    def latest(
-        self, folder: str, list_steps: Callable[[], dict[int, Step]], damaged: set[int]
-    ) -> tuple[int, Any] | None:
+    def latest(self, list_folder: Callable[[], Listing]) -> tuple[int, Any] | None:
         is_lazy_load = self._into is None and is_lazy(self._map_location)
         self._verify = self._verify or not is_lazy_load
         reasons: dict[int, str] = {}
-        steps = self._ranks.all(list_steps)[0]
-        while (number := max(steps.keys() - reasons.keys(), default=None)) is not None:
-            place, loaded, failure = steps[number].place, None, None
+        while (newest := self._on_first(lambda: self._newest(list_folder(), reasons))) is not None:
+            (step, version), loaded, failure = newest, None, None
             try:
                 if is_lazy_load:  # damage would show only when a tensor is used, too late to go back a step
-                    self._ranks.all(lambda: self._verify_share(place))  # noqa: B023
-                loaded = self.load(place)
-            except (CheckpointError, FileNotFoundError) as error:
+                    self._ranks.all(lambda: self._verify_share(step.place))  # noqa: B023
+                loaded = self._load(step.place)
+            except Exception as error:  # of any kind, as the other ranks wait to hear of it
                 failure = error
-            problems = [text for text in self._ranks.all(lambda: failure and str(failure)) if text]  # noqa: B023
+            problems = [text for text in self._ranks.all(lambda: failure and (str(failure) or repr(failure))) if text]  # noqa: B023
             if not problems:
-                self._refuse_mixture(place)
-                return number, loaded
-            if number not in (steps := self._ranks.all(list_steps)[0]):
-                continue  # it was pruned, so there is a later one
-            if not any(self._ranks.all(lambda: _is_damage(failure, place))):  # noqa: B023
-                self._refuse_mixture(place, failure)
+                self._refuse_mixture(step.place)
+                self._log("resumed from", step)
+                return step.number, loaded
+            is_damaged = any(self._ranks.all(lambda: _is_damage(failure, step.place)))  # noqa: B023
+            now = self._on_first(lambda: self._newest(list_folder(), reasons, up_to=step.number))  # noqa: B023
+            if now is None or (now[0].number, now[1]) != (step.number, version):
+                continue  # it was pruned or saved again while it was being read
+            if not is_damaged:
+                self._refuse_mixture(step.place, failure)
                 raise failure or CheckpointError(problems[0])
-            damaged.add(number)
-            reasons[number] = problems[0]
-            warn(f"Skipping step {number}, which is damaged: {problems[0]}")
+            self._folder.catalog.note_damage(step, version)
+            reasons[step.number] = problems[0]
+            warn(f"Skipping step {step.number}, which is damaged: {problems[0]}")
         if reasons:
             raise CorruptCheckpointError(
-                f"Every step in {folder} is damaged. Restore one from a copy, or move them away to start from zero.\n"
-                + "\n".join(f"Step {number}: {reason}" for number, reason in reasons.items())
+                f"Every step in {self._folder.place.name} is damaged. Restore one from a copy, or move them away to "
+                "start from zero.\n" + "\n".join(f"Step {number}: {reason}" for number, reason in reasons.items())
             )
+        logger.info("%s: no step to resume from", self._folder.place.name)
         return None
+
+    def _on_first(self, task: Callable[[], Any]) -> Any:
+        """Each rank runs the task, which waits for its own saves, and all go by what the first one finds."""
+        return self._ranks.all(task)[0]
+
+    def _newest(
+        self, listing: Listing, damaged: dict[int, str], up_to: int | None = None
+    ) -> tuple[Step, Hashable] | None:
+        """Give the step to try next, and its version before it is read."""
+        misnamed = _of_the_wrong_kind(self._folder.place, listing)
+        steps = {**misnamed, **listing.steps}
+        numbers = [number for number in steps.keys() - damaged.keys() if up_to is None or number <= up_to]
+        if not numbers:
+            if not steps and up_to is None:
+                _warn_of_lookalikes(self._folder.place, listing)
+            return None
+        step = steps[max(numbers)]
+        if step.number not in listing.steps and up_to is None:
+            kinds, name = ("folder", "file") if step.is_folder else ("file", "folder"), f"step-{step.number}"
+            warn(
+                f"{step.place.name} is a {kinds[0]}, but is named like a step that is a {kinds[1]}. It is tried for "
+                f"resuming, but is neither listed nor pruned. Rename it to {name if step.is_folder else name + '.h5'}."
+            )
+        return step, step.version()
+
+    def _log(self, verb: str, step: Step) -> None:
+        if logger.isEnabledFor(logging.INFO):
+            seconds, size = time.perf_counter() - self._began_at, "of unknown size"
+            with (
+                suppress(OSError, CheckpointError),
+                closing((found := open_checkpoint(step.place, verify=False)).store),
+            ):
+                size = size_text(sum(record.nbytes for record in found.spec.records if record.link is None))
+            logger.info("%s: %s step %d, %s, in %.2f s", self._folder.place.name, verb, step.number, size, seconds)
 
     def _verify_share(self, place: Place) -> None:
         with closing(open_checkpoint(place, tolerant=True).store) as store:
@@ -88,10 +140,38 @@ class Resuming:
 
 def _is_damage(failure: Exception | None, place: Place) -> bool:
     """A file that is no checkpoint at all counts too. One in a newer format does not: a rollback would overwrite it."""
+    if not isinstance(failure, CheckpointError) or isinstance(failure, PASSING_ERRORS):
+        return False
     if isinstance(failure, CorruptCheckpointError):
         return True
     try:
         open_checkpoint(place, tolerant=True).store.close()
-    except CheckpointError as error:
-        return not isinstance(error, NewerFormatError)
+    except (*PASSING_ERRORS, NewerFormatError):
+        return False
+    except CheckpointError:
+        return True
     return False
+
+
+def _of_the_wrong_kind(run: Place, listing: Listing) -> dict[int, Step]:
+    """Give the files that are named like sharded steps, and the folders that are named like plain ones."""
+    matches = filter(None, map(STEP_NAME.fullmatch, listing.entries))
+    return {
+        int(match["number"]): (ShardedStep if match["suffix"] else Step)(int(match["number"]), run.child(match[0]))
+        for match in matches
+        if bool(match["suffix"]) == (listing.entries[match[0]] is None)
+    }
+
+
+def _warn_of_lookalikes(run: Place, listing: Listing) -> None:
+    """A folder that holds only what an unfinished save has left is no surprise."""
+    ours = {
+        step.place.basename
+        for step in listing.unfinished.values()
+        if all(OWN_FILES.fullmatch(name) or is_temporary(name) for name in step.place.entries())
+    }
+    if names := sorted(filter(_LIKE_A_STEP.match, listing.entries.keys() - ours)):
+        warn(
+            f"{run.name} has no step to resume from, but holds {listed(names, 5)}. A step is a file step-7.h5, or a "
+            "folder step-7 with an index.h5. To resume from another checkpoint, `h5ckpt convert` it to such a file."
+        )

@@ -2,21 +2,29 @@
 
 import heapq
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
-from h5ckpt._runs.steps import Metrics
-from h5ckpt._save.options import check_count
+from h5ckpt._errors import check_count
+from h5ckpt._runs.steps import Contents, Metrics
 
 KeepBest = tuple[str, str] | tuple[str, str, int]
 
 
+class Verdict(NamedTuple):
+    expendable: list[int]
+    kept: list[int]  # the latest and the best steps, on whose account the others may go
+    unranked: list[int]  # kept only because their metrics are gone
+    old_milestones: list[int]  # kept by `keep_every`, and of no weight in later verdicts
+
+
 @dataclass(frozen=True)
 class Retention:
-    last: int | None
-    every: int | None
-    best: KeepBest | None
+    last: int | None = None
+    every: int | None = None
+    best: KeepBest | None = None
 
     def __post_init__(self) -> None:
         check_count("keep_last", self.last)
@@ -43,13 +51,22 @@ class Retention:
             return None
         return value if self.best[1] == "min" else -value
 
-    def best_of(self, scores: Mapping[int, float]) -> list[int]:
-        """The earlier of two equal steps wins."""
-        return [step for _, step in heapq.nsmallest(self._best_count, zip(scores.values(), scores, strict=True))]
-
-    def latest(self, steps: list[int], counts: Callable[[int], bool]) -> list[int]:
-        """Give those that `keep_last` keeps, newest first. The newest always stays."""
-        return list(islice(filter(counts, reversed(steps)), self.last or 1))
-
     def is_milestone(self, step: int) -> bool:
         return self.every is not None and not step % self.every
+
+    def judge(self, steps: list[int], contents_of: Callable[[int], Contents | None]) -> Verdict:
+        """Judge steps that are in order. One without contents neither counts nor goes. The newest always stays."""
+        latest = list(islice(filter(contents_of, reversed(steps)), self.last or 1))
+        older = steps[: steps.index(latest[-1])] if latest else []
+        metrics = {step: found.metrics for step in steps if self.best and (found := contents_of(step))}
+        scores = ((self.score(values or {}), step) for step, values in metrics.items())
+        ranking = heapq.nsmallest(self._best_count, ((score, step) for score, step in scores if score is not None))
+        best = [step for _, step in ranking]  # the earlier of two equal steps wins
+        beaten = [step for step in older if step not in best]
+        old = [step for step in beaten if not self.is_milestone(step) and contents_of(step)]
+        unranked = [step for step in old if self.best and metrics.get(step) is None]
+        expendable = [step for step in old if step not in unranked]
+        return Verdict(expendable, [*latest, *best], unranked, list(filter(self.is_milestone, beaten)))
+
+
+KEEP_ALL = Retention()

@@ -1,102 +1,189 @@
-"""The steps in a run's folder: files, or sharded folders."""
+"""One step of a run, a file or a sharded folder, and how steps are named. Does not import torch.
 
+Everything here raises `OSError` for what cannot be read just now, and `CheckpointError` for what is damaged.
+"""
+
+import os
 import re
-from collections.abc import Mapping
-from contextlib import closing
-from typing import Any, NamedTuple
+import stat
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
-from h5ckpt._errors import CheckpointError
-from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, SHARED_FILE
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
+from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, rank_file_name
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.locations import Place
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place, is_plain_name
+from h5ckpt._io.sources import FileReplaced
 from h5ckpt._load.arrays import decode_plain
+from h5ckpt._stores.bases import attach_bases, open_base
 from h5ckpt._stores.opening import open_native
 
-_STEP_FILE = re.compile(r"step-(0|[1-9][0-9]*)\.h5")
-_STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
-_OWN_FILES = re.compile(f"{_STEP_FILE.pattern}|{SHARED_FILE.pattern}")
+STEP_NAME = re.compile(r"step-(?P<number>0|[1-9][0-9]*)(?P<suffix>\.h5)?")
+# Catch these before `CheckpointError`: they say nothing about the state of a file.
+PASSING_ERRORS = (OSError, FileReplaced)
 
 Metrics = Mapping[str, Any]
 
 
-class Step(NamedTuple):
-    place: Place
-    is_sharded: bool
+class Contents(NamedTuple):
+    """What the commit file of a step says."""
+
+    metadata: Mapping[str, Any]
+    rank_files: tuple[str, ...] = ()  # names in the step's own folder
+    shared_files: tuple[str, ...] = ()  # names in the run's folder
 
     @property
-    def main_file(self) -> Place:
-        return self.place.child(INDEX_NAME) if self.is_sharded else self.place
+    def metrics(self) -> dict[str, Any] | None:
+        """None if the file was saved again without its metadata."""
+        metrics = self.metadata.get("metrics")
+        return metrics if isinstance(metrics, dict) else None
 
-    def spec(self, tolerant: bool = False) -> Spec | None:
-        """Give None if it is no checkpoint of ours."""
-        with closing(self.main_file.open()) as source:
-            checkpoint = open_native(source, verify=True, tolerant=tolerant)
-            if checkpoint is not None:
-                checkpoint.store.close()
-        return None if checkpoint is None else checkpoint.spec
 
-    def metadata(self) -> Mapping[str, Any] | None:
-        """Give None if it is not a readable checkpoint of ours."""
-        try:
-            if (spec := self.spec()) is None:
-                return None
-            metadata = decode_plain(spec.metadata, self.place.name)
-        except (CheckpointError, OSError):
-            return None
-        return metadata if isinstance(metadata, dict) else {}
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A step that is one file."""
 
-    def remove(self) -> None:
-        if self.is_sharded:
-            self.main_file.remove()  # first, so that a half-removed step is no step
-            self.place.remove_abandoned(OWN_FILES)
-            for name in self.place.entries():
-                if OWN_FILES.fullmatch(name):
-                    self.place.child(name).remove()
+    number: int
+    place: Place
+    is_folder: ClassVar[bool] = False
+    is_readable: ClassVar[bool] = True  # otherwise it is another program's, and counts as long as it is committed
+
+    @property
+    def commit_file(self) -> Place:
+        """The file that is written last, and whose presence makes this a step."""
+        return self.place
+
+    def is_committed(self) -> bool:
+        return self.commit_file.exists()
+
+    def contents(self) -> Contents:
+        spec = read_spec(self.commit_file)
+        metadata = decode_plain(spec.metadata, self.place.name)
+        with malformed(self.commit_file.name, "the index"):
+            shared_files = tuple(sorted(filter(is_plain_name, spec.bases())))
+            return Contents(metadata if isinstance(metadata, dict) else {}, _rank_files(spec), shared_files)
+
+    def own_files(self, contents: Contents) -> list[Place]:
+        """Give the files that belong to this step alone, with the commit file last."""
+        return [*map(self.commit_file.parent().child, contents.rank_files), self.commit_file]
+
+    def shared_files(self, contents: Contents) -> list[Place]:
+        return list(map(self.place.parent().child, contents.shared_files))
+
+    def version(self) -> Hashable:
+        """Give a value that changes when the step is saved again, or None if it is gone."""
+        return self.commit_file.version()
+
+    def check_whole(self, contents: Contents) -> None:
+        """Raise unless each file that the step needs is there, and is the right one. This reads no tensor."""
+        if not contents.rank_files and not contents.shared_files:
+            return
+        for file in self.own_files(contents)[:-1] or [self.place]:
+            try:
+                checkpoint = open_base(file)
+            except FileNotFoundError as error:
+                raise CorruptCheckpointError(f"{self.place.name} lacks {file.basename}.") from error
+            with closing(checkpoint.store) as store:
+                attach_bases(checkpoint, file, verify=True, tolerant=False)
+                if lost := [store.records[index].path for index in store.faults]:
+                    raise CorruptCheckpointError(f"{file.name} was cut short or edited, which loses {listed(lost, 5)}.")
+
+    def remove(self, fsync: bool) -> int:
+        """Give the number of bytes that this frees."""
+        nbytes = _size_of(self.place)
+        self.place.remove()
+        return nbytes
+
+    def remove_leftovers(self) -> None:
+        """Remove the temporary files of dead writers inside this step."""
+
+    def discard_unfinished(self) -> None:
+        """Remove what a save that was never committed has left."""
+
+
+class ShardedStep(Step):
+    is_folder = True
+
+    @property
+    def commit_file(self) -> Place:
+        return self.place.child(INDEX_NAME)
+
+    def remove(self, fsync: bool) -> int:
+        if is_link(self.place):  # its files may be another run's
+            self.place.remove()
+            return 0
+        sizes = self.place.entries()
+        self.commit_file.remove()  # first, so that a half-removed step is no step
+        if fsync:
+            self.place.sync_folder()
+        self.remove_leftovers()
+        self._remove_rank_files(sizes)
+        return sum(size or 0 for name, size in sizes.items() if OWN_FILES.fullmatch(name))
+
+    def remove_leftovers(self) -> None:
+        self.place.remove_abandoned(OWN_FILES)
+
+    def discard_unfinished(self) -> None:
+        entries = self.place.entries()
+        if INDEX_NAME not in entries and not any(map(is_temporary, entries)) and not is_link(self.place):
+            self._remove_rank_files(entries)
+
+    def _remove_rank_files(self, entries: Mapping[str, int | None]) -> None:
+        for name in filter(RANK_FILE.fullmatch, entries):
+            self.place.child(name).remove()
         self.place.remove()
 
 
-class Listing(NamedTuple):
-    steps: dict[int, Step]  # those that are committed, in order
-    unfinished: dict[int, Step]  # folders without an index
-    entries: dict[str, int | None]
+# Gives the step that an entry of a run's folder is, from the run's folder, the entry's name and whether it is a folder.
+Naming = Callable[[Place, str, bool], Step | None]
 
 
-class StepFolder:
-    def __init__(self, place: Place, sharded: bool) -> None:
-        self.place, self._sharded = place, sharded
+def manager_naming(run: Place, name: str, is_folder: bool) -> Step | None:
+    """`step-7.h5` is a file, and `step-7` is a folder."""
+    if (match := STEP_NAME.fullmatch(name)) is None or bool(match["suffix"]) == is_folder:
+        return None
+    return named_step(run, int(match["number"]), is_folder)
 
-    def new_step(self, number: int) -> Step:
-        return Step(self.place.child(f"step-{number}" if self._sharded else f"step-{number}.h5"), self._sharded)
 
-    def listing(self, known: Mapping[int, Step] | None = None) -> Listing:
-        """The folders among `known` are taken to be committed still."""
-        entries, known = self.place.entries(), known or {}
-        files: dict[int, Step] = {}
-        folders: dict[int, Step] = {}
-        unfinished: dict[int, Step] = {}
-        for name, size in entries.items():
-            if match := (_STEP_FOLDER if size is None else _STEP_FILE).fullmatch(name):
-                number, step = int(match[1]), known.get(int(match[1]))
-                if step is not None and step.is_sharded == (size is None):
-                    (folders if step.is_sharded else files)[number] = step
-                elif size is not None:
-                    files[number] = Step(self.place.child(name), False)
-                else:
-                    step = Step(self.place.child(name), True)
-                    (folders if step.main_file.exists() else unfinished)[number] = step
-        steps = {**files, **folders} if self._sharded else {**folders, **files}
-        return Listing(dict(sorted(steps.items())), unfinished, entries)
+def named_step(run: Place, number: int, sharded: bool) -> Step:
+    if sharded:
+        return ShardedStep(number, run.child(f"step-{number}"))
+    return Step(number, run.child(f"step-{number}.h5"))
 
-    def committed(self) -> dict[int, Step]:
-        """A listing made while a trainer commits one step and prunes another can miss both, so doubt an empty one."""
-        listing, earlier = self.listing(), None
-        while not listing.steps and (earlier is None or earlier.entries.keys() != listing.entries.keys()):
-            listing, earlier = self.listing(), listing
-        return listing.steps
 
-    def remove_abandoned(self, folders: Mapping[int, Step]) -> None:
-        """Remove the temporary files of dead writers, here and in these steps."""
-        self.place.remove_abandoned(_OWN_FILES)
-        for step in folders.values():
-            if step.is_sharded:
-                step.place.remove_abandoned(OWN_FILES)
+def read_spec(file: Place, tolerant: bool = False) -> Spec:
+    with closing(file.open()) as source:
+        if (checkpoint := open_native(source, verify=True, tolerant=tolerant)) is None:
+            raise CheckpointError(f"{file.name} is not an h5ckpt file.")
+        checkpoint.store.close()
+    return checkpoint.spec
+
+
+def is_temporary(name: str) -> bool:
+    return name.endswith(".h5ckpt-tmp")
+
+
+def is_link(place: Place) -> bool:
+    with suppress(FileNotFoundError):
+        return isinstance(place, LocalPath) and stat.S_ISLNK(os.lstat(place.path).st_mode)
+    return False
+
+
+def _rank_files(spec: Spec) -> tuple[str, ...]:
+    if spec.shards is None:
+        return ()
+    save_id, world_size = spec.shards["save"], spec.shards["world_size"]
+    if not RANK_FILE.fullmatch(rank_file_name(save_id, 0)) or not 1 <= world_size <= 1 << 20:
+        raise ValueError("it names no rank files")
+    return tuple(rank_file_name(save_id, rank) for rank in range(world_size))
+
+
+def _size_of(file: Place) -> int:
+    try:
+        with closing(file.open()) as source:
+            return source.size
+    except FileNotFoundError:
+        return 0
