@@ -36,7 +36,7 @@ _HOMES = {
     "CheckpointManager": "_runs.manager",
     "RNGState": "_state.per_rank",
     "SaveArgs": "_save.options",
-    "SaveResult": "_save.job",
+    "SaveResult": "_save.result",
     "register_type": "_tree.registry",
     **dict.fromkeys(["Saver", "async_save", "save"], "_save.saver"),
     "inspect": "_load.info",
@@ -49,8 +49,8 @@ if _TYPE_CHECKING:
     from h5ckpt._load.info import CheckpointInfo, inspect
     from h5ckpt._load.verifying import verify
     from h5ckpt._runs.manager import CheckpointManager
-    from h5ckpt._save.job import SaveResult
     from h5ckpt._save.options import SaveArgs
+    from h5ckpt._save.result import SaveResult
     from h5ckpt._save.saver import Saver, async_save, save
     from h5ckpt._state.app import AppState
     from h5ckpt._state.per_rank import RNGState

@@ -7,7 +7,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -59,7 +59,7 @@ class Ranks:
         self.rank, self.size = (0, 1) if group is None else rank_and_size(group)
         self.timeout_seconds = 0.0
         self._gloo: Any = None
-        self._lock = threading.RLock()
+        self._lock = forks.PerProcess(threading.RLock)
         if self.size > 1:
             timeout = private.timeout_of(group) or dist.constants.default_pg_timeout
             self.timeout_seconds = timeout.total_seconds()
@@ -84,14 +84,11 @@ class Ranks:
         """
         if self.size == 1:
             return reduce_fn([map_fn()])[0]
-        error: BaseException | None = None
-        message: Any
-        try:
+        with self.failing_together():
             message = map_fn()
-        except BaseException as raised:
-            error, message = raised, Failure.of(raised, self.rank)
-        with self._talking():
-            answers: list[Any] = []
+        error: Exception | None = None
+        answers: list[Any] = []
+        with self.exclusively():
             if messages := self.gather(message):
                 try:
                     failure = Failure.among(messages)
@@ -102,6 +99,16 @@ class Ranks:
         if isinstance(answer, Failure):
             raise error or answer.error(prefix)
         return answer
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """For the work before a `reduce_scatter`. If it raises here, the other ranks raise in theirs."""
+        try:
+            yield
+        except BaseException as error:
+            with suppress(RankLost), self.exclusively():
+                self.scatter([Failure.among(self.gather(Failure.of(error, self.rank)))] * self.size)
+            raise
 
     def gather(self, message: Value) -> list[Value]:
         """Give rank 0 the message of every rank. The others get an empty list."""
@@ -122,7 +129,7 @@ class Ranks:
         if self.size == 1:
             return list(flags)
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        with self._talking():
+        with self.exclusively(), self._noticing_loss():
             self._connection().allreduce([counts]).wait()
         return [count > 0 for count in counts.tolist()]
 
@@ -146,7 +153,7 @@ class Ranks:
 
     def _transfer(self, method: str, packets: list[tuple[int, torch.Tensor]]) -> None:
         if packets:
-            with self._talking():
+            with self._noticing_loss():
                 for work in [getattr(self._connection(), method)([packet], rank, 0) for rank, packet in packets]:
                     work.wait()
 
@@ -156,19 +163,18 @@ class Ranks:
         return self._gloo
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def exclusively(self) -> Iterator[None]:
         """Keep other threads and signal handlers from starting an exchange in the middle of this one."""
         with signals.held():
-            latch.hand_over_queue()  # another rank may be waiting for a save that is queued here
-            with self._lock, self._noticing_loss():
+            if self.size > 1:
+                latch.hand_over_queue()  # another rank may be waiting for a save that is queued here
+            with self._lock.get():
                 yield
 
     @contextmanager
     def _noticing_loss(self) -> Iterator[None]:
         try:
             yield
-        except RankLost:
-            raise
         except RuntimeError as error:
             self.close()
             raise RankLost(f"The ranks cannot agree, as a rank died or timed out ({error}).") from None

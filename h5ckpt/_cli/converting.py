@@ -15,8 +15,8 @@ from h5ckpt._format.renaming import renamed
 from h5ckpt._io.files import locate_place
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveArgs, SaveOptions
+from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.restreaming import plan_of_copy
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.raw import TORCH_DTYPES
@@ -60,7 +60,7 @@ def run(options: Namespace) -> int:
         )
     plan = plan_of_copy(source, tree, settings)
     if target == "h5ckpt":
-        nbytes = Engine().save(Job(plan, destination, settings, basis)).nbytes
+        nbytes = Engine().submit(SaveRequest(plan, destination, settings, basis), blocking=True).result().nbytes
     else:
         nbytes = export(plan, source.name, target, destination, allow_pickle=options.allow_pickle)
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")

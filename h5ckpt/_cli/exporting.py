@@ -33,7 +33,7 @@ def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pi
     if target == "torch":
         return _commit(destination, _for_torch(view, allow_pickle), plan.nbytes)
     names, metadata = _flat_names(view), _string_metadata(decode_plain(view.spec.metadata, view.name))
-    plan = as_safetensors(plan.part(dict_node(names)), metadata)
+    plan = as_safetensors(plan.select(dict_node(names)), metadata)
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
         return FileWriter().write(plan, Destination(destination, WriteMode(), Tuning()), _Counting(advance)).nbytes
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._distributed.job import ShardedJob
+from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._format.renaming import Rename
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._ranks import Group, ranks_of
-from h5ckpt._save.job import SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 
 
@@ -41,7 +41,7 @@ def save(
         options: The keywords of `h5ckpt.save`.
     """
     engine, folder = engine_of(saver), locate_place(directory, storage_options)
-    return engine.save(ShardedJob(state, folder, SaveOptions(**options), engine, group))
+    return engine.submit(sharded_request(state, folder, SaveOptions(**options), engine, group), blocking=True).result()
 
 
 def async_save(
@@ -53,12 +53,9 @@ def async_save(
     storage_options: StorageOptions = None,
     **options: Unpack[SaveKeywords],
 ) -> Future[SaveResult]:
-    """Like `save`, but return once this rank's state is captured. The future resolves when the index is committed.
-
-    Wait for it before destroying the process group.
-    """
+    """Like `save`, but return once this rank's share is captured. The future resolves when the index is committed."""
     engine, folder = engine_of(saver), locate_place(directory, storage_options)
-    return engine.save_in_background(ShardedJob(state, folder, SaveOptions(**options), engine, group))
+    return engine.submit(sharded_request(state, folder, SaveOptions(**options), engine, group))
 
 
 def load(

@@ -24,9 +24,12 @@ from h5ckpt._tensors.raw import is_ordinary, is_strided
 from h5ckpt._tensors.shards import Corner, is_sharded
 from h5ckpt._tree.payloads import MemoryPayload
 from h5ckpt._write.plan import Plan
+from h5ckpt._write.saves import Plans
 
 # DCP has no hook to say that a save has died, and a kept exception can hold its state for ever.
 _PATIENCE_SECONDS = 10.0
+# Each lives as long as the staged tensor that was made of it.
+_lent_views: list["weakref.ref[memoryview]"] = []
 
 
 class _StagedState(dict[str, Any]):
@@ -97,12 +100,8 @@ class H5StorageWriter(DcpWriter, AsyncStager):
         recipes = map_leaves(dict(state_dict), lambda leaf: _recipe(leaf, datasets))
         plan, capture = Plan.of(None, datasets), Capture()
         with signals.held():
-            while not engine.stager.take(capture, _PATIENCE_SECONDS):
-                if engine.is_idle:
-                    engine.stager.drop_memory()
             try:
-                engine.stager.stage(plan, capture, shared=engine.means.workers.may_use_helper(plan))
-                capture.wait_until_copied()  # process mode reads the copies without asking us
+                _stage(plan, capture)
                 state = _StagedState(map_leaves(recipes, lambda recipe: recipe(plan)))
             except BaseException:
                 capture.release()
@@ -115,7 +114,19 @@ class H5StorageWriter(DcpWriter, AsyncStager):
 
     def close(self) -> None:
         """Free the staging memory."""
-        engine.stager.drop_memory()
+        engine.resources.stager.give_up_on_user()
+
+
+def _stage(plan: Plan, capture: Capture) -> None:
+    stager, plans = engine.resources.stager, Plans([plan])
+    while not stager.take(capture, _PATIENCE_SECONDS):
+        if engine.is_idle:
+            stager.give_up_on_user()
+    if any(view() is not None for view in _lent_views):  # the program has kept a tensor of the last staged state
+        stager.drop_memory()
+    _lent_views.clear()
+    stager.copy(*stager.arrange(plans, shared=engine.resources.workers.may_use_helper(plans)), capture)
+    capture.wait_until_copied()  # process mode reads the copies without asking us
 
 
 def _recipe(leaf: Any, datasets: TensorDatasets) -> Callable[[Plan], Any]:
@@ -130,7 +141,9 @@ def _recipe(leaf: Any, datasets: TensorDatasets) -> Callable[[Plan], Any]:
         record = plan.spec.records[index]
         payload = plan.payloads[index if record.link is None else record.link]
         assert isinstance(payload, MemoryPayload)
-        return torch.frombuffer(payload.view(record.nbytes), dtype=leaf.dtype).view(record.shape)
+        view = payload.view(record.nbytes)
+        _lent_views.append(weakref.ref(view))
+        return torch.frombuffer(view, dtype=leaf.dtype).view(record.shape)
 
     if not is_sharded(leaf):
         return lambda plan: staged(plan, *numbers.values())

@@ -1,8 +1,10 @@
-"""The storage writer for `dcp.save`. DCP plans who writes what, and each file is an ordinary job."""
+"""The storage writer for `dcp.save`. DCP plans who writes what, and each file is an ordinary save."""
 
 import dataclasses
 import functools
+import secrets
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,23 +14,25 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
-from h5ckpt._distributed.index import Index, chunk_key, rank_file_mark, value_node
+from h5ckpt._distributed.index import IndexTensors, chunk_key, rank_file_mark, value_node
 from h5ckpt._errors import CheckpointError
 from h5ckpt._foreign.dcp import nested_as_dcp
 from h5ckpt._format.names import join, names_for
 from h5ckpt._format.nodes import Node, Path
 from h5ckpt._format.records import Record
-from h5ckpt._format.shards import Chunk, rank_file_name
+from h5ckpt._format.shards import INDEX_NAME, Chunk, rank_file_name
 from h5ckpt._io.locations import Place
 from h5ckpt._ranks import rank_and_size
 from h5ckpt._save.encoding import encode_metadata
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.job import Job
 from h5ckpt._save.options import SaveOptions, StorageRules
+from h5ckpt._save.requests import SaveRequest
 from h5ckpt._tensors.datasets import is_step_count
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.encoding import Encoder, Reference
-from h5ckpt._write.plan import Plan, Written
+from h5ckpt._write.plan import Plan
+from h5ckpt._write.shard_commit import LAG_SECONDS, WriteIndex, remove_uncommitted
+from h5ckpt._write.shard_index import ShardIndex, packed
 
 # Users make a writer for each save, so the queue, the staging memory and the helper process are kept here.
 # DCP's calls cannot wait for part of a state to be written, so all of it is staged.
@@ -37,19 +41,23 @@ engine = Engine(max_staging_bytes=1 << 62)
 _this_save = threading.local()
 
 
-class _Assignment(NamedTuple):
-    """Reaches its rank by being unpickled there. With plan caching, DCP then drops it and uses an earlier plan."""
+class _SaveIdMessage(NamedTuple):
+    """Tells a rank the id of this save, as a side effect of being unpickled there.
+
+    It travels inside DCP's plan. With plan caching, DCP drops that plan on arrival and passes us an earlier one, with
+    an earlier id, so unpickling is the only moment at which the new id can be seen.
+    """
 
     save_id: str
     rank: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, tuple(self)
+        return _receive_save_id, tuple(self)
 
 
-def _received(save_id: str, rank: int) -> _Assignment:
-    _this_save.assignment = _Assignment(save_id, rank)
-    return _this_save.assignment
+def _receive_save_id(save_id: str, rank: int) -> _SaveIdMessage:
+    _this_save.message = _SaveIdMessage(save_id, rank)
+    return _this_save.message
 
 
 class _Stored(NamedTuple):
@@ -70,13 +78,9 @@ def is_path(checkpoint_id: Any) -> bool:
     return isinstance(checkpoint_id, str) or hasattr(checkpoint_id, "__fspath__")
 
 
-class _FileJob(Job):
+def _write(plan: Plan, place: Place, options: SaveOptions) -> None:
     """DCP's thread waits for it, but training does not. So what was staged can go through the helper process."""
-
-    def deliver(self) -> Written:
-        assert self.plan is not None and isinstance(self.location, Place)
-        self.may_use_helper = self.means.workers.may_use_helper(self.plan)
-        return self.write_part(self.plan, self.location, self.options.progress)
+    engine.submit(SaveRequest(plan, place, options, is_staged=True), blocking=True)
 
 
 class _RulesByName(StorageRules):
@@ -110,7 +114,7 @@ class DcpWriter(StorageWriter):
         return is_path(checkpoint_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        _this_save.assignment = None
+        _this_save.message = None
         if rank_and_size()[1] > 1 and not kwargs.get("use_collectives", True):
             raise CheckpointError(
                 f"{self.folder.name}: without collectives no rank can commit for all. Leave use_collectives=True."
@@ -120,15 +124,15 @@ class DcpWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        self._index = Index(self.folder, len(plans))
-        _received(self._index.save_id, 0)  # without a process group, nothing is pickled
+        self._commit = WriteIndex(self.folder, secrets.token_hex(6), 0, len(plans), None).prepared()
+        _receive_save_id(self._commit.save_id, 0)  # without a process group, nothing is pickled
         return [
-            dataclasses.replace(plan, storage_data=_Assignment(self._index.save_id, rank))
+            dataclasses.replace(plan, storage_data=_SaveIdMessage(self._commit.save_id, rank))
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> "torch.futures.Future[list[WriteResult]]":
-        save_id, rank = getattr(_this_save, "assignment", None) or plan.storage_data
+        save_id, rank = getattr(_this_save, "message", None) or plan.storage_data
         place = self.folder.child(rank_file_name(save_id, rank))
         if place.exists():
             raise CheckpointError(f"{place.name} exists, and a rank's file is never written twice. Save again.")
@@ -143,12 +147,12 @@ class DcpWriter(StorageWriter):
             "values": {item.index.fqn: _value_of(item, planner) for item in values},
         }
         options = dataclasses.replace(self._options, metadata=None)
-        own = engine.means.encoding.plan(tree, place.name, options, rules=self._rules(chunks, planner))
+        own = engine.resources.encoder.plan(tree, place.name, options, rules=self._rules(chunks, planner))
         own.spec.metadata = rank_file_mark(save_id, rank)
         results = _chunk_results(list(chunks.values()), own, rank) + [
             WriteResult(item.index, 0, None) for item in values
         ]
-        engine.save(_FileJob(own, place, options))
+        _write(own, place, options)
         return finished_future(results)
 
     def _rules(self, chunks: dict[str, WriteItem], planner: SavePlanner) -> StorageRules:
@@ -163,14 +167,16 @@ class DcpWriter(StorageWriter):
         return _RulesByName(self._options, known)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        index, options = self._index, dataclasses.replace(self._options, progress=False)
-        _describe(index, metadata, results)
-        StorageRules(options).warn_unmatched(index.file, (tensor.record.path for tensor in index.tensors))
-        plan = index.plan(
-            encode_metadata(options.metadata, index.file), bool(options.checksum), bool(metadata.planner_data)
-        )
-        index.commit(lambda place: engine.save(_FileJob(plan, place, options)).nbytes)
-        del self._index
+        tensors, options = IndexTensors(self.folder.name), dataclasses.replace(self._options, progress=False)
+        tree = _describe(tensors, metadata, results)
+        StorageRules(options).warn_unmatched(tensors.file, (tensor.record.path for tensor in tensors))
+        own_metadata, is_nested = encode_metadata(options.metadata, tensors.file), bool(metadata.planner_data)
+        index = ShardIndex(tree, packed(tensors), own_metadata, bool(options.checksum), is_nested)
+        commit = self._commit
+        commit.wait_for_ranks(time.monotonic() + LAG_SECONDS, lambda: None)
+        _write(index.plan(commit.save_id, commit.world_size, ()), self.folder.child(INDEX_NAME), options)
+        remove_uncommitted(self.folder, commit.older_files)
+        del self._commit
 
 
 def _value_of(item: WriteItem, planner: Any) -> Any:
@@ -198,8 +204,8 @@ def _chunk_results(chunks: list[WriteItem], plan: Plan, rank: int) -> list[Write
     return results
 
 
-def _describe(index: Index, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-    """Give the index the tree that DCP's own flattening implies."""
+def _describe(index: IndexTensors, metadata: Metadata, results: list[list[WriteResult]]) -> Node:
+    """Add the whole tensors, and give the tree that DCP's own flattening implies."""
     stored: dict[str, list[_Stored]] = defaultdict(list)
     value_ranks: dict[str, int] = {}
     for rank, of_rank in enumerate(results):
@@ -216,10 +222,11 @@ def _describe(index: Index, metadata: Metadata, results: list[list[WriteResult]]
         if not isinstance(entry, TensorStorageMetadata) or len({found.dtype for found in stored[name]}) != 1:
             raise index.does_not_add_up(path or "")
         number = index.add(Record("", stored[name][0].dtype, tuple(entry.size), stored[name][0].device), path, tie=name)
-        index.tensors[number].chunks.extend(found.chunk for found in stored[name] if all(found.chunk.sizes))
+        index[number].chunks.extend(found.chunk for found in stored[name] if all(found.chunk.sizes))
         return {"type": "tensor", "dataset": number}
 
     steps = metadata.planner_data or {}
     leaves = {name: Reference(functools.partial(node_of, name)) for name in {**steps, **metadata.state_dict_metadata}}
-    index.tree = Encoder(Datasets(index.file), allow_pickle=False).encode_tree(nested_as_dcp(leaves, steps))
+    tree = Encoder(Datasets(index.file), allow_pickle=False).encode_tree(nested_as_dcp(leaves, steps))
     index.check_chunks()
+    return tree

@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Share:
+class LocalState:
     """What only this rank has of the tree."""
 
     parts: dict[int, list[Part]] = field(default_factory=dict)  # of the record of each whole sharded tensor
@@ -42,10 +42,10 @@ def parts_to_save(tensor: Any, file: str, where: str) -> dict[Corner, torch.Tens
     return local_parts(tensor)
 
 
-class ShareEncoder(TorchEncoder):
-    def __init__(self, datasets: TensorDatasets, *, allow_pickle: bool, share: Share) -> None:
+class ShardEncoder(TorchEncoder):
+    def __init__(self, local: LocalState, datasets: TensorDatasets, *, allow_pickle: bool) -> None:
         super().__init__(datasets, allow_pickle=allow_pickle)
-        self._share, self._is_in_per_rank = share, False
+        self._local, self._is_in_per_rank = local, False
 
     def _unregistered(self, value: Any, path: Path) -> Node:
         if not isinstance(value, PerRank | RNGState) or self._is_in_per_rank:
@@ -56,7 +56,7 @@ class ShareEncoder(TorchEncoder):
             )
         self._is_in_per_rank = True
         try:
-            self._share.values[path] = self.encode(value.state_dict(), path or "value")
+            self._local.values[path] = self.encode(value.state_dict(), path or "value")
         finally:
             self._is_in_per_rank = False
         return {"type": "per_rank", "name": path}
@@ -75,11 +75,11 @@ class ShareEncoder(TorchEncoder):
         index = datasets.link(path, (held, shape, tensor.dtype, getattr(tensor, "placements", None), storage))
         if index is None:
             index = datasets.add(Record(path, dtype, shape, str(tensor.device)), None)
-            self._share.parts[index] = [
+            self._local.parts[index] = [
                 Part(corner, tuple(part.shape), datasets.add_tensor(part, f"{path}@{corner}", storage))
                 for corner, part in parts.items()
             ]
-            for part in self._share.parts[index]:
+            for part in self._local.parts[index]:
                 if isinstance(payload := datasets.payloads.get(part.record), TensorPayload):
                     payload.whole = tensor
         return self._tensor_node(index, tensor)

@@ -1,18 +1,36 @@
 """Combines the trees of the ranks into one. They differ when each rank holds a stage of a pipeline."""
 
+import functools
 import json
+import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from h5ckpt._distributed.index import own_values_node, whole_path
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import DICT_TYPES, Node, Tagged, datasets_in, rewritten, tagged_in, type_of
+from h5ckpt._format.nodes import (
+    DICT_TYPES,
+    Node,
+    Path,
+    Tagged,
+    bare,
+    children,
+    datasets_in,
+    relocated,
+    rewritten,
+    tagged_in,
+    type_of,
+)
 from h5ckpt._format.records import Record
 
 _INNER_NODES = ("value", "context")
 _NOT_OF_THE_SHELL = {"dataset", "same_as", "keys", "values", "items", "attributes", "parameter", "requires_grad"}
 _ALWAYS_UNITED = ("dict", "ordered_dict")
+_HOLDING_NODES = frozenset(["values", "items", "attributes", *_INNER_NODES])
+_PARAMETER_NAME = re.compile(r"(weight|bias)[^.]*$")
 
 
 class Outline(NamedTuple):
@@ -21,9 +39,76 @@ class Outline(NamedTuple):
     tree: Node
     records: dict[int, Record]  # those that the tree refers to, and the records that they are tied to
     sharded: frozenset[int]
+    metadata: Node = None
 
 
-class Merger:
+class WholeTensor(NamedTuple):
+    """A dataset of the merged tree."""
+
+    path: Path
+    name: str  # in the index, even if it has no path
+    record: Record
+    is_sharded: bool
+    sources: frozenset[tuple[int, int]]  # each outline that has it, and the number of its record there
+
+
+class Merged(NamedTuple):
+    tree: Node  # its datasets are numbers in `tensors`
+    tensors: list[WholeTensor]
+    differing: list[str]  # the paths of plain values
+
+
+def merge(file: str, outlines: Sequence[Outline], ranks_by_outline: Sequence[Sequence[int]]) -> Merged:
+    merger, tensors, world_size = _Merger(file, outlines), list[WholeTensor](), sum(map(len, ranks_by_outline))
+
+    def add(number: int, path: Path) -> int:
+        twins, sources = (number, *merger.twins.get(number, ())), []
+        for twin in twins:
+            outline, link = bisect_right(merger.offsets, twin) - 1, merger.records[twin].link
+            sources.append((outline, twin - merger.offsets[outline] if link is None else link))
+        name, is_sharded = whole_path(len(tensors), path), not merger.sharded.isdisjoint(twins)
+        tensors.append(WholeTensor(path, name, merger.records[number], is_sharded, frozenset(sources)))
+        return len(tensors) - 1
+
+    @functools.cache
+    def per_rank_names(number: int) -> set[str]:
+        return {node["name"] for node in tagged_in(outlines[number].tree) if node.get("type") == "per_rank"}
+
+    def with_ranks(node: Tagged, path: Path) -> Node:
+        if node.get("type") != "per_rank":
+            return node
+        for number, ranks in enumerate(ranks_by_outline if len(outlines) > 1 else ()):
+            if node["name"] not in per_rank_names(number):
+                raise CheckpointError(f"{file}: rank {ranks[0]} has no {path!r}. Give every rank its PerRank.")
+        return own_values_node(node["name"], path or "", world_size)
+
+    return Merged(relocated(merger.tree, add, "", with_ranks), tensors, merger.differing)
+
+
+def differing_values(file: str, first: Outline, second: Outline) -> list[str]:
+    return _Merger(file, [first, second]).differing
+
+
+def skeleton(node: Any) -> Any:
+    """Give a tree without its plain values. Ranks with equal skeletons and records are merged alike."""
+    if type(node) is list:
+        return None if {dict, list}.isdisjoint(map(type, node)) else list(map(skeleton, node))
+    if type(node) is not dict:
+        return None
+    if _HOLDING_NODES.isdisjoint(node):
+        return node
+    return {name: skeleton(value) if name in _HOLDING_NODES else value for name, value in node.items()}
+
+
+def module_buffers(tree: Node, path: str = "") -> set[str]:
+    """Give the paths in modules' state dicts, but for those that are named like parameters."""
+    members, node = children(tree) or [], bare(tree)
+    if isinstance(node, dict) and "_metadata" in node.get("attributes", {}).get("keys", ()):
+        return {join(path, name) for name, _ in members if not _PARAMETER_NAME.search(name)}
+    return set[str]().union(*(module_buffers(member, join(path, name)) for name, member in members))
+
+
+class _Merger:
     """Numbers the datasets of all outlines in one series, in which those of outline `n` start at `offsets[n]`."""
 
     def __init__(self, file: str, outlines: Sequence[Outline]) -> None:
@@ -32,13 +117,14 @@ class Merger:
         self.records: dict[int, Record] = {}
         self.twins: dict[int, list[int]] = {}  # of a dataset in the merged tree, those at its place in other outlines
         self.differing: list[str] = []
-        self._sharded: set[int] = set()
+        self.sharded: set[int] = set()
         for offset, outline in zip(self.offsets, outlines, strict=False):
             self.records.update((offset + index, record) for index, record in outline.records.items())
-            self._sharded.update(offset + index for index in outline.sharded)
+            self.sharded.update(offset + index for index in outline.sharded)
         self.tree = outlines[0].tree
         for offset, outline in zip(self.offsets[1:], outlines[1:], strict=False):
             self.tree = self._merged(self.tree, _shifted(outline.tree, offset), "", is_exposed=True)
+            self._merged(outlines[0].metadata, outline.metadata, "metadata", is_exposed=False)
 
     def _merged(self, first: Node, second: Node, path: str, is_exposed: bool) -> Node:
         """A tensor `is_exposed` if only plain containers hold it, rather than a value that one rank can save whole."""
@@ -49,7 +135,7 @@ class Merger:
         if type(first) is type(second) and first == second:
             return first
         inside = [*tagged_in(first), *tagged_in(second)]
-        by_rank = any(node.get("type") == "per_rank" or node.get("dataset") in self._sharded for node in inside)
+        by_rank = any(node.get("type") == "per_rank" or node.get("dataset") in self.sharded for node in inside)
         if by_rank or (is_exposed and any(map(_exposes_tensor, (first, second)))):
             raise CheckpointError(
                 f"{self._file}: {path!r} differs in structure, shape or dtype between ranks. Wrap it in PerRank."

@@ -17,7 +17,11 @@ from h5ckpt._format.virtual import Mapping, Virtual
 INDEX_NAME = "index.h5"
 CHUNKS_PATH = f"{RESERVED_GROUP}/chunks"
 RANK_FILE = re.compile(r"rank-\d{5,}-(?P<save>[0-9a-f]{12})\.h5")
-OWN_FILES = re.compile(f"{RANK_FILE.pattern}|{re.escape(INDEX_NAME)}")
+# Tells rank 0 not to wait for a rank whose trainer has died.
+FAILURE_MARKER = re.compile(r"rank-\d{5,}-[0-9a-f]{12}\.failed")
+# Stands for the save's id while an index is laid out.
+PLACEHOLDER_SAVE = "x" * 12
+OWN_FILES = re.compile(f"{RANK_FILE.pattern}|{FAILURE_MARKER.pattern}|{re.escape(INDEX_NAME)}")
 
 SHARED_FILE = re.compile(r"shared-[0-9a-f]{12}\.h5")  # holds what the steps of an incremental run have in common
 _MAX_GRID_CELLS = 1 << 24
@@ -25,6 +29,10 @@ _MAX_GRID_CELLS = 1 << 24
 
 def rank_file_name(save_id: str, rank: int) -> str:
     return f"rank-{rank:05d}-{save_id}.h5"
+
+
+def failure_marker_name(save_id: str, rank: int) -> str:
+    return f"rank-{rank:05d}-{save_id}.failed"
 
 
 class Chunk(NamedTuple):
@@ -81,15 +89,18 @@ def covers_exactly(shape: tuple[int, ...], table: np.ndarray) -> bool:
     return bool(covered.all())
 
 
-def virtual_datasets(tensors: Sequence[ShardedTensor], save_id: str) -> list[Virtual]:
-    """Show each whole tensor to h5ls and h5py."""
+def virtual_datasets(tensors: Sequence[tuple[Record, np.ndarray, list[str]]], save_id: str) -> list[Virtual]:
+    """Show each whole tensor to h5ls and h5py. Each comes with its table, and the path of each of its chunks."""
     file_of = functools.cache(functools.partial(rank_file_name, save_id))
     return [
         Virtual(
-            tensor.record,
-            [Mapping(file_of(chunk.rank), chunk.path, chunk.corner, chunk.sizes) for chunk in tensor.chunks],
-            None if tensor.record.link is None else tensors[tensor.record.link].record.path,
+            record,
+            [
+                Mapping(file_of(row[0]), path, row[2 : 2 + len(record.shape)], row[2 + len(record.shape) :])
+                for row, path in zip(map(tuple, table.tolist()), paths, strict=True)
+            ],
+            None if record.link is None else tensors[record.link][0].path,
         )
-        for tensor in tensors
-        if len(tensor.record.shape) <= MAX_HDF5_RANK
+        for record, table, paths in tensors
+        if len(record.shape) <= MAX_HDF5_RANK
     ]

@@ -21,8 +21,9 @@ from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.retention import Retention
 from h5ckpt._runs.steps import Step, is_link
 from h5ckpt._runtime import claims
-from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._state.per_rank import RNGState
 from h5ckpt._tensors import devices
@@ -88,11 +89,11 @@ def save_state(
     ranks = ranks_of(None).all(lambda: _own_state(accelerator, parts))
     if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
         tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
-        job = Job(tree, folder.child(STATE_FILE), settings)
-        if is_numbered and project.total_limit is not None:
-            saved = _StateFolder(project.iteration, folder)
-            job.after_commit = lambda: _rotate(saved, project.total_limit, settings.fsync)
-        future = engine_of(saver).save_in_background(job)
+        saved, limit = _StateFolder(project.iteration, folder), project.total_limit if is_numbered else None
+        future = engine_of(saver).submit(
+            SaveRequest(tree, folder.child(STATE_FILE), settings),
+            then=None if limit is None else lambda _: _rotate(saved, limit, settings.fsync),
+        )
     project.iteration += 1
     return future
 

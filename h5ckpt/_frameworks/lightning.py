@@ -18,8 +18,8 @@ from h5ckpt._ranks import rank_and_size
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
-from h5ckpt._save.job import Chore, Job
 from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.requests import SaveRequest
 
 Module = TypeVar("Module")
 
@@ -108,16 +108,18 @@ class BackgroundIO:
         pool = self._pool_beside(place)
         # A file that is uploaded must stand alone.
         basis = None if pool is None or is_uploaded else pool.next_basis(self._earlier(pool, place), is_pruned=True)
-        job = Job(checkpoint, place, self._options, basis)
-        if pool is not None:
-            job.after_commit = pool.collect
-            job.future.add_done_callback(lambda _: pool.collect() if job.future.failure else None)
+        request, collect = SaveRequest(checkpoint, place, self._options, basis), pool.collect if pool else lambda: None
         blocks = (is_uploaded or self._is_used_at_once(place, callback)) if self._blocking is None else self._blocking
         if not blocks:
             place.parent().make_folder(self._options.fsync)  # Lightning may link to the file at once
-        with reworded(_WHEN_SAVING):
-            self._engine.save(job) if blocks else self._engine.save_in_background(job)
-        self._last_save, self._recent = job.future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
+        try:
+            with reworded(_WHEN_SAVING):
+                future = self._engine.submit(request, blocking=blocks, then=lambda _: collect())
+        except Exception:
+            collect()
+            raise
+        future.add_done_callback(lambda _: collect() if future.failure else None)
+        self._last_save, self._recent = future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
 
     def _is_used_at_once(self, place: Place, callback: Any) -> bool:
         if callback is None:  # an explicit save ends in a barrier, so that other ranks may read it
@@ -153,10 +155,8 @@ class BackgroundIO:
             else:
                 logger.warning("Keeping %s, because %s could not be saved", place.name, successor.name)
 
-        chore = Chore(place, remove)
-        if (pool := self._pool_beside(place)) is not None:
-            chore.after_commit = pool.collect
-        self._engine.do_in_turn(chore)
+        pool = self._pool_beside(place)
+        self._engine.enqueue(place, remove, None if pool is None else pool.collect)
         if self._blocking:
             self.teardown()
 

@@ -18,7 +18,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 
 from h5ckpt._errors import warn
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
-from h5ckpt._frameworks.folders import FolderJob, Weights
+from h5ckpt._frameworks.folders import Weights, folder_request
 from h5ckpt._frameworks.parallelism import unhandled_parallelism
 from h5ckpt._load.api import load
 from h5ckpt._ranks import ranks_of
@@ -151,9 +151,8 @@ class H5TrainerMixin(_Trainer):
         if self.args.should_save:
             if is_best:
                 self.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
-            job = FolderJob(draft.folder, draft.final.absolute(), draft.weights, draft.states)
-            job.after_commit = lambda: self._h5_rotate(str(draft.run))
-            engine.save_in_background(job)
+            request = folder_request(draft.folder, draft.final.absolute(), draft.weights, draft.states)
+            engine.submit(request, then=lambda _: self._h5_rotate(str(draft.run)))
         draft.weights, draft.states = [], {}
         if reader := next(filter(None, ranks_of(None).all(self._h5_reader)), None):
             self._h5_notice(f"Training waits for each checkpoint to be written, as {reader} expects to find it.")

@@ -12,7 +12,7 @@ from h5ckpt._foreign.torch_files import TorchFile, check_crcs, is_zip
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
 from h5ckpt._io.sources import Source, SourceFile
 from h5ckpt._runtime import memory
-from h5ckpt._save.encoding import Encoding
+from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.classes import safe_globals
@@ -48,7 +48,7 @@ def open_through_torch(source: Source, *, verify: bool, allow_pickle: bool) -> C
     """Open a file for more than loading whole. Where it can be mapped, its tensors are read only when used."""
     tree = load_torch_file(source, "cpu", verify=verify, allow_pickle=allow_pickle, mmap=is_mappable(source))
     quiet = functools.partial(TorchEncoder, quiet=True)
-    plan = Encoding().plan(tree, source.name, SaveOptions(checksum=is_zip(source)), quiet)
+    plan = PlanEncoder().plan(tree, source.name, SaveOptions(checksum=is_zip(source)), quiet)
     return Checkpoint(
         plan.spec, PayloadStore(source.name, plan.spec.records, plan.payloads), source.size, "torch", None, True
     )

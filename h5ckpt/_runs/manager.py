@@ -18,8 +18,9 @@ from typing_extensions import Unpack
 from h5ckpt._errors import CheckpointError, logger, size_text, warn, warn_once
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
-from h5ckpt._ranks import SOLO, Ranks, rank_and_size, ranks_of
+from h5ckpt._ranks import SOLO, Group, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.orphans import OrphanCheck
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, check_comparable
 from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
@@ -28,8 +29,9 @@ from h5ckpt._runs.steps import PASSING_ERRORS, Contents, Metrics, Step, named_st
 from h5ckpt._runtime import claims
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
-from h5ckpt._save.job import Chore, Job, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._tensors.private import tree_map
 from h5ckpt._write.plan import Basis
@@ -47,6 +49,7 @@ class CheckpointManager:
         keep_every: Keep steps that are multiples of this.
         keep_best: Keep the step with the best metric, as in `("loss", "min")`, or the best few: `("loss", "min", 3)`.
         sharded: Save each step as a folder with `h5ckpt.distributed`. Every rank must then make every call.
+        group: With `sharded`, the ranks that take part. By default, all.
         incremental: Keep the tensors that do not change in `shared-*.h5` files, written once for all steps.
         handle_preemption: Until `close`, let SIGTERM and SIGUSR1 set `should_stop()` rather than end the process.
         saver: Whose settings and staging memory to use. The caller closes it.
@@ -61,6 +64,7 @@ class CheckpointManager:
         keep_every: int | None = None,
         keep_best: KeepBest | None = None,
         sharded: bool = False,
+        group: Group = None,
         incremental: bool = False,
         handle_preemption: bool = False,
         saver: Saver | None = None,
@@ -72,7 +76,9 @@ class CheckpointManager:
             raise TypeError("A manager's metadata must be a dict, as the step and the metrics are added to it")
         if incremental:
             check_comparable(self._options.checksum)
-        self._incremental, self._sharded = incremental, sharded
+        if group is not None and not sharded:
+            raise ValueError("group= names the ranks that save each step together. Pass sharded=True too.")
+        self._incremental, self._sharded, self._group = incremental, sharded, group
         place = locate_place(directory, storage_options)
         self._folder = RunFolder(place, retention, prefers_folders=sharded, fsync=self._options.fsync)
         self._folder.take_over()
@@ -84,21 +90,22 @@ class CheckpointManager:
 
     def save(self, step: int, obj: Any, metrics: Metrics | None = None) -> Future[SaveResult]:
         """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning."""
-        number = _checked_step(step)
-        scores = tree_map(_as_number, dict(metrics or {}))
-        best, folder = self._folder.retention.best, self._folder.place.name
-        if best is not None and scores and not isinstance(scores.get(best[0]), int | float):
-            warn_once(folder, f"a step has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}.")
-        self._warn_of_later_step(number)
+        with self._ranks.failing_together():
+            number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
+            best, folder = self._folder.retention.best, self._folder.place.name
+            if best is not None and scores and not isinstance(scores.get(best[0]), int | float):
+                problem = f"a step has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}."
+                warn_once(folder, problem)
+            self._warn_of_later_step(number)
         metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
         options = dataclasses.replace(self._options, metadata=metadata)
         new = named_step(self._folder.place, number, self._sharded)
-        prunes = not self._engine.is_mock and (not self._sharded or rank_and_size()[0] == 0)
+        prunes = not self._engine.is_mock and self._ranks.rank == 0
         if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
-            self._engine.do_in_turn(Chore(self._folder.place, self._folder.collect if prunes else lambda: None))
+            self._engine.enqueue(self._folder.place, self._folder.collect if prunes else lambda: None)
         self._has_saved, basis = True, self._begin(new)
 
-        def after_commit() -> None:
+        def after_commit(_: SaveResult) -> None:
             if basis is not None:
                 self._folder.pool.end_save(basis)
             self._folder.note_commit(new, None if self._sharded or self._incremental else Contents(metadata))
@@ -114,14 +121,17 @@ class CheckpointManager:
 
         try:
             if self._sharded:
-                from h5ckpt._distributed.job import ShardedJob
+                from h5ckpt._distributed.planning import sharded_request
 
-                job: Job = ShardedJob(obj, new.place, options, self._engine, basis=basis)
+                request = sharded_request(obj, new.place, options, self._engine, self._group, basis)
             else:
-                job = Job(obj, new.place, options, basis)
-            if not self._engine.is_mock:
-                job.after_commit = after_commit
-            future = self._engine.save_in_background(job)
+                request = SaveRequest(obj, new.place, options, basis)
+            known = frozenset([*self._folder.known, *(pending.number for pending in self._pending[:])])
+            future = self._engine.submit(
+                request,
+                then=None if self._engine.is_mock else after_commit,
+                orphan_check=OrphanCheck(new, known, self._incremental),
+            )
         except BaseException:
             self._end(new, basis)
             raise
@@ -165,7 +175,7 @@ class CheckpointManager:
 
     @property
     def _ranks(self) -> Ranks:
-        return ranks_of(None) if self._sharded else SOLO
+        return self._engine.ranks(self._group).in_call if self._sharded else SOLO
 
     def _wait(self) -> None:
         self._engine.wait()
@@ -221,7 +231,8 @@ class CheckpointManager:
 
     def load(self, step: int, map_location: MapLocation = None, *, into: Any = None, **options: Any) -> Any:
         """Load a step as `h5ckpt.load` does, or fill and return `into` as `load_into` or `distributed.load` does."""
-        return Resuming(self._folder, self._sharded, map_location, into, options).named(lambda: self._step(step))
+        ranks = self._ranks if self._sharded and into is not None else None  # without a target, a rank may load alone
+        return Resuming(self._folder, ranks, map_location, into, options).named(lambda: self._step(step))
 
     def load_latest(
         self, map_location: MapLocation = None, *, into: Any = None, **options: Any
@@ -231,14 +242,15 @@ class CheckpointManager:
         Warns of each damaged step that it passes over. Gives None only if there is no step; if all are damaged,
         raises, so that a run never starts from zero unnoticed.
         """
-        return Resuming(self._folder, self._sharded, map_location, into, options).latest(self._listing)
+        ranks = self._ranks if self._sharded else None
+        return Resuming(self._folder, ranks, map_location, into, options).latest(self._listing)
 
     def should_stop(self) -> bool:
         """Tell whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
         watch = self._watch
         if watch is None:
             raise RuntimeError("should_stop() needs CheckpointManager(..., handle_preemption=True)")
-        return ranks_of(None).any_of(watch.seen)[0] if self._sharded else watch.seen
+        return self._ranks.any_of(watch.seen)[0]
 
     def close(self) -> None:
         """Finish the pending saves, and raise a failure that nobody has collected."""

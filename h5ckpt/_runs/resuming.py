@@ -14,7 +14,7 @@ from h5ckpt._load.api import load
 from h5ckpt._load.into import Into
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
-from h5ckpt._ranks import SOLO, ranks_of
+from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary
 from h5ckpt._stores.verifying import verify_store
@@ -23,22 +23,21 @@ _LIKE_A_STEP = re.compile(r"step[-_=]?[0-9]+", re.IGNORECASE)
 
 
 class Resuming:
-    """One call that loads. With `sharded`, every rank makes it."""
+    """One call that loads. With `ranks`, every one of them makes it."""
 
     def __init__(
-        self, folder: RunFolder, sharded: bool, map_location: MapLocation, target: Any, options: dict[str, Any]
+        self, folder: RunFolder, ranks: Ranks | None, map_location: MapLocation, target: Any, options: dict[str, Any]
     ) -> None:
         self._began_at, self._folder = time.perf_counter(), folder
-        self._sharded, self._map_location, self._target = sharded, map_location, target
+        self._sharded, self._map_location, self._target = ranks is not None, map_location, target
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
         self._options = options
-        self._ranks = ranks_of(None) if sharded else SOLO
-        self._into = None if target is None else Into(**options, ranks=self._ranks if sharded else None)
+        self._ranks = ranks or SOLO
+        self._into = None if target is None else Into(**options, ranks=ranks)
 
     def named(self, find: Callable[[], Step]) -> Any:
-        # Without a target the ranks need not load together.
-        step = find() if self._into is None else self._ranks.all(find)[0]
+        step = self._ranks.all(find)[0]
         loaded = self._load(step.place)
         self._log("loaded", step)
         return loaded

@@ -3,24 +3,19 @@
 import ctypes
 import functools
 import gc
-import itertools
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
+import threading
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import psutil
 
-from h5ckpt._runtime import system
+from h5ckpt._runtime import cgroups, forks, system
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 ALIGNMENT = 64  # a multiple of every element size
 # What torchrun, Open MPI, MPICH and Intel MPI, MVAPICH, Cray's PALS and srun call the number of ranks on this machine.
@@ -75,20 +70,45 @@ def page_aligned(nbytes: int) -> memoryview:
     return view
 
 
+def require_free(nbytes: int) -> None:
+    """Raise `MemoryError` unless this much more could be allocated just now."""
+    try:
+        mmap.mmap(-1, nbytes).close()
+    except OSError as error:
+        raise MemoryError(
+            f"Could not allocate {nbytes} bytes. Raise the limit on memory, as with `ulimit -v`."
+        ) from error
+
+
+_pausing: list[None] = []  # has an item while the collector is off for us
+
+
 def collector_paused(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For making thousands of objects without cycles, which would bring on full collections of 100 ms each."""
+    """For making thousands of objects without cycles, which would bring on full collections of 100 ms each.
+
+    Only the main thread pauses it. The switch is global, so another thread could undo the program's own choice.
+    """
 
     @functools.wraps(function)
     def paused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        was_enabled = gc.isenabled()
+        if not gc.isenabled() or threading.get_ident() != threading.main_thread().ident:
+            return function(*args, **kwargs)
         try:
+            _pausing.append(None)
             gc.disable()
             return function(*args, **kwargs)
         finally:
-            if was_enabled:
-                gc.enable()
+            gc.enable()
+            _pausing.clear()
 
     return paused
+
+
+@forks.in_child
+def _resume_collector() -> None:
+    if _pausing:
+        _pausing.clear()
+        gc.enable()
 
 
 def resident_bytes() -> int:
@@ -97,7 +117,7 @@ def resident_bytes() -> int:
 
 def available_bytes() -> int:
     """Give the memory that this process could still take, within the limits of its containers."""
-    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
+    return min([psutil.virtual_memory().available, *cgroups.memory_headroom()])
 
 
 def share_of_available_bytes(guessed_ranks: int = 1) -> int:
@@ -113,30 +133,3 @@ def _local_ranks() -> int | None:
             if count > 1 or name == "LOCAL_WORLD_SIZE":  # one task for each node may itself start several ranks
                 return count
     return None
-
-
-def _cgroup_headroom() -> Iterator[int]:
-    try:
-        memberships = [line.split(":", 2) for line in CGROUP_MEMBERSHIP.read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, group in memberships:
-        if not controllers:
-            # Past memory.high, the kernel stalls every process of the group.
-            root, limits, usage, prefix = CGROUP_ROOT, ["memory.max", "memory.high"], "memory.current", ""
-        elif "memory" in controllers.split(","):
-            root, limits, usage, prefix = (
-                CGROUP_ROOT / "memory",
-                ["memory.limit_in_bytes"],
-                "memory.usage_in_bytes",
-                "total_",
-            )
-        else:
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder, limit in itertools.product((root / level for level in (relative, *relative.parents)), limits):
-            with suppress(OSError, ValueError):  # a level without a limit has no file, or says "max"
-                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                page_cache = sum(int(stat.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
-                yield max(0, free + page_cache)

@@ -2,14 +2,14 @@
 
 import ctypes
 import errno
-import functools
 import mmap
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
+
+from h5ckpt._runtime import cgroups
 
 _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
@@ -136,17 +136,7 @@ def sync_folder(folder: str) -> None:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _cpu_quota() or cores)
-
-
-@functools.cache
-def _cpu_quota() -> int | None:
-    """Give the cores' worth of time that this container may use."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # without a limit there is no file, or it says "max"
-            quota, period = (int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split())
-            return -(-quota // period) if quota > 0 else None
-    return None
+    return min([cores, *cgroups.cpu_quotas()])
 
 
 def open_for_reading(path: str) -> int:

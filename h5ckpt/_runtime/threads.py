@@ -3,21 +3,43 @@
 import _thread
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from h5ckpt._runtime import signals
 
 Item = TypeVar("Item")
 
+_START_SECONDS = 5.0
+
+
+class _PatientEvent(threading.Event):
+    def wait(self, timeout: float | None = None) -> bool:
+        return super().wait(_START_SECONDS)
+
 
 def start_thread(task: Callable[[], None], name: str) -> bool:
     """Tell whether a thread could be had: there may be none left, or the interpreter may be exiting."""
+    unclaimed = [task]
+
+    def claim() -> Callable[[], None] | None:
+        with suppress(IndexError):
+            return unclaimed.pop()
+        return None
+
+    def run() -> None:
+        if (claimed := claim()) is not None:
+            claimed()
+
     try:
-        threading.Thread(target=task, name=name, daemon=True).start()
+        thread: Any = threading.Thread(target=run, name=name, daemon=True)
+        # `start` waits for the new thread to say that it runs. One that dies of MemoryError first never does.
+        thread._started = _PatientEvent()
+        thread.start()
     except RuntimeError:
         return False
-    return True
+    return thread._started.is_set() or claim() is None
 
 
 def batches(sized_items: Iterable[tuple[int, Item]], most_bytes: int) -> Iterator[list[Item]]:

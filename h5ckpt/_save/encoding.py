@@ -11,7 +11,7 @@ from h5ckpt._tensors.encoding import TorchEncoder
 from h5ckpt._write.plan import Plan
 
 
-class Encoding:
+class PlanEncoder:
     """Encodes one tree after another, each with what the last one worked out about its tensors."""
 
     def __init__(self) -> None:

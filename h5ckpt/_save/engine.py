@@ -1,25 +1,24 @@
-"""Starts jobs, and shares a queue, staging memory and workers between them."""
+"""Starts saves, and shares a queue, staging memory and workers between them."""
 
-import time
+import dataclasses
 from collections import deque
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from h5ckpt._errors import CheckpointError, SaveAborted
-from h5ckpt._ranks import ByGroup, Ranks
+from h5ckpt._io.locations import Place
+from h5ckpt._ranks import ByGroup, Group, Ranks
 from h5ckpt._runtime import forks, signals
-from h5ckpt._runtime.claims import Claim, order_lock
-from h5ckpt._runtime.latch import Latch
-from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._save.encoding import Encoding
+from h5ckpt._runtime.claims import order_lock
 from h5ckpt._save.futures import SaveFuture
-from h5ckpt._save.job import Chore, Job, Means, SaveResult
-from h5ckpt._save.queue import Queue, is_in_callback
-from h5ckpt._save.staging import Stager, devices_of
-from h5ckpt._tensors import devices
+from h5ckpt._save.queue import Queue, Task
+from h5ckpt._save.requests import SaveRequest, SaverResources
+from h5ckpt._save.result import SaveResult
+from h5ckpt._save.running import RunningSave
+from h5ckpt._save.staging import Stager
 from h5ckpt._write.plan import Tuning
 from h5ckpt._write.workers import Workers
 
@@ -31,14 +30,34 @@ class Outcome(NamedTuple):
     problem: str | None
 
 
+class EngineRanks(NamedTuple):
+    """Two sets of connections, as callers agree on the next save while their queues agree on the last."""
+
+    in_call: Ranks
+    in_background: Ranks
+
+
 @dataclass
 class _State:
-    means: Means
-    stager: Stager
+    resources: SaverResources
+    ranks: ByGroup[EngineRanks] = field(default_factory=lambda: ByGroup(lambda g: EngineRanks(Ranks(g), Ranks(g))))
     queue: Queue = field(default_factory=Queue)
-    unresolved: deque[SaveFuture[Any]] = field(default_factory=deque)  # of background jobs, in order
+    unresolved: deque[SaveFuture[Any]] = field(default_factory=deque)  # of background saves, in order
     failed: list[SaveFuture[Any]] = field(default_factory=list)  # until their failure has been seen
     outcomes: list[Outcome] = field(default_factory=list)  # until `finalize` takes them
+
+
+class _Chore(Task):
+    def __init__(self, place: Place, task: Callable[[], None], then: Callable[[], None] | None) -> None:
+        super().__init__(place)
+        self._task, self._then = task, then
+
+    def run(self) -> None:
+        self.claim.wait_for_turn()
+        self._task()
+        self.claim.release()
+        if self._then is not None:
+            self._then()
 
 
 class Engine:
@@ -53,107 +72,102 @@ class Engine:
         keep_outcomes: bool = False,
     ) -> None:
         self.is_mock, self._keeps_outcomes, self._closed = writer == "mock", keep_outcomes, False
-        self.queue_ranks = ByGroup(Ranks)
         self._states = forks.PerProcess(
             lambda: _State(
-                Means(writer, tuning or Tuning(), Encoding(), Workers(worker)), Stager(on_device, max_staging_bytes)
+                SaverResources(writer, tuning or Tuning(), Stager(on_device, max_staging_bytes), Workers(worker))
             )
         )
 
     @property
-    def means(self) -> Means:
-        return self._states.get().means
-
-    @property
-    def stager(self) -> Stager:
-        return self._states.get().stager
+    def resources(self) -> SaverResources:
+        return self._states.get().resources
 
     @property
     def is_idle(self) -> bool:
         return not self._states.get().queue.unfinished
 
-    def save(self, job: Job) -> SaveResult:
-        """Run a job straight from the caller's memory, after those already queued, and wait for it."""
+    def ranks(self, group: Group) -> EngineRanks:
+        """The first call for a group connects its ranks, so all must make it. `close` disconnects them."""
         with signals.held():
-            self._start(job)
-            self._hold_caller(job, job.future.finished)
-            return job.future.result()
+            return self._states.get().ranks.of(group)
 
-    def save_in_background(self, job: Job) -> Future[SaveResult]:
-        """Return once the job has captured the caller's state."""
-        with signals.held():
-            job.in_background = True
-            self._start(job)
-            self._states.get().unresolved.append(job.future)
-            self._hold_caller(job, job.capture.caller_free)
-            if job.is_collective:  # another rank may have collected the failure, and would be alone in this save
-                self.raise_unseen_failure(but=job.future)
-            return job.future
+    def submit(
+        self,
+        request: SaveRequest,
+        *,
+        blocking: bool = False,
+        then: Callable[[SaveResult], None] | None = None,
+        orphan_check: Callable[[], None] | None = None,
+    ) -> SaveFuture[SaveResult]:
+        """Return once the caller's state is captured. If `blocking`, nothing is staged, and the future is done.
 
-    def do_in_turn(self, chore: Chore) -> None:
+        Args:
+            then: Runs on the queue's thread after the commit, before the future resolves.
+            orphan_check: Is pickled to the helper, which calls it before it commits for a trainer that has died.
+        """
         with signals.held():
-            self._enlist(chore)
-            chore.capture.note_copied()
-            self._states.get().queue.submit(chore)
+            self._refuse_if_closed(request.location.name)
+            request = dataclasses.replace(request, location=request.location.pinned())
+            save, state, interrupt = RunningSave(request, self.resources, blocking, then), self._states.get(), None
+            try:
+                self._capture(save, request, blocking, orphan_check)
+            except BaseException as error:
+                if not save.capture.is_started:
+                    save.capture.note_copied()
+                if not save.is_collective:
+                    save.release()
+                    raise
+                save.failure, interrupt = error, None if isinstance(error, Exception) else error
+                save.capture.free_caller()
+            state.queue.submit(save)
+            if interrupt is not None:
+                save.future.settle()
+                raise interrupt
+            if not blocking:
+                state.unresolved.append(save.future)
+            self._hold_caller(save, blocking)
+            if blocking:
+                save.future.result()
+            elif save.is_collective:  # another rank may have collected the failure, and would be alone in this save
+                self.raise_unseen_failure(but=save.future)
+            return save.future
+
+    def enqueue(self, place: Place, task: Callable[[], None], then: Callable[[], None] | None = None) -> None:
+        """Do something else to a place in its turn, such as removing it."""
+        with signals.held():
+            self._refuse_if_closed(place.name)
+            self._states.get().queue.submit(chore := _Chore(place, task, then))
             self._states.get().unresolved.append(chore.future)
 
-    def _enlist(self, job: Job) -> None:
+    def _refuse_if_closed(self, name: str) -> None:
         if self._closed:
-            raise CheckpointError(f"{job.location.name} was not saved: this Saver is closed. Make a new one.")
-        base = job.basis.earlier[0].identity if job.basis and job.basis.new_file is None else None
-        job.means, job.claim, job.is_from_callback = self.means, Claim(job.location.identity, base), is_in_callback()
+            raise CheckpointError(f"{name} was not saved: this Saver is closed. Make a new one.")
 
-    def _start(self, job: Job) -> None:
-        self._enlist(job)
-        interrupt = None
-        try:
-            self._capture(job)
-        except BaseException as error:
-            if not job.capture.is_started:
-                job.capture.note_copied()
-            if not job.is_collective:
-                job.release()
-                raise
-            job.failure, interrupt = error, None if isinstance(error, Exception) else error
-            job.capture.free_caller()
-        job.obj = None
-        self._states.get().queue.submit(job)
-        if interrupt is not None:
-            job.future.settle()
-            raise interrupt
-
-    def _capture(self, job: Job) -> None:
-        plan = job.plan = signals.interruptibly(job.encode)
-        job.staging_seconds = time.perf_counter() - job.called_at
-        if not job.in_background:
-            plan.device_buffers = devices.buffer_pool_for(devices_of(plan.payloads))
-            job.capture.note_copied()
-            return
-        self.stager.take(job.capture)
-        if not job.is_collective:
+    def _capture(
+        self, save: RunningSave, request: SaveRequest, blocking: bool, orphan_check: Callable[[], None] | None
+    ) -> None:
+        save.plan(request, orphan_check)
+        if blocking:
+            return save.leave_in_place(request.is_staged)
+        self.resources.stager.take(save.capture)
+        if not save.is_collective:
             self.raise_unseen_failure()
-        staging_at = time.perf_counter()
-        job.may_use_helper = self.means.workers.may_use_helper(plan)
-        collector_paused(self.stager.stage)(plan, job.capture, shared=job.may_use_helper)
-        if not job.capture.is_partly_live:
-            job.hand_over()
-            job.capture.free_caller()
-        job.staging_seconds += time.perf_counter() - staging_at
+        save.stage()
 
     @staticmethod
-    def _hold_caller(job: Job, until: Latch) -> None:
+    def _hold_caller(save: RunningSave, blocking: bool) -> None:
         try:
-            until.wait()
+            (save.future.finished if blocking else save.capture.caller_free).wait()
         except BaseException:
             # The caller's tensors are theirs again, so whatever was still to be read from them is void.
-            job.abort()
-            job.future.settle()
-            if not job.future.cancelled() and not job.is_collective:
-                job.future.finished.wait()  # for its temporary file to go; a second Ctrl-C ends this too
+            save.abort()
+            save.future.settle()
+            if not save.future.cancelled() and not save.is_collective:
+                save.future.finished.wait()  # for its temporary file to go; a second Ctrl-C ends this too
             raise
 
     def overlap_with(self, optimizer: torch.optim.Optimizer) -> None:
-        self.stager.overlapped.add(optimizer)
+        self.resources.stager.overlapped.add(optimizer)
 
     def wait(self) -> None:
         self._states.get().queue.wait()
@@ -194,14 +208,14 @@ class Engine:
     def close(self, abort: bool = False) -> None:
         state = self._states.get()
         with signals.held():
-            for job in state.queue.unfinished[:] if abort else ():
-                job.abort()
+            for task in state.queue.unfinished[:] if abort else ():
+                task.abort()
             state.queue.wait()
             self._closed = True
             state.queue.wait()  # for a save that another thread started meanwhile
-            state.means.workers.close()
-            state.stager.drop_memory()
-            self.queue_ranks.clear()
+            state.resources.workers.close()
+            state.resources.stager.give_up_on_user()
+            state.ranks.clear()
             self.raise_unseen_failure()
 
 

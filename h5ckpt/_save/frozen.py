@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -17,24 +17,21 @@ from h5ckpt._write.plan import Basis, Plan, Reference, Written
 
 # Smaller ones may be kept in each step's own file, and are not worth remembering.
 _FROM_BYTES = 4096
-# The first byte and the shape of a part of a tensor that was written as one record.
-_Part = tuple[int, tuple[int, ...]]
 
 
 @dataclass
-class _Memory:
+class _FrozenEntry:
     watch: StorageWatch
     stamp: Hashable
-    is_shared: bool = False  # other files hold all of it that this rank has had to save
-    references: dict[_Part, Reference] = field(default_factory=dict)
-    file_versions: dict[str, Hashable] = field(default_factory=dict)
+    reference: Reference | None = None  # where another file holds it
+    file_version: Hashable = None
 
 
 def _versions(payload: TensorPayload) -> tuple[int, int]:
     return private.version(payload.tensor), 0 if payload.whole is None else private.version(payload.whole)
 
 
-class _SparedPayload(TensorPayload):
+class _SkippedPayload(TensorPayload):
     """Is not staged. It is read from the live tensor only if its file turns out to be lost."""
 
     __slots__ = ("_path", "_seen", "_watch", "was_read")
@@ -66,17 +63,17 @@ class FrozenTensors:
     """What a saver remembers. It keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._memories: dict[Hashable, _Memory] = {}
+        self._entries: dict[Hashable, _FrozenEntry] = {}
         self._storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}  # at each path, in the last save
         self._replaced: set[str] = set()  # the paths whose storage was new in the last save
         self._watches: list[StorageWatch] = []
 
-    def spare(self, plan: Plan, basis: Basis, is_sharded: bool = False) -> "Sparing":
+    def skip_unchanged(self, plan: Plan, basis: Basis) -> "FrozenSkips":
         """Swap the payload of each frozen tensor that is as it was when last saved, as are the files that hold it."""
-        kept: dict[Hashable, _Memory] = {}
-        sparing, version_of = Sparing(), functools.cache(lambda name: basis.folder.child(name).version_if_cheap())
+        kept: dict[Hashable, _FrozenEntry] = {}
+        skips, version_of = FrozenSkips(), functools.cache(lambda name: basis.folder.child(name).version_if_cheap())
         base = (basis.earlier[0].identity, basis.earlier[0].version_if_cheap()) if basis.new_file is None else None
-        scope = basis.folder.identity, base, is_sharded
+        scope = basis.folder.identity, base, basis.way_there
         frozen = {
             index: payload
             for index, payload in plan.payloads.items()
@@ -88,14 +85,15 @@ class FrozenTensors:
             payload, record = frozen[index], plan.spec.records[index]
             tensor = payload.tensor
             geometry = tensor.data_ptr(), record.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-            memory = self._memories.get(key := (scope, geometry, record.dtype))
-            if memory is None or memory.watch is not watch or memory.stamp != stamp:
-                memory = _Memory(watch, stamp)
-            sparing.memories[index] = kept[key] = memory
-            if memory.is_shared and all(version_of(name) == seen for name, seen in memory.file_versions.items()):
-                plan.payloads[index] = sparing.payloads[index] = _SparedPayload(payload, record.path, watch)
-        self._memories = kept or self._memories
-        return sparing
+            entry = self._entries.get(key := (scope, geometry, record.dtype))
+            if entry is None or entry.watch is not watch or entry.stamp != stamp:
+                entry = _FrozenEntry(watch, stamp)
+            skips.entries[index], kept[key], reference = entry, entry, entry.reference
+            plan.frozen[index] = reference if reference and version_of(reference.file) == entry.file_version else None
+            if plan.frozen[index]:
+                plan.payloads[index] = skips.payloads[index] = _SkippedPayload(payload, record.path, watch)
+        self._entries = kept or self._entries
+        return skips
 
     def _stamps(self, plan: Plan, frozen: Mapping[int, TensorPayload]) -> dict[int, tuple[StorageWatch, Hashable]]:
         """Give a value that changes with each write, for those of the tensors that have one."""
@@ -121,32 +119,19 @@ class FrozenTensors:
         }
 
 
-class Sparing:
+class FrozenSkips:
     """The frozen tensors of one save, by their records."""
 
     def __init__(self) -> None:
-        self.memories: dict[int, _Memory] = {}
-        self.payloads: dict[int, _SparedPayload] = {}
-        self._parts: dict[int, tuple[_Memory, _Part]] = {}
-
-    def describe(self, index: int, number: int, part: _Part) -> dict[int, Reference | None]:
-        """Give the entry for a file's `Plan.frozen`, if its record `number` is part of a frozen tensor."""
-        if (memory := self.memories.get(index)) is None:
-            return {}
-        self._parts[number] = memory, part
-        return {number: memory.references.get(part) if index in self.payloads else None}
+        self.entries: dict[int, _FrozenEntry] = {}
+        self.payloads: dict[int, _SkippedPayload] = {}
 
     def check(self, file: str) -> None:
         for payload in self.payloads.values():
             payload.check(file)
 
-    def learn(self, written: Written, folder: Place) -> None:
+    def record_locations(self, written: Written, folder: Place) -> None:
         versions = {name: folder.child(name).version_if_cheap() for name in written.bases}
-        found: dict[int, dict[_Part, Reference | None]] = {id(memory): {} for memory in self.memories.values()}
-        for number, (memory, part) in self._parts.items():
-            found[id(memory)][part] = written.frozen.get(number)
-        for memory in self.memories.values():
-            memory.is_shared = False
-            memory.references = {part: reference for part, reference in found[id(memory)].items() if reference}
-            memory.file_versions = {file: versions[file] for file, *_ in memory.references.values()}
-            memory.is_shared = len(memory.references) == len(found[id(memory)])
+        for index, entry in self.entries.items():
+            entry.reference = written.frozen.get(index)
+            entry.file_version = entry.reference and versions[entry.reference.file]

@@ -35,7 +35,7 @@ class Fence:
         _fences.append(self)
 
     @property
-    def has_held(self) -> bool:
+    def sources_unmodified(self) -> bool:
         return not self._watched and not self._written
 
     def note_enqueued(self, marks: devices.Marks) -> None:

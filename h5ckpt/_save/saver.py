@@ -10,12 +10,13 @@ from typing_extensions import Unpack
 from h5ckpt._errors import CheckpointError, check_count
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
-from h5ckpt._ranks import Group, ranks_of
+from h5ckpt._ranks import Group
 from h5ckpt._runtime import signals
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine, Outcome
-from h5ckpt._save.job import Job, SaveResult
 from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions
+from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.result import SaveResult
 from h5ckpt._write.plan import Tuning
 from h5ckpt._write.workers import WORKERS
 
@@ -55,7 +56,7 @@ def save(
         storage_options: Passed to fsspec for a URI.
     """
     options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress)
-    return _default_engine.save(_job(obj, file, base, storage_options, options))
+    return _default_engine.submit(_request(obj, file, base, storage_options, options), blocking=True).result()
 
 
 def async_save(
@@ -70,12 +71,14 @@ def async_save(
 
     Uses a shared `Saver`; see `Saver.async_save`.
     """
-    return _default_engine.save_in_background(_job(obj, file, base, storage_options, SaveOptions(**options)))
+    return _default_engine.submit(_request(obj, file, base, storage_options, SaveOptions(**options)))
 
 
-def _job(obj: Any, file: FileLike, base: PathLike | None, storage_options: StorageOptions, options: SaveOptions) -> Job:
+def _request(
+    obj: Any, file: FileLike, base: PathLike | None, storage_options: StorageOptions, options: SaveOptions
+) -> SaveRequest:
     location = locate(file, storage_options)
-    return Job(obj, location, options, basis_for(location, base, options, storage_options))
+    return SaveRequest(obj, location, options, basis_for(location, base, options, storage_options))
 
 
 def engine_of(saver: "Saver | None") -> Engine:
@@ -136,7 +139,8 @@ class Saver:
         **options: Unpack[SaveKeywords],
     ) -> SaveResult:
         """Like `h5ckpt.save`, after the pending saves. Streams through fixed buffers, without staging."""
-        return self._engine.save(_job(obj, file, base, storage_options, SaveOptions(**options)))
+        request = _request(obj, file, base, storage_options, SaveOptions(**options))
+        return self._engine.submit(request, blocking=True).result()
 
     def async_save(
         self,
@@ -152,7 +156,7 @@ class Saver:
         Waits first if the previous save still needs the staging memory. If an earlier save failed and nobody
         collected that from its future, raises that failure instead of saving.
         """
-        return self._engine.save_in_background(_job(obj, file, base, storage_options, SaveOptions(**options)))
+        return self._engine.submit(_request(obj, file, base, storage_options, SaveOptions(**options)))
 
     def overlap_with(self, *optimizers: torch.optim.Optimizer) -> "Saver":
         """Copy these optimizers' parameters and state during the next forward and backward pass.
@@ -189,7 +193,7 @@ class Saver:
 
     def _agree(self, finished: list[Outcome], group: Group) -> tuple[int, set[int]]:
         """Give how many saves every rank has finished, and which of them failed on some rank."""
-        reports = ranks_of(group).all(lambda: [outcome.problem for outcome in finished])
+        reports = self._engine.ranks(group).in_call.all(lambda: [outcome.problem for outcome in finished])
         failures = {
             (rank, self._finalized + place): problem
             for rank, problems in enumerate(reports)

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import torch
 
-from h5ckpt._format.layout import file_order
 from h5ckpt._format.records import Record
 from h5ckpt._ranks import guess_local_ranks
 from h5ckpt._runtime import memory
@@ -21,39 +20,21 @@ from h5ckpt._save.copying import Slot, Snapshot
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload
-from h5ckpt._tree.payloads import MemoryPayload, Payload
-from h5ckpt._write.plan import Plan
+from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
+from h5ckpt._write.saves import Plans
 
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12
 
 
-class _PartlyStaged(Payload):
-    """Bytes from `split` on are in staging memory. Those before it are still the caller's."""
-
-    __slots__ = ("_live", "_split", "_staged")
-
-    def __init__(self, live: Payload, split: int, staged: Payload) -> None:
-        self._live, self._split, self._staged = live, split, staged
-
-    def is_on_device(self, start: int) -> bool:
-        return start < self._split and self._live.is_on_device(start)
-
-    def fill(self, start: int, out: memoryview) -> None:
-        if start < self._split:
-            self._live.fill(start, out[: self._split - start])
-            start, out = self._split, out[self._split - start :]
-        if len(out):
-            self._staged.fill(start - self._split, out)
-
-
 @dataclass
-class _Arrangement:
+class Arrangement:
     """Where each record goes in staging memory. It serves again while only values change."""
 
     records: list[Record]
     forms: dict[int, Form | None]  # of each record whose payload could change after the call
     is_shared: bool
+    structure_id: object = field(default_factory=object)  # for caches that must not keep the memory alive
     live_bytes: dict[int, int] = field(default_factory=dict)  # of the start of each record that does not fit
     staged: dict[int, Payload] = field(default_factory=dict)
     from_host: list[Slot] = field(default_factory=list)
@@ -72,7 +53,7 @@ class Stager:
         self.overlapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._on_device, self._max_bytes = on_device, max_bytes
         self._arenas: dict[bool, Arena] = {}  # by whether they may be pinned
-        self._arrangement: _Arrangement | None = None
+        self._arrangement: Arrangement | None = None
         self._streams = devices.SideStreams()
         self._user: Capture | None = None
         self._taking = threading.Lock()
@@ -90,34 +71,42 @@ class Stager:
 
     def drop_memory(self) -> None:
         """It stays with whoever still uses it."""
-        self._arenas, self._arrangement, self._user = {}, None, None
+        self._arenas, self._arrangement = {}, None
 
-    def stage(self, plan: Plan, capture: Capture, *, shared: bool) -> None:
-        """Start the copies, and swap the plan's payloads for staged ones."""
-        sources, arrangement = plan.payloads, self._arrange(plan, shared)
-        # Frozen tensors that were spared are live too.
-        unstaged = [*arrangement.live_bytes, *sources.keys() - arrangement.forms.keys()]
-        live = {index: sources[index] for index in unstaged}
-        plan.payloads = {**sources, **arrangement.staged}
-        for index, split in arrangement.live_bytes.items():
-            if index in arrangement.staged:
-                plan.payloads[index] = _PartlyStaged(sources[index], split, arrangement.staged[index])
-        plan.device_buffers = devices.buffer_pool_for(devices_of(live))
+    def give_up_on_user(self) -> None:
+        """Leave the memory to a user that may never release it."""
+        self.drop_memory()
+        self._user = None
+
+    def arrange(self, plans: Plans, *, shared: bool) -> tuple[Arrangement, dict[int, Payload]]:
+        """Swap the payloads for ones in staging memory. Gives the arguments for `copy`, which fills those."""
+        sources = plans.payloads()
+        arrangement = self._arrangement_for(plans, sources, shared)
         devices.refuse_capture(arrangement.devices)
-        capture.leave_live(arrangement.live_bytes)
-        self._copy(arrangement, sources, capture)
+        # Frozen tensors that were skipped are live too.
+        unstaged = [*arrangement.live_bytes, *sources.keys() - arrangement.forms.keys()]
+        buffers = devices.buffer_pool_for(devices_of({index: sources[index] for index in unstaged}))
+        for plan in plans:
+            plan.device_buffers = buffers
+        partly = {
+            index: PartlyStaged(sources[index], split, arrangement.staged[index])
+            for index, split in arrangement.live_bytes.items()
+            if index in arrangement.staged
+        }
+        plans.swap_payloads({**arrangement.staged, **partly})
+        return arrangement, sources
 
-    def _arrange(self, plan: Plan, shared: bool) -> _Arrangement:
-        records = plan.spec.records
-        forms = {index: getattr(payload, "form", None) for index, payload in plan.payloads.items() if payload.mutable}
+    def _arrangement_for(self, plans: Plans, sources: dict[int, Payload], shared: bool) -> Arrangement:
+        records = plans.records()
+        forms = {index: getattr(payload, "form", None) for index, payload in sources.items() if payload.mutable}
         last = self._arrangement
         if last and not last.live_bytes and (last.records, last.forms, last.is_shared) == (records, forms, shared):
             return last
         self._arrangement = last = None  # it holds the arenas, and two sets of those must never exist together
-        arrangement = _Arrangement(records, forms, shared)
-        wanted = [index for index in file_order(records) if index in forms and records[index].nbytes]
+        arrangement = Arrangement(records, forms, shared)
+        wanted = [index for index in plans.writing_order() if index in forms and records[index].nbytes]
         most_bytes = room = self._room(sum(padded(records[index].nbytes) for index in wanted))
-        # Stage the end of the file, as much as fits. The writer starts at the other end, so it catches up soonest.
+        # Stage the end of the save, as much as fits. The writer starts at the other end, so it catches up soonest.
         for index in reversed(wanted):
             split = min(records[index].nbytes, max(0, padded(records[index].nbytes) - room))
             room -= padded(records[index].nbytes - split)
@@ -141,7 +130,7 @@ class Stager:
             room = max(held, held // 2 + memory.share_of_available_bytes(guess_local_ranks()))
         return room // memory.ALIGNMENT * memory.ALIGNMENT
 
-    def _give_slots(self, arrangement: _Arrangement, indices: list[int], pinned: bool, most_bytes: int) -> None:
+    def _give_slots(self, arrangement: Arrangement, indices: list[int], pinned: bool, most_bytes: int) -> None:
         sizes = {index: arrangement.records[index].nbytes - arrangement.live_bytes.get(index, 0) for index in indices}
         sizes = {index: nbytes for index, nbytes in sizes.items() if nbytes}
         if not sizes:
@@ -161,7 +150,7 @@ class Stager:
             arrangement.staged[index] = MemoryPayload(address, self._arenas[pinned].view)
             address += padded(nbytes)
 
-    def _copy(self, arrangement: _Arrangement, sources: dict[int, Payload], capture: Capture) -> None:
+    def copy(self, arrangement: Arrangement, sources: dict[int, Payload], capture: Capture) -> None:
         tensors = cast(dict[int, TensorPayload], sources)
         from_host, from_devices, deferred = arrangement.from_host, arrangement.from_devices, list[Slot]()
         snapshots: dict[torch.device, Snapshot] = {}
@@ -190,7 +179,7 @@ class Stager:
                 snapshots.clear()  # even a traceback must not keep their memory from training
                 self._finish_behind(marks, drained, deferred, [sources, self._arenas.copy()], capture)
 
-    def _defer(self, arrangement: _Arrangement, tensors: dict[int, TensorPayload], capture: Capture) -> list[Slot]:
+    def _defer(self, arrangement: Arrangement, tensors: dict[int, TensorPayload], capture: Capture) -> list[Slot]:
         owned, deferred, watched, storages = tensors_by_storage(self.overlapped), [], [], set()
         for slot in (*arrangement.from_host, *arrangement.from_devices):
             form = slot.form

@@ -194,13 +194,6 @@ def connect_gloo(group: Any, timeout: datetime.timedelta) -> Any:
     return dist.ProcessGroupGloo(dist.PrefixStore(f"h5ckpt/{number}/", store), rank, group.size(), timeout)
 
 
-def broadcast_buffers(parallel: torch.nn.Module) -> list[torch.Tensor]:
-    """Give the buffers that a `DistributedDataParallel` takes from rank 0 at each step."""
-    settings = vars(parallel)
-    syncs = settings.get("forward_sync_buffers", settings.get("broadcast_buffers"))
-    return list(settings.get("modules_buffers", ())) if syncs else []
-
-
 def flatten_as_dcp(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Give the items of a state under DCP's names for them, and the keys that lead to each."""
     from torch.distributed.checkpoint._nested_dict import flatten_state_dict

@@ -64,23 +64,23 @@ class MemoryPayload(Payload):
         copy_from(self.address + start, out)
 
 
-class TailPayload(Payload):
-    """Another payload, from byte `first` on."""
+class PartlyStaged(Payload):
+    """Bytes from `split` on are in staging memory. Those before it are still the caller's."""
 
-    __slots__ = ("_first", "_whole", "address")
+    __slots__ = ("_live", "_split", "staged")
 
-    def __init__(self, whole: Payload, first: int) -> None:
-        self._whole, self._first, self.address = whole, first, whole.address and whole.address + first
-
-    def fill(self, start: int, out: memoryview) -> None:
-        self._whole.fill(self._first + start, out)
+    def __init__(self, live: Payload, split: int, staged: Payload) -> None:
+        self._live, self._split, self.staged = live, split, staged
 
     def is_on_device(self, start: int) -> bool:
-        return self._whole.is_on_device(self._first + start)
+        return start < self._split and self._live.is_on_device(start)
 
-    @property
-    def source(self) -> Store | None:
-        return self._whole.source
+    def fill(self, start: int, out: memoryview) -> None:
+        if start < self._split:
+            self._live.fill(start, out[: self._split - start])
+            start, out = self._split, out[self._split - start :]
+        if len(out):
+            self.staged.fill(start - self._split, out)
 
 
 class _StridedArrayPayload(Payload):

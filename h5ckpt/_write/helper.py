@@ -1,4 +1,4 @@
-"""The helper process. It writes files from shared memory, out of reach of the trainer's GIL and of its death."""
+"""The helper process. It carries out saves from shared memory, out of reach of the trainer's GIL and of its death."""
 
 import logging
 import mmap
@@ -11,17 +11,21 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Hashable
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, SaveAborted, logger
 from h5ckpt._io.locations import Place
-from h5ckpt._runtime.memory import address_of
-from h5ckpt._tree.payloads import MemoryPayload
+from h5ckpt._runtime.memory import address_of, copy_from
+from h5ckpt._stores.base import Span
+from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
 from h5ckpt._write import tickets
+from h5ckpt._write.executing import execute
 from h5ckpt._write.files import FileWriter
-from h5ckpt._write.plan import Control, Plan
+from h5ckpt._write.orphans import OrphanGuard, OwnVersions
+from h5ckpt._write.plan import Written
+from h5ckpt._write.saves import LiveBytes, SaveControl
 from h5ckpt._write.tickets import Order, Ticket
 
 # Terminals and schedulers send these to every process of a job.
@@ -35,6 +39,8 @@ class _Trainer:
     def __init__(self, channel: socket.socket, pid: int) -> None:
         self._channel, self._pid, self._hung_up = channel, pid, False
         self.tickets: dict[int, tuple[Ticket, list[int]]] = {}  # in order, each with its shared memory
+        self._poller = select.poll()  # `select.select` fails on a descriptor numbered 1,024 or more
+        self._poller.register(channel, select.POLLIN)
 
     @property
     def is_gone(self) -> bool:
@@ -44,11 +50,16 @@ class _Trainer:
         with suppress(OSError):
             tickets.send(self._channel, word, detail)
 
+    def ask(self, word: str, detail: object = None) -> bool:
+        """Tell whether it has answered. If it refuses, it aborts the ticket first."""
+        self.tell(word, detail)
+        return (self.listen() or (None,))[0] == tickets.ANSWER
+
     def listen(self) -> tuple[str, Any] | None:
         """Give its next request, or None once there will be no more."""
         while not self._hung_up:
             # A child that it forked behind Python's back could keep the socket open.
-            if not select.select([self._channel], [], [], _PARENT_CHECK_SECONDS)[0]:
+            if not self._poller.poll(_PARENT_CHECK_SECONDS * 1000):
                 self._hung_up = self.is_gone
                 continue
             try:
@@ -82,89 +93,140 @@ class _Forwarding(logging.Handler):
         self._trainer.tell(tickets.LOG, (record.levelno, record.getMessage()[:4000]))
 
 
-class _Control(Control):
-    def __init__(self, trainer: _Trainer, ticket: Ticket, place: Place, versions: set[Hashable]) -> None:
-        self._trainer, self._ticket, self._place, self._versions = trainer, ticket, place, versions
-        self._counting, self._may_commit = threading.Lock(), False
+class _HelperSave(SaveControl):
+    """One ticket, while it is carried out."""
+
+    outlives_trainer = True
+
+    def __init__(self, trainer: _Trainer, ticket: Ticket, order: Order, guard: OrphanGuard) -> None:
+        self._trainer, self._ticket, self._order, self._guard = trainer, ticket, order, guard
+        self._name = order.save.location.name
+        self._live_bytes = LiveBytes(order.live_bytes, lambda: trainer.tell(tickets.LIVE_BYTES_READ))
+        self._counting, self._using_window = threading.Lock(), threading.Lock()
+        self._has_read_frozen = False
+
+    @property
+    def is_orphan(self) -> bool:  # type: ignore[override]
+        return self._trainer.is_gone
+
+    def attach_payloads(self, memory: list[int]) -> None:
+        order, views = self._order, [memoryview(mmap.mmap(fd, 0)) for fd in memory]
+        records, places = pickle.loads(order.records_and_places)
+        for plan, own in zip(order.save.plans, records, strict=True):
+            plan.spec.records = own
+        addresses = list(map(address_of, views))
+        payloads: dict[int, Payload] = {
+            number: MemoryPayload(addresses[which] + offset, views[which]) for number, (which, offset) in places.items()
+        }
+        for number in (*order.live_bytes, *order.frozen):
+            live, staged = _TrainersPayload(self, number), payloads.get(number)
+            payloads[number] = live if staged is None else PartlyStaged(live, order.live_bytes[number], staged)
+        order.save.plans.swap_payloads(payloads)
+
+    def read_from_trainer(self, number: int, start: int, out: memoryview) -> None:
+        # Only the trainer can tell afterwards whether a frozen tensor changed while it was read.
+        self._has_read_frozen |= number not in self._order.live_bytes
+        for done in range(0, len(out), tickets.WINDOW_BYTES):
+            part = out[done : done + tickets.WINDOW_BYTES]
+            with self._using_window:
+                if not self._trainer.ask(tickets.FILL_WINDOW, Span(number, start + done, start + done + len(part))):
+                    raise self._unstaged()
+                self.check()
+                copy_from(address_of(self._ticket.window), part)
+
+    def _unstaged(self) -> CheckpointError:
+        return CheckpointError(f"{self._name} was not saved: its process died before all was copied.")
 
     def check(self) -> None:
         if self._ticket.is_aborted:
-            raise SaveAborted.of(self._place.name)
+            raise SaveAborted.of(self._name)
 
     def advance(self, nbytes: int) -> None:
         with self._counting:
             self._ticket.progress += nbytes
 
+    def note_read(self, spans: Sequence[Span]) -> None:
+        self._live_bytes.note_read(spans)
+
     def note_written(self) -> None:
+        for plan in self._order.save.plans:  # an orphan may wait long for other ranks, and needs no memory for that
+            plan.payloads.clear()
         self._trainer.tell(tickets.WRITTEN)
 
     def check_before_commit(self) -> None:
-        if not self._may_commit:
-            self._trainer.tell(tickets.MAY_I_COMMIT)
-            self._may_commit = self._trainer.listen() == (tickets.COMMIT, self._ticket.number)
+        has_consent = self._trainer.ask(tickets.MAY_I_COMMIT)
         self.check()
-        if not (self._may_commit or self._ticket.is_vouched_for):
-            raise CheckpointError(f"{self._place.name} was not saved: its process died before all was copied.")
-        if self._trainer.is_gone and self._place.version() not in self._versions:
-            raise CheckpointError(f"{self._place.name} was not saved: its process died, and a newer file is there.")
+        if has_consent:
+            self._has_read_frozen = False
+        elif self._has_read_frozen or not self._ticket.is_staging_complete:
+            raise self._unstaged()
+        if self.is_orphan:
+            self._guard.check()
+
+    def gather(self, written: Written) -> list[Written] | None:
+        self._ticket.put(written)
+        has_answered = self._trainer.ask(tickets.GATHER)
+        self.check()
+        return self._ticket.get() if has_answered else None
+
+
+class _TrainersPayload(Payload):
+    """Bytes that were not staged. The trainer passes them through the ticket's window."""
+
+    def __init__(self, save: _HelperSave, number: int) -> None:
+        self._save, self._number = save, number
+
+    def fill(self, start: int, out: memoryview) -> None:
+        self._save.read_from_trainer(self._number, start, out)
 
 
 class _Helper:
     def __init__(self, trainer: _Trainer) -> None:
-        self._trainer, self._writer = trainer, FileWriter()
-        self._own_versions: dict[Hashable, Hashable] = {}  # of what was committed here while later tickets waited
+        self._trainer, self._writer, self._own_versions = trainer, FileWriter(), OwnVersions()
 
     def serve(self) -> None:
         trainer = self._trainer
         trainer.tell(tickets.STARTED)
         while (request := trainer.listen()) is not None:
             if request[0] == tickets.GO:
-                self._write(*trainer.tickets.pop(request[1]), is_its_turn=True)
+                self._take_up(*trainer.tickets.pop(request[1]), is_its_turn=True)
         while trainer.tickets:
-            ticket, memory = trainer.tickets.pop(next(iter(trainer.tickets)))
-            if ticket.is_vouched_for and not ticket.is_aborted:
-                self._write(ticket, memory, is_its_turn=False)
+            self._take_up(*trainer.tickets.pop(next(iter(trainer.tickets))), is_its_turn=False)
 
-    def _write(self, ticket: Ticket, memory: list[int], *, is_its_turn: bool) -> None:
+    def _take_up(self, ticket: Ticket, memory: list[int], *, is_its_turn: bool) -> None:
         outcome: object
+        order: Order | None = None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                outcome = self._carry_out(ticket, memory, is_its_turn)
+                outcome = self._carry_out(ticket, order := ticket.get(), memory, is_its_turn)
             except Exception as error:
                 outcome = _portable(error)
                 if self._trainer.is_gone:
-                    with suppress(OSError):
-                        print(f"h5ckpt: a background save FAILED after its process died: {error}", file=sys.stderr)
+                    for commit in order.save.commits if order else ():
+                        commit.abandon(is_agreed=False)
+                    if not isinstance(error, SaveAborted):
+                        with suppress(OSError):
+                            print(f"h5ckpt: a background save FAILED after its process died: {error}", file=sys.stderr)
         ticket.put((outcome, [(str(seen.message), seen.category) for seen in caught if seen.category is UserWarning]))
         _close(ticket, memory)
         self._trainer.tell(tickets.DONE)
 
-    def _carry_out(self, ticket: Ticket, memory: list[int], is_its_turn: bool) -> object:
-        order: Order = ticket.get()
-        place = order.destination.location
+    def _carry_out(self, ticket: Ticket, order: Order, memory: list[int], is_its_turn: bool) -> Written:
+        place = order.save.location
         assert isinstance(place, Place)
         logger.setLevel(order.settings["log_level"])
         place.adopt_settings(order.settings)
-        versions = {order.version, self._own_versions.get(place.identity, order.version)}
-        if is_its_turn and not self._trainer.is_gone:  # then the trainer's own earlier saves are in place
-            with suppress(OSError):  # a role that may only write cannot ask, and the answer is seldom needed
-                versions = {place.version()}
-        control = _Control(self._trainer, ticket, place, versions)
-        written = self._writer.write(_assemble(order, memory), order.destination, control)
-        if len(self._own_versions) > 64:
-            del self._own_versions[next(iter(self._own_versions))]
-        with suppress(OSError):
-            self._own_versions[place.identity] = place.version()
+        guard = OrphanGuard(order, self._own_versions, is_trainer_alive=is_its_turn and not self._trainer.is_gone)
+        control = _HelperSave(self._trainer, ticket, order, guard)
+        if not is_its_turn:
+            control.check_before_commit()  # nothing is written for a save that could not be committed
+        control.attach_payloads(memory)
+        while memory:
+            os.close(memory.pop())
+        written = execute(order.save, control, self._writer)
+        guard.note_commit(is_orphan=control.is_orphan)
         return written
-
-
-def _assemble(order: Order, memory: list[int]) -> Plan:
-    plan, views = order.plan, [memoryview(mmap.mmap(fd, 0)) for fd in memory]
-    plan.spec.records, places = pickle.loads(order.records_and_places)
-    for index, (number, offset) in places.items():
-        plan.payloads[index] = MemoryPayload(address_of(views[number]) + offset, views[number])
-    return plan
 
 
 def _portable(error: Exception) -> Exception:

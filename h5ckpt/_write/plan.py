@@ -43,7 +43,7 @@ class Plan:
     virtuals: Sequence[Virtual] = ()
     device_buffers: BufferPool | None = None  # for the payloads that are on an accelerator
     basis: Basis | None = None
-    # The records that the user vouches do not change, with where an earlier save left each that is spared.
+    # The records that the user vouches do not change, with where an earlier save left each that is skipped.
     frozen: dict[int, Reference | None] = field(default_factory=dict)
     referenced: dict[int, Fingerprint] = field(default_factory=dict)  # of each record that has a base
     container: Container = HDF5
@@ -52,8 +52,8 @@ class Plan:
     def of(cls, tree: Node, datasets: Datasets, metadata: Node = None, checksums: bool = True) -> "Plan":
         return cls(Spec(tree, datasets.records, metadata, checksums), datasets.payloads, datasets.codecs)
 
-    def part(self, node: Node) -> "Plan":
-        """Give the plan of a file that holds only one node of the tree."""
+    def select(self, node: Node) -> "Plan":
+        """Give the plan of a file that holds only this tree, which is made of nodes and records of ours."""
         datasets, records = Datasets(""), self.spec.records
 
         def add(index: int, at: Path) -> int:
@@ -63,9 +63,9 @@ class Plan:
                 records[owner].linked_as(path, None), self.payloads[owner], self.codecs.get(owner)
             )
 
-        part = Plan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
-        part.device_buffers = self.device_buffers
-        return part
+        selected = Plan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
+        selected.device_buffers = self.device_buffers
+        return selected
 
     @property
     def nbytes(self) -> int:

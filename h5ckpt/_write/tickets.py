@@ -1,4 +1,4 @@
-"""A ticket is one file for the helper process to write: its plan, and a page of flags that both processes see."""
+"""A ticket is one save for the helper process: its plan, flags that both processes see, and a window for live bytes."""
 
 import mmap
 import os
@@ -8,50 +8,46 @@ import struct
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from h5ckpt._errors import CheckpointError
-from h5ckpt._tree.payloads import Payload
-from h5ckpt._write.plan import Destination, Plan
+from h5ckpt._write.saves import SavePlan
 
-# The trainer's messages are TICKET, GO, COMMIT and DROP; the others are the helper's.
-TICKET, GO, COMMIT, DROP = "ticket", "go", "commit", "drop"
-STARTED, WRITTEN, MAY_I_COMMIT, DONE, LOG = "started", "written", "may I commit", "done", "log"
+# The trainer's messages. docs/architecture.md shows their order.
+TICKET, GO, DROP, ANSWER = "ticket", "go", "drop", "answer"
+# The helper's. The trainer answers those in the second row.
+STARTED, LOG, LIVE_BYTES_READ, WRITTEN, DONE = "started", "log", "live bytes read", "written", "done"
+FILL_WINDOW, MAY_I_COMMIT, GATHER = "fill window", "may I commit", "gather"
 
+WINDOW_BYTES = 4 << 20
+_VALUE_OFFSET = mmap.PAGESIZE + WINDOW_BYTES
 _MAX_MESSAGE_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 16
-_ABORTED, _SOUND, _PROGRESS = 0, 1, 8
+_ABORTED, _STAGING_COMPLETE, _PROGRESS = 0, 1, 8
 _COUNT = struct.Struct("<Q")
 
 
 class Order(NamedTuple):
-    """All that the helper needs to write a file."""
+    """All that the helper needs to carry out a save."""
 
-    plan: Plan  # without its records, and with only the payloads that carry their bytes
-    # The records, and for each other payload a shared memory and an offset. Pickled apart, as they seldom change.
+    save: SavePlan  # without its records, and with only the payloads that carry their bytes
+    # The records, and for each staged payload a shared memory and an offset. Pickled apart, as they seldom change.
     records_and_places: bytes
-    destination: Destination
-    version: Hashable  # of what was at the destination when the save began
+    live_bytes: dict[int, int]  # of the start of each record that did not fit in staging memory
+    frozen: list[int]  # the records that were not staged, as other files should hold them
+    called_at_ns: int
+    version: Hashable  # of what the save replaces, at the call
     settings: dict[str, Any]  # of the trainer's process, as far as the destination depends on them
-
-
-class BytesNeeded(CheckpointError):
-    """A frozen tensor must be written after all, and only the trainer has it."""
-
-
-class AbsentPayload(Payload):
-    def fill(self, start: int, out: memoryview) -> None:
-        raise BytesNeeded("a frozen tensor was not in the files that should hold it, and its process has died")
 
 
 class Ticket:
     def __init__(self, number: int, fd: int) -> None:
         self.number, self.fd = number, fd
-        self._flags = mmap.mmap(fd, mmap.PAGESIZE)
+        self._flags = mmap.mmap(fd, _VALUE_OFFSET)  # the window takes no memory until it is used
+        self.window = memoryview(self._flags)[mmap.PAGESIZE :]
 
     @classmethod
     def issue(cls, number: int, order: Order) -> "Ticket":
         fd = os.memfd_create("h5ckpt-ticket")
         try:
-            os.ftruncate(fd, mmap.PAGESIZE)
+            os.ftruncate(fd, _VALUE_OFFSET)
             ticket = cls(number, fd)
             ticket.put(order)
         except BaseException:
@@ -60,30 +56,30 @@ class Ticket:
         return ticket
 
     def put(self, value: object) -> None:
-        """Leave the order, or later the outcome. Either may be larger than a message."""
+        """Leave a value that may be larger than a message: the order, what the ranks wrote, or the outcome."""
         with open(self.fd, "wb", closefd=False) as file:
-            file.seek(mmap.PAGESIZE)
+            file.seek(_VALUE_OFFSET)
             pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
 
     def get(self) -> Any:
         with open(self.fd, "rb", closefd=False) as file:
-            file.seek(mmap.PAGESIZE)
+            file.seek(_VALUE_OFFSET)
             return pickle.load(file)
 
     def abort(self) -> None:
         self._flags[_ABORTED] = 1
 
-    def vouch(self) -> None:
-        """Say that the staged bytes are complete and right, so that the save no longer needs the trainer."""
-        self._flags[_SOUND] = 1
+    def mark_staging_complete(self) -> None:
+        """Say that the staged bytes are the state at the call, so that the commit no longer needs the trainer."""
+        self._flags[_STAGING_COMPLETE] = 1
 
     @property
     def is_aborted(self) -> bool:
         return bool(self._flags[_ABORTED])
 
     @property
-    def is_vouched_for(self) -> bool:
-        return bool(self._flags[_SOUND])
+    def is_staging_complete(self) -> bool:
+        return bool(self._flags[_STAGING_COMPLETE])
 
     @property
     def progress(self) -> int:

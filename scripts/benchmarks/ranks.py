@@ -1,9 +1,7 @@
 """Sharded checkpoints: real gloo ranks beside DCP's own storage, and the index for simulated ranks."""
 
-import functools
 import os
 import pickle
-import statistics
 
 import torch
 import torch.distributed as dist
@@ -14,16 +12,16 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import h5ckpt
 from benchmarks.harness import Bench, remove, sync, warm
 from benchmarks.states import Training
-from h5ckpt._distributed.assigning import Assignment, Report
+from h5ckpt._distributed.coordinator import Coordinator, Details, Summary
 from h5ckpt._distributed.encoding import Part
-from h5ckpt._distributed.index import Index
 from h5ckpt._distributed.merging import Outline
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.records import Record
+from h5ckpt._format.spec import Spec
 from h5ckpt._io.files import locate_place
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.job import Job
-from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.requests import SaveRequest
+from h5ckpt._write import shard_index
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter
 
 RANKS = 2
@@ -70,25 +68,43 @@ def _as_rank(rank: int, bench: Bench) -> None:
     dist.destroy_process_group()
 
 
-def _build_index(bench: Bench, reports: list[Report]) -> None:
-    index = Index(locate_place(bench.folder), len(reports))
-    Assignment(index, reports, set())
-    index.check_chunks()
-    Engine(writer="mock").save(Job(index.plan(None, checksums=True), index.folder.child("index.h5"), SaveOptions()))
+class _SimulatedRanks:
+    """Rank 0's work for a save on many ranks: taking in their messages, planning, and making the index."""
+
+    def __init__(self, bench: Bench, ranks: int, tensors: int) -> None:
+        names, self._folder = [f"layers.{number}.weight" for number in range(tensors)], locate_place(bench.folder)
+        tree = dict_node({name: {"type": "tensor", "dataset": number} for number, name in enumerate(names)})
+        records = {number: Record(name, "float32", (8 * ranks, 512), "cpu") for number, name in enumerate(names)}
+        self._spec, outline = Spec(tree, []), Outline(tree, records, frozenset(records))
+        self._details = [
+            pickle.dumps(
+                Details(None if rank else outline, {n: [Part((8 * rank, 0), (8, 512), tensors + n)] for n in records})
+            )
+            for rank in range(ranks)
+        ]
+        self.first_save()
+
+    def first_save(self) -> None:
+        self._coordinator, self._engine, self._assignment = Coordinator(), Engine(writer="mock"), None
+        shard_index._unpacked.cache_clear()
+        self.save()
+
+    def save(self) -> None:
+        folder, ranks = self._folder, len(self._details)
+        said = [Summary(folder.basename, 0, rank, 0, pickle.dumps({}), self._assignment) for rank in range(ranks)]
+        said = [pickle.loads(pickle.dumps(summary)) for summary in said]
+        told = self._details if self._coordinator.questions(folder, said) else self._details[:1]
+        answers, merged = self._coordinator.answers(folder, None, said, list(map(pickle.loads, told)))
+        answer = pickle.loads(next(iter([pickle.dumps(answer) for answer in answers])))
+        self._assignment = answer.assigned.number if answer.assigned else self._assignment
+        index = pickle.loads(pickle.dumps(self._coordinator.index(merged, self._spec)))  # as for the helper
+        request = SaveRequest(index.plan(answer.save_id, ranks, ()), folder.child("index.h5"))
+        self._engine.submit(request, blocking=True)
 
 
 def index_planning(bench: Bench) -> None:
-    names, contenders = [f"layers.{number}.weight" for number in range(3 if bench.tiny else 100)], {}
-    tree = dict_node({name: {"type": "tensor", "dataset": number} for number, name in enumerate(names)})
-    for ranks in (16, 64, 256, 1024):
-        records = {number: Record(name, "float32", (8 * ranks, 512), "cpu") for number, name in enumerate(names)}
-        outline = pickle.dumps(Outline(tree, records, frozenset(records)))
-        reports = [
-            Report(outline, {n: [Part((8 * rank, 0), (8, 512), len(names) + n)] for n in records}, [], {}, set())
-            for rank in range(ranks)
-        ]
-        contenders[str(ranks)] = functools.partial(_build_index, bench, reports)
-    print(f"\n| Index of {len(names)} tensors: simulated ranks | Median ms | ms per rank |\n|---|---:|---:|")
-    for ranks_text, seconds in bench.time(contenders).items():
-        median = statistics.median(seconds) * 1e3
-        print(f"| {ranks_text} | {median:.0f} | {median / int(ranks_text):.2f} |")
+    tensors = 3 if bench.tiny else 100
+    for ranks in (64, 1024):
+        job = _SimulatedRanks(bench, ranks, tensors)
+        timings = bench.time({"A repeated save": job.save, "The first save": job.first_save})
+        bench.report(f"Planning and index of {tensors} tensors on {ranks} simulated ranks", timings)

@@ -118,11 +118,12 @@ def test_two_ranks_resume_exactly_and_read_only_committed_files(tmp_path, start_
 def test_blocking_follows_the_need_unless_it_is_set(tmp_path, monkeypatch, blocking, save_last):
     trainer, calls = make_trainer(tmp_path, 1, save_last=save_last), []
     plugin = trainer.strategy.checkpoint_io = h5ckpt.lightning.H5CheckpointIO(blocking=blocking)
-    for name in ("save", "save_in_background"):
-        real = getattr(plugin._engine, name)
-        monkeypatch.setattr(plugin._engine, name, lambda job, name=name, real=real: calls.append(name) or real(job))
+    submit = plugin._engine.submit
+    monkeypatch.setattr(
+        plugin._engine, "submit", lambda *args, **how: calls.append(how["blocking"]) or submit(*args, **how)
+    )
     trainer.fit(Model(0), batches())
-    assert calls == ["save" if blocking or (blocking is None and save_last) else "save_in_background"]
+    assert calls == [bool(blocking or (blocking is None and save_last))]
 
 
 def test_a_frozen_backbone_is_written_once_across_restarts(tmp_path):

@@ -106,12 +106,13 @@ def test_modules():
 
 
 def with_a_group(rank):
-    model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))
-    return private.timeout_of(torch.distributed.group.WORLD), len(private.broadcast_buffers(model))
+    timeout, total = private.timeout_of(torch.distributed.group.WORLD), torch.ones(1)
+    private.connect_gloo(torch.distributed.group.WORLD, timeout).allreduce([total]).wait()
+    return timeout, total.item()
 
 
 def test_distributed():
-    assert run_ranks(1, with_a_group, timeout=44) == [(datetime.timedelta(seconds=44), 3)]
+    assert run_ranks(2, with_a_group, timeout=44) == [(datetime.timedelta(seconds=44), 2)] * 2
     assert private.flatten_as_dcp({"a": {"b": 1}}) == ({"a.b": 1}, {"a.b": ("a", "b")})
 
 

@@ -61,7 +61,10 @@ def save_and_reshard(rank, folder):
     with pytest.raises(h5ckpt.CheckpointError, match="PerRank"):
         distributed.save({"odd": 1 if rank else {"a": torch.ones(1)}}, folder)
 
-    distributed.save({"big": torch.ones(16 * MB, dtype=torch.uint8), "small": weights()}, folder.parent / "replicated")
+    distributed.save(
+        {"big": [torch.ones(MB, dtype=torch.uint8) for _ in range(16)], "small": weights()},
+        folder.parent / "replicated",
+    )
     options = {"compression": "zstd", "args": {"rows": h5ckpt.SaveArgs(dtype=torch.half)}}
     with h5ckpt.Saver(max_staging_bytes=100 if rank == 1 else None) as saver:
         distributed.async_save(state, folder.parent / "cast", saver=saver, **options)
@@ -240,7 +243,7 @@ def manage(rank, folder):
         dist.barrier()
         if rank == 1:
             signal.raise_signal(signal.SIGUSR1)
-            os.truncate(rank_file(folder / "step-3", 0), 100_000)
+            os.truncate(rank_file(folder / "step-3", 0), 20_000)
         assert manager.should_stop()
         with pytest.warns(UserWarning, match="Skipping step 3"):
             step, state = manager.load_latest(into={**weights(), "own": PerRank(0)})

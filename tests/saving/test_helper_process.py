@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ pytestmark = linux
 
 
 def helper_of(saver):
-    return psutil.Process(saver._engine.means.workers._helper.process.pid)
+    return psutil.Process(saver._engine.resources.workers._helper.process.pid)
 
 
 def has_ended(process):
@@ -62,7 +63,7 @@ def test_auto_takes_the_helper_for_large_states_only(path, caplog):
         assert "written by process" not in caplog.text
         saver.async_save(torch.ones(9 * MB), path, fsync=False).result()
         h5ckpt.distributed.async_save(torch.ones(9 * MB), path + ".d", saver=saver, fsync=False).result()
-        assert caplog.text.count("written by process") == 3
+        assert re.findall(r"(\S+): written by process", caplog.text) == [path, path + ".d"]
 
 
 def test_an_abort_leaves_the_old_file(saver, path):
@@ -123,7 +124,7 @@ def trainer_killed_after_staging(folder):
         import os, signal, torch, h5ckpt
         saver = h5ckpt.Saver(worker="process")
         saver.async_save("old", "a.h5").result()
-        print(helper := saver._engine.means.workers._helper.process.pid, flush=True)
+        print(helper := saver._engine.resources.workers._helper.process.pid, flush=True)
         os.kill(helper, signal.SIGSTOP)
         saver.async_save(torch.arange(1_000_000), "a.h5")
         os.kill(os.getpid(), signal.SIGKILL)

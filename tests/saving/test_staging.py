@@ -10,7 +10,7 @@ from torch import nn
 
 import h5ckpt
 from h5ckpt._format import layout
-from h5ckpt._runtime import memory
+from h5ckpt._runtime import cgroups, memory
 from h5ckpt._save import copying, overlap
 
 
@@ -102,8 +102,8 @@ def test_container_limits_count(tmp_path, monkeypatch, membership, folder, limit
     for name, text in files.items():
         (tmp_path / folder / name).write_text(text)
     (tmp_path / "cgroup").write_text(f"1:cpu:/\n{membership}\n")
-    monkeypatch.setattr(memory, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "CGROUP_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "CGROUP_MEMBERSHIP", tmp_path / "cgroup")
     assert memory.available_bytes() == 400
 
 

@@ -1,0 +1,79 @@
+"""Samples of the tensors that several ranks hold. They show cheaply whether one differs from rank to rank."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from h5ckpt._format.blocks import checksum
+from h5ckpt._format.records import Record
+from h5ckpt._tensors import devices
+from h5ckpt._tensors.payloads import TensorPayload
+from h5ckpt._tensors.raw import host_bytes
+from h5ckpt._tree.payloads import BytesPayload, Payload
+
+_WHOLE_UP_TO_ELEMENTS = 256
+_ELEMENTS = 61  # a prime, so that the samples of a matrix seldom fall in one column
+_ARRAY_BYTES = 4096
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# For each record, how many saves ago its sample was taken, and its checksum. Only those of one age can be compared.
+Samples = dict[int, tuple[int, int]]
+
+
+class PendingSamples:
+    """The samples of one save. Those from a GPU may still be on their way."""
+
+    def __init__(self, records: list[Record], payloads: Mapping[int, Payload]) -> None:
+        self._on_host: dict[int, int] = {}
+        groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+        with torch.no_grad():
+            for index, payload in payloads.items():
+                if isinstance(payload, TensorPayload):
+                    sample = _sample(payload.tensor)
+                    groups.setdefault((payload.form.device, sample.dtype), {})[index] = sample
+                elif payload.mutable or isinstance(payload, BytesPayload):  # lazy tensors stay unread
+                    payload.fill(0, start := memoryview(bytearray(min(records[index].nbytes, _ARRAY_BYTES))))
+                    self._on_host[index] = checksum(start)
+            self._copies = [
+                (
+                    devices.has_streams(device),
+                    {index: sample.nbytes for index, sample in samples.items()},
+                    torch.cat(list(samples.values())).to("cpu", non_blocking=devices.has_streams(device)),
+                )
+                for (device, _), samples in groups.items()
+            ]
+        self._marks = devices.mark(filter(devices.has_streams, (device for device, _ in groups)))
+        self.records = {index: records[index] for index in payloads}
+
+    def checksums(self, from_gpus: bool) -> Iterable[tuple[int, int]]:
+        if from_gpus:
+            devices.wait_on_host(self._marks)
+        else:
+            yield from self._on_host.items()
+        for is_from_gpu, sizes, copy in self._copies:
+            if is_from_gpu == from_gpus:
+                rest = host_bytes(copy.view(torch.uint8))
+                for index, nbytes in sizes.items():
+                    yield index, checksum(rest[:nbytes])
+                    rest = rest[nbytes:]
+
+    def as_of_now(self, previous: "PendingSamples | None") -> Samples:
+        """Waits for a GPU only at a new structure. Otherwise its samples are those of the last save."""
+        late = previous if previous is not None and previous.records == self.records else self
+        return {
+            **{index: (0, found) for index, found in self.checksums(from_gpus=False)},
+            **{index: (int(late is not self), found) for index, found in late.checksums(from_gpus=True)},
+        }
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    count = tensor.numel()
+    if tensor.is_contiguous():
+        taken = count if count <= _WHOLE_UP_TO_ELEMENTS else _ELEMENTS
+        sample = tensor.as_strided((taken,), (count // taken,))
+    else:
+        steps = (slice(None, None, max(1, size // 4) if count > _WHOLE_UP_TO_ELEMENTS else 1) for size in tensor.shape)
+        sample = tensor[tuple(steps)]
+    if sample.dtype is not torch.float32 or sample.is_neg():  # `cat` lacks kernels for the rarer types
+        sample = sample.resolve_conj().resolve_neg().view(_INTEGERS.get(sample.element_size(), sample.dtype))
+    return sample if sample.dim() == 1 else sample.flatten()

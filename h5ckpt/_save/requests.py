@@ -1,0 +1,54 @@
+"""What a caller asks an engine to save, and the planner for one file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from h5ckpt._io.locations import Location, Place
+from h5ckpt._io.sinks import WriteMode
+from h5ckpt._ranks import SOLO, Ranks
+from h5ckpt._runtime import signals
+from h5ckpt._save.encoding import PlanEncoder
+from h5ckpt._save.frozen import FrozenTensors
+from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.staging import Stager
+from h5ckpt._write.plan import Basis, Plan, Tuning
+from h5ckpt._write.saves import Output, SavePlan
+from h5ckpt._write.workers import Workers
+
+
+@dataclass(frozen=True)
+class SaverResources:
+    """Caches, staging memory, workers and settings, shared by all saves of one saver."""
+
+    writer: str
+    tuning: Tuning
+    stager: Stager
+    workers: Workers
+    encoder: PlanEncoder = field(default_factory=PlanEncoder)
+    frozen: FrozenTensors = field(default_factory=FrozenTensors)
+
+    def mode(self, options: SaveOptions) -> WriteMode:
+        return WriteMode(self.writer, options.fsync)
+
+
+def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:
+    location, plan, mode = request.location, request.state, resources.mode(request.options)
+    if not isinstance(plan, Plan):
+        plan = signals.interruptibly(lambda: resources.encoder.plan(request.state, location.name, request.options))
+    location.sink(mode)  # so that a wrong destination shows in the call
+    plan.basis = request.basis
+    replaces = location if isinstance(location, Place) else None
+    return SavePlan(location, (Output(location, plan),), mode, resources.tuning, replaces=replaces)
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    state: Any  # a tree, or the `Plan` of one
+    location: Location
+    options: SaveOptions = field(default_factory=SaveOptions)
+    basis: Basis | None = None
+    # Runs in the call, with signals held. On several ranks, it must fail on all of them or on none.
+    planner: Callable[["SaveRequest", SaverResources], SavePlan] = plan_file
+    ranks: Ranks = SOLO  # agree on the outcome, from the queue's thread
+    is_staged: bool = False  # by its caller, so the helper may write even a blocking save

@@ -1,0 +1,194 @@
+"""The life of one save: planned, staged, written, committed, released."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+
+from h5ckpt._errors import SaveAborted, logger
+from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import WriteMode
+from h5ckpt._runtime.memory import collector_paused
+from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
+from h5ckpt._save.agreement import Agreement
+from h5ckpt._save.capture import Capture
+from h5ckpt._save.frozen import FrozenSkips
+from h5ckpt._save.queue import Task
+from h5ckpt._save.requests import SaveRequest, SaverResources
+from h5ckpt._save.result import SaveResult
+from h5ckpt._save.staging import devices_of
+from h5ckpt._stores.base import Span
+from h5ckpt._tensors import devices
+from h5ckpt._write.helper_client import Handover
+from h5ckpt._write.plan import Written
+from h5ckpt._write.saves import LiveBytes, SaveControl, SavePlan
+
+
+class RunningSave(Task, SaveControl):
+    """Owns all that changes while one plan is carried out."""
+
+    def __init__(
+        self,
+        request: SaveRequest,
+        resources: SaverResources,
+        blocking: bool,
+        then: Callable[[SaveResult], None] | None,
+    ) -> None:
+        self._called_at, basis = time.perf_counter(), request.basis
+        self.is_collective = request.ranks.size > 1  # other ranks count on it, so it runs whatever goes wrong here
+        base = basis.earlier[0].identity if basis and basis.new_file is None else None
+        super().__init__(request.location, base, cancellable=not self.is_collective)
+        self._name, self._ranks, self._progress = request.location.name, request.ranks, request.options.progress
+        self._resources, self._blocking, self._then = resources, blocking, then
+        self.capture, self._frozen = Capture(), FrozenSkips()
+        self.failure: BaseException | None = None  # of a collective save, in the call
+        self._save: SavePlan | None = None
+        self._agreement: Agreement | None = None
+        self._handover: Handover | None = None
+        self._live_bytes = LiveBytes({}, self.capture.free_caller)
+        self._advance: Advance = no_progress
+        self._is_aborted, self._staging_seconds = False, 0.0
+
+    # On the caller's thread
+
+    def plan(self, request: SaveRequest, orphan_check: Callable[[], None] | None) -> None:
+        save = request.planner(request, self._resources)
+        if orphan_check is not None:
+            save = dataclasses.replace(save, orphan_checks=(*save.orphan_checks, orphan_check))
+        self._save = save
+        if self.is_collective:
+            self._agreement = Agreement(self._ranks, self._name, save.save_id, save.commits)
+        if save.basis is not None:
+            self._frozen = self._resources.frozen.skip_unchanged(save.plans[-1], save.basis)
+        self._staging_seconds = time.perf_counter() - self._called_at
+
+    def leave_in_place(self, is_staged: bool) -> None:
+        """Read straight from the caller's memory, as the caller waits."""
+        save, workers = self._planned(), self._resources.workers
+        for plan in save.plans:
+            plan.device_buffers = devices.buffer_pool_for(devices_of(plan.payloads))
+        if is_staged and workers.may_use_helper(save.plans):
+            self._handover = workers.hand_over(save, {})
+        self.capture.note_copied()
+
+    @collector_paused
+    def stage(self) -> None:
+        """Call once the staging memory is taken."""
+        began_at, save, capture = time.perf_counter(), self._planned(), self.capture
+        stager, workers = self._resources.stager, self._resources.workers
+        staging, sources = stager.arrange(save.plans, shared=workers.may_use_helper(save.plans, save.state_size))
+        self._live_bytes = LiveBytes(staging.live_bytes, capture.free_caller)
+        # The helper is told before the copies. If this process dies in them, it can still tell the other ranks.
+        if staging.is_shared:
+            self._handover = workers.hand_over(save, staging.live_bytes, staging.structure_id)
+        stager.copy(staging, sources, capture)
+        if self._handover is not None:
+            ticket = self._handover.ticket
+            self.future.add_done_callback(lambda _: ticket.abort())  # the caller may cancel it
+            if not self._is_overtaken:
+                capture.on_staging_complete(ticket.mark_staging_complete)
+        if not staging.live_bytes:
+            capture.free_caller()
+        self._staging_seconds += time.perf_counter() - began_at
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        if (handover := self._handover) is not None:
+            handover.ticket.abort()
+        super().abort()
+
+    def _planned(self) -> SavePlan:
+        assert self._save is not None
+        return self._save
+
+    @property
+    def _is_overtaken(self) -> bool:
+        """A file object keeps every save, and one rank cannot drop a save that the others go on with."""
+        return self.claim.overtaken and isinstance(self._planned().location, Place) and not self.is_collective
+
+    # On the queue's thread
+
+    def run(self) -> SaveResult:
+        self.claim.wait_for_turn()
+        waiting_at = time.perf_counter()
+        self.capture.copied.wait()
+        self._staging_seconds += time.perf_counter() - waiting_at
+        written = self._execute() if self._agreement is None else self._agreement.conclude(self._execute)
+        if self._resources.writer != "mock":
+            self.claim.note_commit()
+            if (basis := self._planned().basis) is not None:
+                self._frozen.record_locations(written, basis.folder)
+        has_returned = not self._blocking and self.capture.caller_free.is_set
+        result = SaveResult(
+            self._name,
+            written.nbytes,
+            (self.capture.caller_freed_at if has_returned else time.perf_counter()) - self._called_at,
+            self._staging_seconds,
+            written.writing_seconds,
+            written.syncing_seconds,
+            written.reused_bytes,
+        )
+        logger.debug("saved %s", result)
+        self.claim.release()
+        if self._then is not None:
+            self._then(result)
+        return result
+
+    def _execute(self) -> Written:
+        try:
+            if self.failure is not None:
+                raise self.failure
+            self.capture.wait_until_copied()
+            self.check()
+            save = self._planned()
+            if self._is_overtaken:
+                self._withdraw()
+                save = dataclasses.replace(save, mode=WriteMode("mock"))
+            with progress_bar(self._progress, "Saving", save.plans.nbytes if self._progress else 0) as self._advance:
+                return self._resources.workers.execute(save, self, self._handover)
+        except BaseException:
+            self._withdraw()
+            self.note_written()  # the caller need not wait for the other ranks
+            raise
+
+    def check(self) -> None:
+        if self._is_aborted:
+            raise SaveAborted.of(self._name)
+
+    def advance(self, nbytes: int) -> None:
+        self._advance(nbytes)
+
+    def note_read(self, spans: Sequence[Span]) -> None:
+        self._live_bytes.note_read(spans)
+
+    def note_live_bytes_read(self) -> None:
+        self.capture.free_caller()
+
+    def note_written(self) -> None:
+        """Give up the staging memory, so that the next save can stage while this one syncs."""
+        for plan in self._save.plans if self._save else ():
+            plan.payloads.clear()
+            plan.device_buffers = None
+        self.capture.release()
+
+    def check_before_commit(self) -> None:
+        self.check()
+        self._frozen.check(self._name)
+        if self.capture.fence is not None:
+            self.capture.fence.check(self._name)
+
+    def gather(self, written: Written) -> list[Written] | None:
+        return [written] if self._agreement is None else self._agreement.gather(written)
+
+    def _withdraw(self) -> None:
+        handover, self._handover = self._handover, None
+        if handover is not None:
+            handover.withdraw()
+
+    def release(self) -> None:
+        self._withdraw()
+        self.note_written()
+        if self.capture.fence is not None:
+            self.capture.fence.stop_watching()
+        self._save = self._agreement = self.failure = None
+        self._frozen = FrozenSkips()
+        super().release()

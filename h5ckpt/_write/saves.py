@@ -1,0 +1,127 @@
+"""The plan of a whole save: the files to write, and how they become a checkpoint. It is data, so it can be pickled."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from h5ckpt._format.layout import file_order
+from h5ckpt._format.records import Record
+from h5ckpt._io.locations import Location, Place
+from h5ckpt._io.sinks import WriteMode
+from h5ckpt._stores.base import Span
+from h5ckpt._tree.payloads import Payload
+from h5ckpt._write.plan import Basis, Control, Plan, Tuning, Written
+
+
+class Output(NamedTuple):
+    """One file of a save."""
+
+    location: Location
+    plan: Plan
+
+
+class Plans(list[Plan]):
+    """The plans of several files, with their records numbered in one series."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plan.nbytes for plan in self)
+
+    def first_records(self) -> list[int]:
+        """Give the number of each output's first record."""
+        return list(accumulate((len(plan.spec.records) for plan in self), initial=0))[:-1]
+
+    def records(self) -> list[Record]:
+        return [record for plan in self for record in plan.spec.records]
+
+    def writing_order(self) -> Iterable[int]:
+        for first, plan in zip(self.first_records(), self, strict=True):
+            yield from (first + index for index in file_order(plan.spec.records))
+
+    def payloads(self) -> dict[int, Payload]:
+        found: dict[int, Payload] = {}
+        for first, plan in zip(self.first_records(), self, strict=True):
+            found.update({first + index: own for index, own in plan.payloads.items()} if first else plan.payloads)
+        return found
+
+    def swap_payloads(self, payloads: Mapping[int, Payload]) -> None:
+        if len(self) == 1:
+            return self[0].payloads.update(payloads)
+        for first, plan in zip(self.first_records(), self, strict=True):
+            own = range(first, first + len(plan.spec.records))
+            plan.payloads.update((number - first, payloads[number]) for number in own if number in payloads)
+
+
+class SaveControl(Control):
+    """What a whole save tells and asks, beyond what one file does. Its records are numbered across all outputs."""
+
+    is_orphan = False  # the trainer has died, and its helper carries on
+    outlives_trainer = False
+
+    def note_live_bytes_read(self) -> None:
+        """The helper has read all that did not fit in staging memory."""
+
+    def gather(self, written: Written) -> list[Written] | None:
+        """Wait for what every rank wrote, and raise if one has failed. Gives None if the ranks cannot be asked."""
+        return [written]
+
+
+class Commit:
+    """A step that follows the last output. A save without one is committed by the rename of that output."""
+
+    def prepared(self) -> "Commit":
+        """Give this commit with what it must know of the destination before anything is written."""
+        return self
+
+    def carry_out(
+        self, written: Written, save: "SavePlan", control: SaveControl, write: Callable[[Output], Written]
+    ) -> Written:
+        return written
+
+    def abandon(self, is_agreed: bool) -> None:
+        """Clear up after a failure. `is_agreed` tells whether every rank knows of it."""
+
+
+@dataclass(frozen=True)
+class SavePlan:
+    """All that a save will do, known before a byte is copied."""
+
+    location: Location  # the file or the folder that the user named
+    outputs: tuple[Output, ...]  # written in this order; only the last may have a basis
+    mode: WriteMode
+    tuning: Tuning
+    commits: tuple[Commit, ...] = ()
+    replaces: Place | None = None  # an orphan commits only if nothing newer has been saved here
+    orphan_checks: tuple[Callable[[], None], ...] = ()  # each raises if an orphan must not commit
+    # The whole state's count of tensors and bytes, if this is one rank's share. All ranks choose their worker by it.
+    state_size: tuple[int, int] | None = None
+    save_id: str = ""  # the same on all ranks
+
+    @property
+    def basis(self) -> Basis | None:
+        return self.outputs[-1].plan.basis if self.outputs else None
+
+    @property
+    def plans(self) -> Plans:
+        return Plans(output.plan for output in self.outputs)
+
+
+class LiveBytes:
+    """Counts down the bytes that did not fit in staging memory, and so are read from the caller's tensors."""
+
+    def __init__(self, sizes: Mapping[int, int], on_all_read: Callable[[], None]) -> None:
+        self._sizes, self._on_all_read = sizes, on_all_read  # each is the start of a record
+        self._unread, self._counting = dict(sizes), threading.Lock()
+
+    def note_read(self, spans: Sequence[Span]) -> None:
+        if self._unread:
+            with self._counting:
+                for number, start, stop in spans:
+                    if number in self._unread:
+                        self._unread[number] -= max(0, min(stop, self._sizes[number]) - start)
+                        if not self._unread[number]:
+                            del self._unread[number]
+                            if not self._unread:
+                                self._on_all_read()

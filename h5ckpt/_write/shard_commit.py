@@ -1,0 +1,149 @@
+"""The commit of a sharded save: rank 0 writes the index once every rank's file is in place.
+
+A rank's file is its vote, as it gets its name only when it is whole and right. So the folder alone tells rank 0's
+helper when to commit, even if every trainer has died.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from itertools import dropwhile
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger
+from h5ckpt._format.shards import FAILURE_MARKER, INDEX_NAME, OWN_FILES, RANK_FILE, failure_marker_name, rank_file_name
+from h5ckpt._format.spec import Spec
+from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import WriteMode
+from h5ckpt._stores.opening import open_native
+from h5ckpt._write.plan import Written
+from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
+from h5ckpt._write.shard_index import ShardIndex
+
+# A network mount may take this long to show a file that another host has reported as written.
+LAG_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class WriteIndex(Commit):
+    folder: Place
+    save_id: str
+    rank: int
+    world_size: int
+    index: ShardIndex | None  # only on rank 0
+    timeout_seconds: float = 0.0  # for ranks that cannot be asked
+    older_files: Sequence[str] = ()
+
+    def prepared(self) -> "WriteIndex":
+        if self.rank:
+            return self
+        older = [name for name in files_of_saves(self.folder) if self.save_id not in name]
+        return dataclasses.replace(self, older_files=older)
+
+    def carry_out(
+        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
+    ) -> Written:
+        if self.index is None:
+            return written
+        deadline = time.monotonic() + self.timeout_seconds * control.outlives_trainer
+        reports, basis = control.gather(written), save.basis
+        if reports is not None:
+            written = written._replace(
+                nbytes=sum(report.nbytes for report in reports),
+                reused_bytes=sum(report.reused_bytes for report in reports),
+            )
+        bases = set[str]().union(*(report.bases for report in reports or ()))
+        if save.mode.writer == "mock":
+            write(self._index_output(bases))
+            return written
+        self.wait_for_ranks(
+            deadline if reports is None else time.monotonic() + LAG_SECONDS, control.check_before_commit
+        )
+        if reports is None and basis is not None:
+            bases = set[str]().union(*(_spec_of(self.folder.child(name)).bases() for name in self._rank_files()))
+            if lost := [name for name in sorted(bases) if not basis.folder.child(name).exists()]:
+                raise CheckpointError(f"{self.folder.name} was not saved: {listed(lost, 3)} was removed. Save again.")
+        older = self.older_files
+        if control.is_orphan:  # a restarted job may be writing here, so only the files of the replaced index can go
+            replaced = committed_save(self.folder)
+            older = [name for name in older if replaced is not None and replaced in name]
+        nbytes = write(self._index_output(bases)).nbytes
+        remove_uncommitted(self.folder, older)
+        return written._replace(nbytes=written.nbytes + nbytes)
+
+    def _index_output(self, bases: set[str]) -> Output:
+        assert self.index is not None
+        return Output(self.folder.child(INDEX_NAME), self.index.plan(self.save_id, self.world_size, bases))
+
+    def _rank_files(self) -> list[str]:
+        return [rank_file_name(self.save_id, rank) for rank in range(self.world_size)]
+
+    def wait_for_ranks(self, deadline: float, check: Callable[[], None]) -> None:
+        pause = 0.01
+        while True:
+            names = self.folder.entries()
+            if failed := [name for name in names if self.save_id in name and FAILURE_MARKER.fullmatch(name)]:
+                raise CheckpointError(
+                    f"{self.folder.name} was not saved: a rank died or failed, and left {listed(failed, 3)}."
+                )
+            # A listing can lag, as an NFS client keeps it for a while. A look-up by name goes to the server.
+            unlisted = (name for name in self._rank_files() if name not in names)
+            if not (absent := list(dropwhile(lambda name: self.folder.child(name).exists(), unlisted))):
+                return
+            if time.monotonic() >= deadline:
+                raise CheckpointError(
+                    f"{self.folder.name} was not committed: rank 0 cannot see {listed(absent, 3)}. "
+                    "Save to a folder that all ranks share, and that no other job writes to."
+                )
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+            check()
+
+    def abandon(self, is_agreed: bool) -> None:
+        if self.rank == 0:  # nobody else could commit
+            with suppress(OSError):
+                remove_uncommitted(self.folder, [name for name in files_of_saves(self.folder) if self.save_id in name])
+        elif is_agreed:
+            remove_uncommitted(self.folder, [rank_file_name(self.save_id, self.rank)])
+        else:  # rank 0 may be waiting, or may even be committing, so this rank's file stays
+            marker = self.folder.child(failure_marker_name(self.save_id, self.rank))
+            with (
+                suppress(OSError),
+                closing(marker.sink(WriteMode(fsync=False))) as first,
+                closing(first.open(1, is_exact=True)) as sink,
+            ):
+                sink.write(0, b"\n")
+                sink.commit(1, lambda: None)
+
+
+def _spec_of(file: Place) -> Spec:
+    with closing(file.open()) as source:
+        checkpoint = open_native(source, verify=True, tolerant=True)
+    if checkpoint is None:
+        raise CorruptCheckpointError(f"{file.name} is no h5ckpt file. Save again.")
+    return checkpoint.spec
+
+
+def committed_save(folder: Place) -> str | None:
+    """Give the id of the save that the folder's index stands for, or None if there is no index or it is damaged."""
+    try:
+        return (_spec_of(folder.child(INDEX_NAME)).shards or {}).get("save")
+    except (FileNotFoundError, CorruptCheckpointError):
+        return None
+
+
+def files_of_saves(folder: Place) -> list[str]:
+    return [name for name in folder.entries() if RANK_FILE.fullmatch(name) or FAILURE_MARKER.fullmatch(name)]
+
+
+def remove_uncommitted(folder: Place, names: Sequence[str]) -> None:
+    """Remove those of these files that the index does not name. If it cannot be read, they all stay."""
+    try:
+        has_index = bool(names) and folder.child(INDEX_NAME).exists()
+        current = (_spec_of(folder.child(INDEX_NAME)).shards or {}).get("save") if has_index else None
+        for name in names:
+            if current is None or current not in name:
+                folder.child(name).remove()
+        folder.remove_abandoned(OWN_FILES)
+    except (OSError, CheckpointError) as error:  # a failure here must not fail a save
+        logger.warning("%s: could not remove %s: %s", folder.name, listed(names, 3), error)
