@@ -1,4 +1,4 @@
-"""Run the CUDA tests and the headline benchmarks on this machine's GPU, in under eight minutes, with no downloads.
+"""Run the CUDA tests and the headline benchmarks on this machine's GPU, in under ten minutes, with no downloads.
 
 Each part runs in a process of its own, and a failure does not stop the others. The report grows as they go.
 """
@@ -66,9 +66,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("torch sees no CUDA GPU. Without one, scripts/test runs the same tests on a simulated device.")
     is_simulated = "simulator" in sys.modules
-    tests = ["-m", "pytest", "-q", "tests/gpu/test_cuda.py", *["-p", "simulator.plugin"] * is_simulated]
+    tests = ["-m", "pytest", "-v", "tests/gpu/test_cuda.py", *["-p", "simulator.plugin"] * is_simulated]
     with options.output.open("w") as report, tempfile.TemporaryDirectory(dir=options.directory.resolve()) as scratch:
-        outcomes, results = [run("CUDA tests", tests + ["-k", "generator"] * options.tiny, 130, report)], {}
+        outcomes, results = [run("CUDA tests", tests + ["-k", "killed_trainer"] * options.tiny, 240, report)], {}
         for suite, seconds in (("files", 150), ("stall", 180)):
             timings = Path(scratch, f"{suite}.json")
             arguments = [

@@ -1,8 +1,14 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
-from helpers import MB
+from helpers import MB, ROOT
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+HERE = Path(__file__).parent
 STAGINGS = [
     {"worker": "thread"},
     {"worker": "process"},
@@ -11,6 +17,13 @@ STAGINGS = [
     {"max_staging_bytes": MB},
     {"staging": "device", "max_staging_bytes": MB},
 ]
+
+
+def run_program(*arguments):
+    """Run Python on the same GPU as this process, be it real or simulated."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [HERE, ROOT, ROOT / "tests"]))}
+    command = [sys.executable, *["-m", "simulator"] * ("simulator" in sys.modules), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
 
 def on_gpu(tree, device="cuda:0"):

@@ -3,10 +3,14 @@
 import copy
 import gc
 import os
+import signal
+import sys
+import time
 
+import psutil
 import pytest
 import torch
-from gpu_helpers import STAGINGS, on_gpu, training
+from gpu_helpers import HERE, STAGINGS, on_gpu, run_program, training
 from helpers import ALL_DTYPES, MB, assert_same, hdf5_tool, random_tensor, weights
 from torch import nn
 
@@ -16,6 +20,7 @@ from h5ckpt._tensors import devices
 from h5ckpt.distributed import PerRank
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+IS_REAL = "simulator" not in sys.modules
 
 
 @pytest.fixture(params=STAGINGS, ids=str)
@@ -159,6 +164,62 @@ def test_training_goes_on_during_a_save_and_resumes_bit_for_bit(path, saver, ove
         h5ckpt.RNGState().load_state_dict(state["rng"])
         assert_same(run(model, optimizer, step), expected)
     assert "/optimizer/state/0/exp_avg " in hdf5_tool("h5ls", "-r", path)
+
+
+def test_a_killed_trainer_resumes_bit_for_bit(tmp_path):
+    with run_program(HERE / "killed_trainer.py", "train", tmp_path) as trainer:
+        helpers = [psutil.Process(int(pid)) for pid in trainer.stdout.readline().split()]
+    assert trainer.returncode == -signal.SIGKILL
+    written_early = list(tmp_path.glob("saved-*"))
+    for helper in helpers:
+        helper.resume()
+    assert len(helpers) == 3 and not written_early
+    deadline = time.monotonic() + 60
+    while len(list(tmp_path.glob("saved-*.h5"))) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    with run_program(HERE / "killed_trainer.py", "resume", tmp_path) as resumer:
+        assert resumer.stdout.read().count("resumed bit for bit") == 3
+    assert resumer.returncode == 0
+
+
+def test_training_takes_back_a_snapshots_memory(path):
+    state = torch.ones(16 * MB, device="cuda")
+    with h5ckpt.Saver(staging="device") as saver:
+        saver.async_save(state, path).result()
+        torch.cuda.empty_cache()
+        allowed_bytes = torch.cuda.memory_reserved() + 100 * MB
+        torch.cuda.set_per_process_memory_fraction(allowed_bytes / torch.cuda.mem_get_info()[1])
+        try:
+            torch.cuda.reset_peak_memory_stats()
+            keep_the_stream_busy()
+            saver.async_save(state, path)
+            assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() >= state.nbytes
+            torch.zeros(90 * MB, dtype=torch.uint8, device="cuda")
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+    assert h5ckpt.load(path, "cpu").eq(1).all()
+
+
+def test_graphs_are_captured_and_replayed_during_a_save(path, saver):
+    weight = nn.Parameter(torch.ones(MB * (64 if IS_REAL else 1), device="cuda"))
+    optimizer, counter = torch.optim.SGD([weight]), torch.zeros(1, device="cuda")
+    saving = saver.overlap_with(optimizer).async_save(weight, path)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        counter.add_(1)  # the simulator runs this now, and a real device at the replay
+        saving.result()
+    graph.replay()
+    assert counter.item() == 1 and h5ckpt.load(path, "cpu").eq(1).all()
+
+
+@pytest.mark.skipif(not IS_REAL, reason="too large for the simulator")
+def test_a_snapshot_of_more_elements_than_32_bits_can_count(path):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of GPU memory")
+    state = torch.ones(2**31 + 64, dtype=torch.bfloat16, device="cuda")
+    with h5ckpt.Saver(staging="device") as saver:
+        saver.async_save(state, path, fsync=False)
+    assert torch.equal(h5ckpt.load(path, "cuda"), state)
 
 
 def test_nan_payloads_survive_every_staging(path, saver):

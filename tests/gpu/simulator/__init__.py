@@ -1,4 +1,4 @@
-"""Simulated CUDA devices for a CPU build of torch. Call `install()` once, in a process of its own.
+"""Simulated CUDA devices for any build of torch on Linux. Call `install()` once, in a process of its own.
 
 Tensors are plain `torch.Tensor`s whose device really is `cuda:N`; their bytes are in host memory. Kernels run at
 once, through torch's CPU kernels, but are judged as if they were asynchronous:
@@ -8,8 +8,10 @@ once, through torch's CPU kernels, but are judged as if they were asynchronous:
 * A non-blocking copy to pinned memory leaves poison there until some thread waits for it.
 * A non-blocking copy from pinned memory is a fault if its source changes before some thread waits for it.
 * Freeing counts as a write on the stream that allocated, as that stream may reuse the block at once.
+* The allocator keeps a cache for each stream, and empties them all before it runs out of memory.
+* While a graph is captured, waiting or pinning is a fault on any thread that has not asked for the relaxed mode.
 
-It cannot show speed, the real allocator's caching, NCCL, or any behaviour of CUDA that nobody has taught it.
+It cannot show speed, fragmentation, NCCL, or any behaviour of CUDA that nobody has taught it.
 """
 
 from simulator import ledger, streams

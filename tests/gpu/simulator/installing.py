@@ -4,36 +4,42 @@ import ctypes
 import functools
 import os
 import types
+import warnings
 
 import torch
 
-from simulator import allocator, autograd, graphs, kernels, ledger, memory, pinned, streams
+from simulator import allocator, autograd, graphs, kernels, ledger, memory, pinned, starting, streams
 
-_CUDA_SLOT, _PRIVATE_USE_SLOT = 1, 20
+_CPU, _CUDA = 0, 1  # c10::DeviceType
+_TYPE, _GET_DEVICE, _MOST_METHODS = 0, 2, 64  # of c10::impl::DeviceGuardImplInterface
 _kept_alive = []
 
 
 def install():
-    if torch.version.cuda or torch.version.hip:
-        raise RuntimeError("the simulator needs a CPU build of torch")
+    if torch.cuda.is_available():
+        raise RuntimeError("the simulator cannot take the place of a real GPU; hide it with CUDA_VISIBLE_DEVICES=")
+    torch.backends.cudnn.enabled = False
     _install_device_guard()
-    _install_kernels()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of replacing a CUDA build's own kernels
+        _install_kernels()
     _install_python_calls()
     _install_runtime_library()
 
 
 def _install_device_guard():
-    """torch lets Python guard only its spare device type. So register a guard there, and move its pointer."""
-
-    class Guard(torch._C._acc.DeviceGuard):
-        def type_(self):
-            return torch._C._autograd.DeviceType.CUDA
-
+    """Give CUDA the CPU's guard, which does nothing, with two of its virtual methods replaced."""
     library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
-    guards = (ctypes.c_void_p * 21).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
-    _kept_alive.append(Guard())
-    torch._C._acc.register_python_privateuseone_device_guard(_kept_alive[-1])
-    guards[_CUDA_SLOT], guards[_PRIVATE_USE_SLOT] = guards[_PRIVATE_USE_SLOT], None
+    guards = (ctypes.c_void_p * 2).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    table = ctypes.c_void_p * _MOST_METHODS
+    methods = table.from_buffer_copy(table.from_address(ctypes.c_void_p.from_address(guards[_CPU]).value))
+    method = ctypes.CFUNCTYPE(ctypes.c_int16, ctypes.c_void_p)  # a device is two bytes: its type and its index
+    replaced = {_TYPE: method(lambda _: _CUDA), _GET_DEVICE: method(lambda _: _CUDA | streams.here.device << 8)}
+    for place, function in replaced.items():
+        methods[place] = ctypes.cast(function, ctypes.c_void_p)
+    guard = ctypes.pointer(methods)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([replaced, guard]))  # torch uses it until the process ends
+    guards[_CUDA] = ctypes.addressof(guard)
 
 
 def _install_kernels():
@@ -42,15 +48,22 @@ def _install_kernels():
     everything.fallback(kernels.any_operator, "CUDA")
     some.impl("copy_", kernels.copy, "CUDA")
     some.impl("_foreach_copy_", kernels.foreach_copy, "CUDA")
-    # These would otherwise be put together from `empty` and an `out=` variant, in C++ that wants a real guard.
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        if not name.startswith("aten::") or name == "aten::copy_" or not has(name, "CPU"):
+        if not name.startswith("aten::") or name in ("aten::copy_", "aten::_foreach_copy_"):
             continue
-        if has(name, "CompositeExplicitAutogradNonFunctional") or has(name, "CompositeExplicitAutograd"):
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            some.impl(op, functools.partial(kernels.any_operator, op), "CUDA")
+        is_composite = has(name, "CompositeExplicitAutogradNonFunctional") or has(name, "CompositeExplicitAutograd")
+        # A composite would be put together from `empty` and an `out=` variant, in C++ that wants a real guard.
+        if has(name, "CUDA") or (is_composite and has(name, "CPU")):
+            op = _operator(name)
+            is_generic = has(name, "CompositeExplicitAutograd") and not has(name, "CPU")  # such as the foreach ones
+            generic = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+            some.impl(op, generic if is_generic else functools.partial(kernels.any_operator, op), "CUDA")
+
+
+def _operator(name):
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def _install_runtime_library():
@@ -87,15 +100,14 @@ def _install_python_calls():
         current_device=lambda: streams.here.device,
         synchronize=streams.synchronize,
         cudart=lambda: runtime,
-        _lazy_init=lambda: None,
+        _lazy_init=starting.init,
         _sleep=lambda cycles: streams.current_stream().tick(),
         is_available=lambda: True,
-        is_initialized=lambda: True,
+        is_initialized=lambda: starting.is_initialized,
         is_current_stream_capturing=lambda: streams.current_stream().captured_by is not None,
         device_count=lambda: ledger.DEVICES,
         get_device_name=lambda device=None: "a simulated GPU",
         default_generators=[torch.Generator() for _ in range(ledger.DEVICES)],
-        manual_seed_all=lambda seed: None,
         empty_cache=allocator.empty_caches,
         memory_allocated=lambda device=None: books(device).allocated,
         memory_reserved=lambda device=None: books(device).reserved,
@@ -105,7 +117,10 @@ def _install_python_calls():
         mem_get_info=allocator.free_and_total,
         set_per_process_memory_fraction=allocator.set_fraction,
         get_per_process_memory_fraction=allocator.get_fraction,
-        init=lambda: None,
+        init=starting.init,
+    )
+    vars(torch.cuda.random).update(
+        {name: vars(torch.cuda)[name] for name in ("_lazy_init", "is_initialized", "current_device", "device_count")}
     )
     real_backward = torch.Tensor.backward
 

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import torch
 
-from simulator import allocator, ledger, streams
+from simulator import allocator, ledger, starting, streams
 
 _DLPACK_CUDA = 2
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -38,6 +38,7 @@ class _Block:
 def allocate(index, nbytes):
     """Give bytes on a device, by changing the device field of a DLPack capsule of host memory."""
     ledger.note_call("allocate")
+    starting.init()
     allocator.books(index).take(streams.current_stream(index), nbytes)
     owner = np.full(nbytes + 512, ledger.POISON, np.uint8)
     array = owner[-owner.ctypes.data % 512 :][: max(nbytes, 1)]
