@@ -6,6 +6,7 @@ import torch
 
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.records import Record
+from h5ckpt._runtime import forks
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tensors.raw import host_bytes
@@ -34,6 +35,7 @@ class PendingSamples:
                 elif payload.mutable or isinstance(payload, BytesPayload):  # lazy tensors stay unread
                     payload.fill(0, start := memoryview(bytearray(min(records[index].nbytes, _ARRAY_BYTES))))
                     self._on_host[index] = checksum(start)
+            devices.refuse_capture(device for device, _ in groups)
             self._copies = [
                 (
                     devices.has_streams(device),
@@ -43,6 +45,7 @@ class PendingSamples:
                 for (device, _), samples in groups.items()
             ]
         self._marks = devices.mark(filter(devices.has_streams, (device for device, _ in groups)))
+        forks.leak_in_child(self)  # the copies are in torch's pinned memory, which a child aborts on freeing
         self.records = {index: records[index] for index in payloads}
 
     def checksums(self, from_gpus: bool) -> Iterable[tuple[int, int]]:

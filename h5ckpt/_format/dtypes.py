@@ -17,8 +17,8 @@ NUMPY_TYPES = frozenset(
 _CUSTOM_FLOATS = {"bfloat16": (2, 8, 7), "float8_e5m2": (1, 5, 2)}
 # HDF5 would show wrong numbers for these, so they are stored as their bits.
 OPAQUE_TYPES = {
-    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"], 1),
-    **dict.fromkeys(["bits1x8", "bits2x4", "bits4x2", "bits8"], 1),
+    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e5m3fnu", "float8_e8m0fnu"], 1),
+    **dict.fromkeys(["float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"], 1),
     **{f"{sign}int{bits}": 1 for sign in ("", "u") for bits in range(1, 8)},
     "bits16": 2,
 }

@@ -92,7 +92,7 @@ class Fence:
 
 
 def _install_hooks() -> None:
-    resize, replay = torch.UntypedStorage.resize_, torch.cuda.CUDAGraph.replay
+    resize = torch.UntypedStorage.resize_
 
     def before_step(*_: object) -> None:
         for fence in _fences[:]:
@@ -103,17 +103,16 @@ def _install_hooks() -> None:
             fence.guard(storage)
         return resize(storage, size)
 
-    def replay_after_copies(graph: torch.cuda.CUDAGraph) -> None:
+    def before_replay() -> None:
         for fence in _fences[:]:
             fence.hold_back()
-        replay(graph)
 
     # For every optimizer: another may share the parameters, and a fused step leaves no trace in their versions.
     _hooks.append(register_optimizer_step_pre_hook(before_step))
     # Offloading wrappers free a storage by resizing it, which would pull the memory from under a copy.
     torch.UntypedStorage.resize_ = resize_after_copies  # type: ignore[method-assign, assignment]
     # A graph may hold an optimizer's step, which then runs no hook and changes no version.
-    torch.cuda.CUDAGraph.replay = replay_after_copies  # type: ignore[method-assign, assignment]
+    devices.before_graph_replays(before_replay)
 
 
 def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, list[torch.Tensor]]:

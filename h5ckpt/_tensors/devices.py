@@ -8,7 +8,7 @@ import ctypes
 import os
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -98,6 +98,16 @@ def refuse_capture(devices: Iterable[torch.device]) -> None:
             "GPU tensors cannot be saved or loaded while this thread captures a CUDA graph, as the copies would be "
             "recorded and not run. Make the call before or after the capture."
         )
+
+
+def before_graph_replays(hook: Callable[[], None]) -> None:
+    replay = torch.cuda.CUDAGraph.replay
+
+    def replay_after_hook(graph: torch.cuda.CUDAGraph) -> None:
+        hook()
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = replay_after_hook  # type: ignore[method-assign, assignment]
 
 
 @contextmanager

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 from gpu_helpers import HERE
-from helpers import ROOT, in_process
+from helpers import ROOT, in_process, run_ranks
 
+import h5ckpt
+from h5ckpt import distributed
 from h5ckpt._tensors import devices
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or bool(torch.version.hip), reason="the simulator needs Linux")
@@ -54,6 +57,33 @@ def test_the_cuda_tests_pass(name, tmp_path, request):
     )
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
     assert not required or "skipped" not in done.stdout.splitlines()[-1]
+
+
+def save_a_buffer_that_comes_to_differ(rank, folder):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import simulator
+
+    simulator.install()
+    torch.cuda.set_device(rank)
+    simulator.ledger.contexts.discard(1 - rank)
+    state = {"weight": torch.ones(500, 300, device="cuda").t(), "queue": torch.zeros(1024, 1024, device="cuda")}
+    state["half"], has_waited = torch.ones(999, dtype=torch.bfloat16, device="cuda"), []
+    with h5ckpt.Saver(staging="device", worker="thread") as saver, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(4):
+            state["queue"] += rank + 1 if step == 2 else 0
+            saving = distributed.async_save(state, folder / str(step), saver=saver)
+            has_waited.append(torch.cuda.current_stream().query())
+            saving.result()
+    distributed.load(state, folder / "3")
+    simulator.check()
+    assert simulator.ledger.contexts == {rank} and not has_waited[1]
+    return state["queue"].cpu().unique().tolist(), [str(warning.message) for warning in caught]
+
+
+def test_two_ranks_compare_their_tensors_without_waiting_for_their_gpus(tmp_path):
+    (first, messages), (second, _) = run_ranks(2, save_a_buffer_that_comes_to_differ, tmp_path)
+    assert first == second == [1.0] and len(messages) == 1 and "queue" in messages[0]
 
 
 def test_the_quickstart_uses_the_gpu(path):

@@ -46,11 +46,16 @@ def _install_kernels():
     everything, some = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _kept_alive.extend([everything, some])
     everything.fallback(kernels.any_operator, "CUDA")
-    some.impl("copy_", kernels.copy, "CUDA")
-    some.impl("_foreach_copy_", kernels.foreach_copy, "CUDA")
+    copies = {
+        "aten::copy_": kernels.copy,
+        "aten::_to_copy": kernels.to_copy,
+        "aten::_foreach_copy_": kernels.foreach_copy,
+    }
+    for name, kernel in copies.items():
+        some.impl(name, kernel, "CUDA")
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        if not name.startswith("aten::") or name in ("aten::copy_", "aten::_foreach_copy_"):
+        if not name.startswith("aten::") or name in copies:
             continue
         is_composite = has(name, "CompositeExplicitAutogradNonFunctional") or has(name, "CompositeExplicitAutograd")
         # A composite would be put together from `empty` and an `out=` variant, in C++ that wants a real guard.

@@ -33,6 +33,16 @@ def copy(target, source, non_blocking=False):
     return target
 
 
+def to_copy(source, **options):
+    """A non-blocking copy to the host goes into memory that torch pins."""
+    is_to_host = source.is_cuda and options.get("device") == torch.device("cpu")
+    if not (is_to_host and options.get("non_blocking") and source.numel()):
+        return aten._to_copy.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, source, **options)
+    target = torch.empty_like(source, dtype=options.get("dtype"), device="cpu")
+    pinned.adopt(target.untyped_storage())
+    return copy(target, source, non_blocking=True)
+
+
 def foreach_copy(targets, sources, non_blocking=False):
     """CUDA's fused kernel computes in `opmath_t`, so half and bfloat16 pass through float, and NaNs lose bits."""
     pairs = list(zip(targets, sources, strict=True))

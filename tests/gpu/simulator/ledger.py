@@ -32,6 +32,13 @@ def is_forked():
     return os.getpid() != _pid
 
 
+def abort_if_forked(freed):
+    """A destructor that calls CUDA throws after a fork."""
+    if is_forked():
+        os.write(2, f"terminate called: CUDA error: initialization error ({freed} was freed after fork)\n".encode())
+        os._exit(134)
+
+
 def note_call(name, unsafe_in_capture=False):
     counts[name] += 1
     if is_forked():

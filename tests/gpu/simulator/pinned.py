@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import weakref
 from typing import NamedTuple
 
 from simulator import ledger
@@ -47,6 +48,19 @@ def unregister(address):
         if any(address <= copy.address < address + size for copy in _in_flight):
             ledger.faults.append("host memory was unregistered with a copy in flight")
     return 0
+
+
+def adopt(storage):
+    """As torch's pinned allocator, which records an event when it frees a block."""
+    _sizes[storage.data_ptr()] = storage.nbytes()
+    weakref.finalize(storage, _free, storage.data_ptr()).atexit = False
+
+
+def _free(address):
+    ledger.abort_if_forked("pinned memory")
+    with ledger.lock:
+        size = _sizes.pop(address)
+        _in_flight[:] = [copy for copy in _in_flight if not address <= copy.address < address + size]
 
 
 def raise_last_error():

@@ -1,7 +1,6 @@
 """Streams, events and the current device, with a vector clock for each stream and thread."""
 
 import collections
-import os
 import threading
 import weakref
 
@@ -96,9 +95,8 @@ class Event:
             ledger.faults.append(f"a weak reference to an event, which some builds leave dangling: {ledger.callers()}")
 
     def __del__(self):
-        if self._recorded and ledger.is_forked():  # ~CUDAEvent takes a device guard, which throws after a fork
-            os.write(2, b"terminate called: CUDA error: initialization error (an event was freed after fork)\n")
-            os._exit(134)
+        if self._recorded:
+            ledger.abort_if_forked("an event")
 
 
 def host_wait(clock):
