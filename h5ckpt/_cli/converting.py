@@ -9,10 +9,12 @@ import torch
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export
 from h5ckpt._cli.output import complain, counted, say, shows_progress
+from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
-from h5ckpt._format.nodes import bare, select, tagged_in
+from h5ckpt._format.nodes import bare, datasets_in, select, tagged_in
 from h5ckpt._format.renaming import renamed
 from h5ckpt._io.files import locate_place
+from h5ckpt._io.locations import Place
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveArgs, SaveOptions
@@ -58,6 +60,11 @@ def run(options: Namespace) -> int:
         complain(
             f"warning: {source.name} holds objects of {listed(sorted(set(lost)))}, which are not carried over.{remedy}"
         )
+    if target == "h5ckpt" and _keeps_its_form(source, destination, options):
+        nbytes = thin(source, tree, destination, compress=bool(options.compression))
+        count = counted(len(datasets_in(tree)), "tensor")
+        say(f"{destination.name}: {source.format}, {count}, {size_text(nbytes)}, was {size_text(source.size)}")
+        return 0
     plan = plan_of_copy(source, tree, settings)
     if target == "h5ckpt":
         nbytes = Engine().submit(SaveRequest(plan, destination, settings, basis), blocking=True).result().nbytes
@@ -65,6 +72,18 @@ def run(options: Namespace) -> int:
         nbytes = export(plan, source.name, target, destination, allow_pickle=options.allow_pickle)
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")
     return 0
+
+
+def _keeps_its_form(source: Checkpoint, destination: Place, options: Namespace) -> bool:
+    """Tell whether a checkpoint is only to lose some entries, where it is."""
+    is_in_place = destination.identity == locate_place(options.source, options.storage_options).identity
+    if not is_in_place or source.format not in ("h5ckpt", "h5ckpt-sharded"):
+        return False
+    if source.format == "h5ckpt":
+        return bool(options.select) and not (options.dtype or options.base)
+    if options.dtype or options.base:
+        raise ValueError(f"{destination.name} is sharded, so --dtype and --base need a new file. Name one.")
+    return True
 
 
 def _dtype(name: str | None) -> torch.dtype | None:

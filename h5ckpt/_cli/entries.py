@@ -108,6 +108,16 @@ def value_text(node: Any) -> str:
     return str(_SPELLINGS[kind](node))
 
 
+def json_value(node: Any) -> Any:
+    node = bare(node)
+    if isinstance(node, dict) and "keys" in node:
+        keys = (key if isinstance(key, str) else value_text(key) for key in node["keys"])
+        return dict(zip(keys, map(json_value, node["values"]), strict=True))
+    if isinstance(node, list) or (isinstance(node, dict) and "items" in node):
+        return [json_value(item) for item in (node if isinstance(node, list) else node["items"])]
+    return value_text(node) if isinstance(node, dict) else node
+
+
 def _numpy_scalar_text(node: Any) -> str:
     descr, data = node["descr"], base64.b64decode(node["data"])
     plain = isinstance(descr, str) and data and not np.dtype(descr).hasobject

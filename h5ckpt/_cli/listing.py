@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected, value_text
+from h5ckpt._cli.entries import Entry, entries_of, json_value, open_argument, selected, value_text
 from h5ckpt._cli.output import counted, escaped, say, shows_progress
+from h5ckpt._cli.runs import list_run, run_at
 from h5ckpt._errors import malformed, size_text
 from h5ckpt._format.nodes import bare
+from h5ckpt._io.files import locate_place
 from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._stores.base import Store
 
@@ -21,6 +23,9 @@ Row = dict[str, Any]
 
 
 def run(options: Namespace) -> int:
+    place = locate_place(options.file, options.storage_options)
+    if (steps := run_at(place)) is not None:
+        return list_run(place, steps, options)
     checkpoint = open_argument(options.file, options)
     store, whole = checkpoint.store, entries_of(checkpoint)
     root = selected(whole, [] if options.glob is None else [options.glob], checkpoint.name)
@@ -29,7 +34,7 @@ def run(options: Namespace) -> int:
         rows = [row for entry in tops for row in _rows(entry, store, 1, options.depth or math.inf)]
         metadata = checkpoint.spec.metadata
         summary = {"file": checkpoint.name, "format": checkpoint.format, "file_bytes": checkpoint.size}
-        summary.update(_totals(root, store), metadata=_json_value(metadata))
+        summary.update(_totals(root, store), metadata=json_value(metadata))
         bases: Counter[str] = Counter()
         for index in {store.owner(entry.dataset) for entry in whole.walk() if entry.dataset is not None}:
             bases.update(store.bases(index))
@@ -73,21 +78,11 @@ def _rows(entry: Entry, store: Store, level: int, depth: float) -> Iterator[Row]
         row.update({"bases": sorted(bases)} if (bases := store.bases(index)) else {})
         yield {**row, "stored_bytes": store.stored_bytes(index)} if record.compression else row
     elif entry.children is None or _is_one_value(entry):
-        yield {**row, "value": _json_value(entry.node), "_text": value_text(entry.node)}
+        yield {**row, "value": json_value(entry.node), "_text": value_text(entry.node)}
     else:
         yield {**row, "items": len(entry.children), **_totals(entry, store)}
         for child in entry.children if level < depth else ():
             yield from _rows(child, store, level + 1, depth)
-
-
-def _json_value(node: Any) -> Any:
-    node = bare(node)
-    if isinstance(node, dict) and "keys" in node:
-        keys = (key if isinstance(key, str) else value_text(key) for key in node["keys"])
-        return dict(zip(keys, map(_json_value, node["values"]), strict=True))
-    if isinstance(node, list) or (isinstance(node, dict) and "items" in node):
-        return [_json_value(item) for item in (node if isinstance(node, list) else node["items"])]
-    return value_text(node) if isinstance(node, dict) else node
 
 
 def _add_stats(rows: list[Row], store: Store) -> None:

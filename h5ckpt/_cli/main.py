@@ -39,7 +39,7 @@ def _prefixes(text: str) -> tuple[str, str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="h5ckpt",
-        description="Look into, check, compare and convert PyTorch checkpoints. Reads h5ckpt, torch.save, "
+        description="Look into, check, compare, copy and convert PyTorch checkpoints. Reads h5ckpt, torch.save, "
         "safetensors and Cerebras files, and sharded, DCP and Hugging Face folders, from paths and URIs.",
     )
     parser.add_argument("--version", action="version", version=f"h5ckpt {h5ckpt.__version__}")
@@ -57,8 +57,10 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(module=module)
         return added
 
-    ls = command("ls", "listing", "show the tree with shapes, dtypes, sizes and small values")
-    ls.add_argument("file", metavar="FILE")
+    ls = command(
+        "ls", "listing", "show a checkpoint's tree, with shapes, dtypes, sizes and small values; or a run's steps"
+    )
+    ls.add_argument("file", metavar="FILE", help="a checkpoint, or a run's folder")
     ls.add_argument("glob", metavar="GLOB", nargs="?", help="show only matching paths, and what is below them")
     ls.add_argument("--depth", type=_positive, metavar="N", help="show N levels")
     ls.add_argument("--json", action="store_true", help="print JSON")
@@ -67,11 +69,18 @@ def _parser() -> argparse.ArgumentParser:
     verify = command(
         "verify", "verifying", "read everything, and name each damaged tensor", "Exits 1 if any is damaged."
     )
-    verify.add_argument("files", metavar="FILE", nargs="+")
+    verify.add_argument("files", metavar="FILE", nargs="+", help="a checkpoint, or a folder of them, such as a run")
 
     diff = command("diff", "comparing", "show what differs between two checkpoints", "Exits 0 if nothing, else 1.")
     diff.add_argument("first", metavar="A")
     diff.add_argument("second", metavar="B")
+
+    copy = command(
+        "copy", "copying", "copy a file, a step or a run, verified and all or nothing", "Exits 1 if any is damaged."
+    )
+    copy.add_argument("source", metavar="SOURCE")
+    copy.add_argument("destination", metavar="DESTINATION", help="the copy's name, or a folder to copy into")
+    copy.add_argument("--force", action="store_true", help="overwrite a checkpoint that differs")
 
     convert = command("convert", "converting", "write a checkpoint, or part of it, in another format")
     convert.add_argument("source", metavar="SRC")

@@ -3,7 +3,12 @@
 import re
 import sys
 
-TROUBLE = 2
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._io.sources import FileReplaced
+
+DAMAGED, TROUBLE = 1, 2
+# After these, a command goes on to its next checkpoint.
+FAILURES = (CheckpointError, OSError, ValueError, ImportError)
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -31,6 +36,16 @@ def report(error: Exception) -> None:
     else:
         message = str(error) or type(error).__name__
         complain(re.sub(r"(pass|load it with) allow_pickle=True", "pass --allow-pickle", message))
+
+
+def outcome_of(error: Exception) -> int:
+    """Report a failure, and give its exit status."""
+    if not isinstance(error, CorruptCheckpointError) or isinstance(error, FileReplaced):
+        report(error)
+        return TROUBLE
+    for line in str(error).split("\n"):
+        say(line)
+    return DAMAGED
 
 
 def shows_progress() -> bool:

@@ -1,29 +1,76 @@
 """`h5ckpt verify`."""
 
+import re
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import closing
 
-from h5ckpt._cli.entries import open_argument
-from h5ckpt._cli.output import TROUBLE, report, say, shows_progress
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._cli.output import FAILURES, outcome_of, say, shows_progress
+from h5ckpt._cli.runs import run_at, was_pruned
+from h5ckpt._foreign.dcp import METADATA_NAME
+from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
+from h5ckpt._io.files import locate_place
+from h5ckpt._io.locations import Place
+from h5ckpt._load.opening import identified, open_identified
 from h5ckpt._load.verifying import verify_checkpoint
+from h5ckpt._stores.verifying import Findings
+
+# Other `.bin` and `.pkl` files may hold anything. These are what Transformers and Accelerate write with torch.save.
+_CHECKPOINT_FILE = re.compile(
+    r"(?!tf_model).*\.(h5|hdf5|safetensors|pt|pth|ckpt)|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|(.*pytorch_model|adapter_model|optimizer|scheduler|sampler|dl_state_dict|training_args).*\.bin"
+)
+_SHARD_INDEX = re.compile(r"(?P<stem>[^.]+)\.(safetensors|bin)\.index\.json")
+_MOST_DEPTH = 3  # as in a Trainer's output folder: checkpoint-500/optimizer_0/.metadata
 
 
 def run(options: Namespace) -> int:
-    return max(_verify(file, options) for file in options.files)
+    findings: Findings = {}
+    statuses = []
+    for file in options.files:
+        try:
+            place = locate_place(file, options.storage_options)
+            # A folder that holds none is opened too, for the error that says so.
+            places = list(_checkpoints_in(place, _MOST_DEPTH) if place.is_folder() else ()) or [place]
+        except FAILURES as error:
+            statuses.append(outcome_of(error))
+            continue
+        statuses += [_verify(found, options, findings, found is not place) for found in places]
+    return max(statuses)
 
 
-def _verify(file: str, options: Namespace) -> int:
+def _checkpoints_in(folder: Place, depth: int) -> Iterator[Place]:
+    entries = folder.entries()
+    if INDEX_NAME in entries or METADATA_NAME in entries:
+        yield folder
+    if (listing := run_at(folder)) is not None:
+        yield from (step.place for step in listing.steps.values())
+        for step in listing.unfinished.values():
+            say(f"{step.place.name}: unfinished, so it is no step")
+        taken = {step.place.basename for step in (*listing.steps.values(), *listing.unfinished.values())}
+        entries = {name: size for name, size in entries.items() if name not in taken}
+    # These are verified with the checkpoints that need them.
+    shards = [
+        rf"{re.escape(found['stem'])}-\d+-of-\d+\.{found[2]}" for found in map(_SHARD_INDEX.fullmatch, entries) if found
+    ]
+    is_part = re.compile("|".join([r"\..*", re.escape(INDEX_NAME), RANK_FILE.pattern, SHARED_FILE.pattern, *shards]))
+    for name, size in sorted(entries.items()):
+        if size is None and depth > 1 and not name.startswith("."):
+            yield from _checkpoints_in(folder.child(name), depth - 1)
+        elif (_CHECKPOINT_FILE.fullmatch(name) or _SHARD_INDEX.fullmatch(name)) and not is_part.fullmatch(name):
+            yield folder.child(name)
+
+
+def _verify(place: Place, options: Namespace, findings: Findings, is_in_folder: bool) -> int:
     try:
-        checkpoint = open_argument(file, options, tolerant=True)
+        with identified(place) as found:
+            # `training_args.bin` is one object, which can be checked without being built.
+            checkpoint = open_identified(
+                *found, verify=True, allow_pickle=options.allow_pickle, tolerant=True, may_be_lost=is_in_folder
+            )
         with closing(checkpoint.store):
-            verify_checkpoint(checkpoint, shows_progress())
-    except CorruptCheckpointError as error:
-        for line in str(error).split("\n"):
-            say(line)
-        return 1
-    except (CheckpointError, OSError, ValueError, ImportError) as error:
-        report(error)
-        return TROUBLE
-    say(f"{file}: OK" if checkpoint.spec.checksums else f"{file}: readable, but it has no checksums to verify")
+            verify_checkpoint(checkpoint, shows_progress(), findings=findings)
+    except FAILURES as error:
+        return 0 if is_in_folder and was_pruned(place, error) else outcome_of(error)
+    say(f"{place.name}: " + ("OK" if checkpoint.spec.checksums else "readable, but it has no checksums to verify"))
     return 0

@@ -64,6 +64,9 @@ class Place(Location):
         """Only "no such file" counts as absent, here and in the other methods. Any other failure raises `OSError`."""
 
     @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
     def version(self) -> Hashable:
         """Give a value that changes when the file is replaced, or None if there is no file."""
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from h5ckpt._io.sources import BINARY
+from h5ckpt._io.sources import BINARY, Source
 from h5ckpt._io.temporaries import remove_abandoned, temporary_name
 
 WRITERS = ("auto", "direct", "buffered", "mock")
@@ -46,6 +46,10 @@ class Sink(ABC):
 
     def end_aligned_writes(self) -> None:
         """Call between the last `write_aligned` and the first `write`."""
+
+    def read_back(self) -> Source | None:
+        """Open what has been written, where that can be done before the commit."""
+        return None
 
     @abstractmethod
     def commit(self, size: int, check: Check) -> None:

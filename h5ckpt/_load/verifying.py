@@ -11,7 +11,7 @@ from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._load.arrays import ArrayReader, torch_decoder_for
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._stores.verifying import verify_store
+from h5ckpt._stores.verifying import Findings, verify_store
 from h5ckpt._tree.decoding import Decoder
 
 
@@ -38,8 +38,10 @@ class _Unread(ArrayReader):
         return np.empty(record.shape, record.dtype)
 
 
-def verify_checkpoint(checkpoint: Checkpoint, progress: bool = False, share: slice = slice(None)) -> None:
-    verify_store(checkpoint.store, progress, share)
+def verify_checkpoint(
+    checkpoint: Checkpoint, progress: bool = False, share: slice = slice(None), findings: Findings | None = None
+) -> None:
+    verify_store(checkpoint.store, progress, share, findings)
     nodes = [checkpoint.spec.metadata, checkpoint.spec.tree]
     with malformed(checkpoint.name, "the tree"):
         decoder = torch_decoder_for(nodes)

@@ -1,7 +1,7 @@
 """A plan that streams from an open checkpoint, without its tree being decoded."""
 
 from h5ckpt._errors import malformed
-from h5ckpt._format.nodes import Node, Tagged, datasets_in, relocated, tagged_in
+from h5ckpt._format.nodes import Node, datasets_in, relocated, tagged_in
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.datasets import TensorDatasets
@@ -12,16 +12,11 @@ def plan_of_copy(source: Checkpoint, tree: Node, options: SaveOptions) -> Plan:
     """Take `tree`, made of nodes of `source`, as the tree of a new file."""
     datasets = TensorDatasets(source.name, StorageRules(options).storage_for)
 
-    def for_one_file(node: Tagged, path: str | None) -> Node:
-        return node["items"] if node.get("type") == "per_rank" else node
-
     with malformed(source.name, "the tree"):
         # These depend on the dtypes of their parts.
         exact = set(datasets_in([node for node in tagged_in(tree) if node.get("type") in ("quantized", "wrapper")]))
         tree = relocated(
             tree,
             lambda index, path: datasets.add_stored(source.store, index, path, cast=index not in exact),
-            "",
-            for_one_file,
         )
     return Plan.of(tree, datasets, source.spec.metadata)

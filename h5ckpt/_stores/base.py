@@ -1,7 +1,7 @@
 """What every format offers to the one read path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -80,6 +80,10 @@ class Store(ABC):
     def bases(self, index: int) -> dict[str, int]:
         """Give the other checkpoint files that hold bytes of a record, and how many."""
         return {}
+
+    def key_in_base(self, index: int) -> Hashable:
+        """Give a value that is equal for references, from any file, to one record of a base. None for other records."""
+        return None
 
     def stored_bytes(self, index: int) -> int:
         return self.records[index].nbytes

@@ -43,7 +43,7 @@ def attach_bases(checkpoint: Checkpoint, location: Location, *, verify: bool, to
                 f"{store.name} refers to {name!r:.200}, which is outside its folder or is used too often, and is "
                 "never read. Use another copy of the checkpoint."
             )
-        lost, problem = _attach(store, _places_of(name, location), paths, verify)
+        lost, problem = _attach(store, places_of_base(name, location), paths, verify)
         store.faults.update(dict.fromkeys(lost, f"is kept in the base {problem}"))
         if lost and not tolerant:
             remedy = "Put back the file that it was saved with"
@@ -55,13 +55,14 @@ def attach_bases(checkpoint: Checkpoint, location: Location, *, verify: bool, to
             )
 
 
-def _places_of(name: str, file: Place) -> list[Place]:
-    """A base lies beside a file, or beside the folder of a rank's file. A link may lead there too."""
-    spellings = file, file.resolved()
-    folders = [
-        place.parent().parent() if RANK_FILE.fullmatch(place.basename) else place.parent() for place in spellings
-    ]
-    return [folder.child(name) for folder in folders]
+def folder_of_bases(file: Place) -> Place:
+    """A base lies beside a file, or beside the folder of a rank's file."""
+    return file.parent().parent() if RANK_FILE.fullmatch(file.basename) else file.parent()
+
+
+def places_of_base(name: str, file: Place) -> list[Place]:
+    """If the file is a link, its base may be beside either end."""
+    return [folder_of_bases(place).child(name) for place in (file, file.resolved())]
 
 
 def _attach(store: NativeStore, places: Sequence[Place], paths: dict[int, str], verify: bool) -> tuple[list[int], str]:

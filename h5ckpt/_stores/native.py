@@ -1,7 +1,7 @@
 """Reads the blocks of an h5ckpt file, by their recorded offsets where those can be trusted."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from h5py import h5d
@@ -126,6 +126,10 @@ class NativeStore(Store):
     def bases(self, index: int) -> dict[str, int]:
         record = self.records[self.owner(index)]
         return {record.base[0]: record.nbytes} if record.base else {}
+
+    def key_in_base(self, index: int) -> Hashable:
+        base, number = self.in_bases.get(index, (None, 0))
+        return base and (base.name, number, self.saved_fingerprint(index))
 
     def read(self, pieces: Sequence[Piece]) -> None:
         if self.in_bases:

@@ -1,6 +1,6 @@
 """Reads a whole checkpoint to find everything that is wrong with it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import accumulate
 
 from h5ckpt._errors import CorruptCheckpointError
@@ -10,14 +10,25 @@ from h5ckpt._runtime.buffers import BufferPool
 from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
 from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._stores.base import Piece, Span, Store, UnreadableRecord
+from h5ckpt._stores.native import NativeStore
+
+# What is wrong with each record of a base that has been read, or None.
+Findings = dict[Hashable, str | None]
 
 
-def verify_store(store: Store, progress: bool = False, share: slice = slice(None)) -> None:
-    """Raise if anything is damaged. `share` picks among the files, so that many processes can divide the work."""
+def verify_store(
+    store: Store, progress: bool = False, share: slice = slice(None), findings: Findings | None = None
+) -> None:
+    """Raise if anything is damaged.
+
+    Args:
+        share: Picks among the files, so that many processes can divide the work.
+        findings: Pass the same for checkpoints that share bases, and those are read once.
+    """
     reports = []
     for open_part in store.files()[share]:
         try:
-            _verify_file(open_part(), progress)
+            _verify_file(open_part(), progress, {} if findings is None else findings)
         except FileReplaced:
             raise
         except CorruptCheckpointError as error:
@@ -26,6 +37,11 @@ def verify_store(store: Store, progress: bool = False, share: slice = slice(None
         raise reports[0]
     if reports:
         raise CorruptCheckpointError("\n".join(map(str, reports)))
+
+
+def verify_own_bytes(store: NativeStore) -> None:
+    """Verify one file, without the bases or rank files that it refers to."""
+    _verify_file(store, False, {}, set(store.references()))
 
 
 def read_and_discard(
@@ -66,12 +82,16 @@ def read_and_discard(
     run_parallel(work, batches(sized, store.job_bytes), store.threads)
 
 
-def _verify_file(store: Store, progress: bool) -> None:
+def _verify_file(store: Store, progress: bool, findings: Findings, skipped: Collection[int] = ()) -> None:
     records, damaged = store.records, dict(store.faults)
     untied = [index for index, record in enumerate(records) if record.link is not None and store.owner(index) == index]
-    indices = [index for index in file_order(records) + untied if index not in damaged]
+    indices = [index for index in file_order(records) + untied if index not in damaged and index not in skipped]
+    keys = {index: key for index in indices if (key := store.key_in_base(index)) is not None}
+    damaged.update({index: fault for index, key in keys.items() if (fault := findings.get(key))})
+    indices = [index for index in indices if keys.get(index) not in findings]
     with progress_bar(progress, "Verifying", sum(records[index].nbytes for index in indices)) as advance:
         read_and_discard(store, indices, advance, damaged)
+    findings.update({key: damaged.get(index) for index, key in keys.items()})
     faults = store.structure_faults()
     faults.update(
         {record.path: damaged[store.owner(i)] for i, record in enumerate(records) if store.owner(i) in damaged}

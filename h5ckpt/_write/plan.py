@@ -1,9 +1,10 @@
 """What a file is to hold, where it goes, and how its writer and the rest of a save keep in touch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from h5ckpt._format import virtual
 from h5ckpt._format.codecs import Codec
 from h5ckpt._format.containers import HDF5, Container
 from h5ckpt._format.nodes import Node, Path, relocated
@@ -66,6 +67,22 @@ class Plan:
         selected = Plan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
         selected.device_buffers = self.device_buffers
         return selected
+
+    def with_references(self, references: Mapping[int, Reference], way_there: str) -> "Plan":
+        """Give the plan in which these records have no bytes of their own. `way_there` leads to their bases' folder."""
+        records, virtuals = self.spec.records.copy(), list(self.virtuals)
+        for index, (file, path, fingerprint) in references.items():
+            records[index] = replace(records[index], block=fingerprint.block, compression=None, base=(file, path))
+            whole = (0,) * len(records[index].hdf5_shape), records[index].hdf5_shape
+            virtuals.append(virtual.Virtual(records[index], [virtual.Mapping(way_there + file, path, *whole)]))
+        return replace(
+            self,
+            spec=replace(self.spec, records=records),
+            payloads={index: payload for index, payload in self.payloads.items() if index not in references},
+            codecs={index: codec for index, codec in self.codecs.items() if index not in references},
+            virtuals=sorted(virtuals, key=lambda found: found.record.path),
+            referenced={index: reference.fingerprint for index, reference in references.items()},
+        )
 
     @property
     def nbytes(self) -> int:

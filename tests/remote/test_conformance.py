@@ -10,7 +10,7 @@ import fsspec
 import pytest
 import safetensors.torch
 import torch
-from helpers import MB, assert_same, in_process, run_python, run_ranks, weights
+from helpers import MB, assert_same, cli, flip, in_process, run_python, run_ranks, weights
 from servers import folder_on
 
 import h5ckpt
@@ -90,6 +90,44 @@ def test_the_command_line(folder, capsys):
     assert main(["diff", folder("a.h5"), folder("a.pt"), *options]) == 0
     assert main(["verify", folder("a.h5"), *options]) == main(["ls", folder("m.safetensors"), *options]) == 0
     assert "float32 [700, 1000]" in capsys.readouterr().out
+
+
+def test_a_run_is_copied_there_and_back(folder, tmp_path, capsys):
+    with h5ckpt.CheckpointManager(tmp_path / "run", sharded=True, incremental=True) as manager:
+        for step in (1, 2):
+            manager.save(step, {**weights(), "epoch": step}, metrics={"loss": 0.5})
+    options, run = ["--storage-options", json.dumps(folder.options)], folder("run")
+    assert cli("copy", tmp_path / "run", run, *options) == cli("copy", run, tmp_path / "back", *options) == 0
+    for file in (tmp_path / "run").rglob("*.h5"):
+        assert file.read_bytes() == (tmp_path / "back" / file.relative_to(tmp_path / "run")).read_bytes()
+    assert cli("convert", *[f"{run}/step-1"] * 2, "--select", "model", "--force", *options) == 0
+    assert cli("ls", run, *options) == cli("verify", run, *options) == 0
+    assert capsys.readouterr().out.count("whole  loss=0.5") == 2
+    assert_same(folder.load("run/step-1", "cpu"), {"model": weights()["model"]})
+
+
+def test_a_copy_goes_from_store_to_store_in_parts(bucket, tmp_path):
+    bucket.save(large())
+    assert cli("copy", bucket("a.h5"), bucket("b.h5"), "--storage-options", json.dumps(bucket.options)) == 0
+    assert bucket.system.cat_file(bucket("a.h5")) == bucket.system.cat_file(bucket("b.h5"))
+    assert max(sent for _, _, sent, _ in bucket.proxy.log) < 5.1 * MB and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("fault", ["source", "transfer"])
+def test_a_damaged_copy_does_not_stay_in_a_store(request, tmp_path, fault):
+    store = folder_on("gs", request, tmp_path)
+    h5ckpt.save(weights(), tmp_path / "a.h5")
+
+    def garbling(request):
+        request.body = request.body[:MB] + request.body[MB : MB + 8][::-1] + request.body[MB + 8 :]
+        return request.ask_store()
+
+    if fault == "source":
+        flip(tmp_path / "a.h5", MB)
+    else:
+        store.proxy.answer = garbling
+    status = cli("copy", tmp_path / "a.h5", store("a.h5"), "--storage-options", json.dumps(store.options))
+    assert (status, store.names()) == (1 if fault == "source" else 2, [])
 
 
 def test_opening_a_thousand_tensors_and_reading_one_takes_few_requests(bucket):

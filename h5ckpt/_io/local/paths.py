@@ -32,7 +32,7 @@ class LocalPath(Place):
 
     @property
     def basename(self) -> str:
-        return os.path.basename(self.path)
+        return os.path.basename(self.path.rstrip(os.sep))
 
     def make_folder(self, sync: bool) -> None:
         with suppress(OSError):
@@ -45,7 +45,7 @@ class LocalPath(Place):
         return LocalPath(os.path.realpath(self.path))
 
     def open(self) -> Source:
-        if os.path.isdir(self.path):
+        if self.is_folder():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
         return open_path(self.path, self.name)
 
@@ -71,6 +71,9 @@ class LocalPath(Place):
             return bool(os.path.basename(self.path))
         return stat.S_ISREG(status.st_mode) and status.st_nlink > 0
 
+    def is_folder(self) -> bool:
+        return (status := status_of(self.path)) is not None and stat.S_ISDIR(status.st_mode)
+
     def version(self) -> Hashable:
         status = status_of(self.path)
         return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -88,7 +91,10 @@ class LocalPath(Place):
         return LocalPath(os.path.join(self.name, name), os.path.join(self.path, name))
 
     def parent(self) -> "LocalPath":
-        return LocalPath(os.path.dirname(self.name) or ".", os.path.dirname(self.path))
+        name, path = (text.rstrip(os.sep) or os.sep for text in (self.name, self.path))
+        if os.path.basename(path) in (os.curdir, os.pardir):
+            return LocalPath(os.path.join(name, os.pardir), os.path.join(path, os.pardir))
+        return LocalPath(os.path.dirname(name) or os.curdir, os.path.dirname(path))
 
     def exists(self) -> bool:
         return status_of(self.path) is not None

@@ -12,7 +12,7 @@ from contextlib import suppress
 from h5ckpt._errors import logger, warn
 from h5ckpt._format.blocks import PAGE_BYTES
 from h5ckpt._io.sinks import Check, DescriptorSink, SequentialSink, Sink, WriteMode, write_all
-from h5ckpt._io.sources import BINARY
+from h5ckpt._io.sources import BINARY, Source, open_path
 from h5ckpt._io.temporaries import temporary_name
 from h5ckpt._runtime import system
 from h5ckpt._runtime.memory import page_aligned
@@ -119,6 +119,10 @@ class AtomicFileSink(DescriptorSink):
         while self._shared_pages:
             number, (page, _) = self._shared_pages.popitem()
             self.write(number * PAGE_BYTES, page)
+
+    def read_back(self) -> Source:
+        assert self._temporary is not None
+        return open_path(self._temporary, self._path)
 
     def commit(self, size: int, check: Check) -> None:
         assert self._temporary is not None

@@ -87,6 +87,12 @@ class RemotePath(Remote, Place):
     def exists(self) -> bool:
         return self.version() is not None
 
+    def is_folder(self) -> bool:
+        try:
+            return bool(self.info()["type"] == "directory")
+        except FileNotFoundError:
+            return False
+
     def modified(self) -> float:
         def fresh(system: Any, path: str) -> float:
             system.invalidate_cache()

@@ -1,0 +1,120 @@
+"""Runs as the commands see them, and `h5ckpt ls RUN`."""
+
+import datetime
+import json
+from argparse import Namespace
+from contextlib import closing, suppress
+from typing import Any
+
+from h5ckpt._cli.entries import json_value
+from h5ckpt._cli.output import TROUBLE, complain, counted, say
+from h5ckpt._errors import CheckpointError, NewerFormatError, malformed, size_text
+from h5ckpt._format.nodes import children
+from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place
+from h5ckpt._load.opening import open_checkpoint
+from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Step, read_spec
+from h5ckpt._runtime.threads import run_parallel
+from h5ckpt._stores.base import Checkpoint
+
+_STEPS_AT_ONCE = 16  # in a store, where each takes several requests
+
+Row = dict[str, Any]
+
+
+def run_at(place: Place) -> Listing | None:
+    """Give the steps of a run, or None for anything else."""
+    names = place.entries() if place.is_folder() else {}
+    if INDEX_NAME in names or not any(map(STEP_NAME.fullmatch, names)):
+        return None
+    listing = RunFolder(place).settled_listing()
+    known = {step.place.basename for step in (*listing.steps.values(), *listing.unfinished.values())}
+    for name in sorted(set(filter(STEP_NAME.fullmatch, listing.entries)) - known):
+        complain(f"warning: {place.child(name).name} is named like a step, but is not taken for one. Name it alone.")
+    return listing
+
+
+def was_pruned(place: Place, error: Exception) -> bool:
+    """Tell whether an error is only that a live run removed a checkpoint after it was listed."""
+    with suppress(OSError):
+        if isinstance(error, FileNotFoundError | CheckpointError):
+            is_half_removed = STEP_NAME.fullmatch(place.basename) and place.is_folder()
+            return (
+                not place.child(INDEX_NAME).exists()
+                if is_half_removed
+                else place.basename not in place.parent().entries()
+            )
+    return False
+
+
+def list_run(run: Place, listing: Listing, options: Namespace) -> int:
+    if options.glob or options.depth or options.stats:
+        raise ValueError(f"{run.name} is a run. GLOB, --depth and --stats are for one step, so name that.")
+    found: dict[int, Row | None] = {}
+    steps = [*listing.unfinished.values(), *listing.steps.values()]
+    threads = 1 if isinstance(run, LocalPath) else _STEPS_AT_ONCE
+    run_parallel(
+        lambda step: found.update({step.number: _row(step, listing)}),
+        {step.number: step for step in steps}.values(),
+        threads,
+    )
+    rows = [row for _, row in sorted(found.items()) if row is not None]
+    shared_bytes = sum(size or 0 for name, size in listing.entries.items() if SHARED_FILE.fullmatch(name))
+    nbytes = shared_bytes + sum(row["own_bytes"] or 0 for row in rows)
+    if options.json:
+        print(json.dumps({"run": run.name, "bytes": nbytes, "shared_bytes": shared_bytes, "steps": rows}, indent=1))
+    else:
+        shared = f", of which {size_text(shared_bytes)} is shared" if shared_bytes else ""
+        say(f"{run.name}: {counted(len(rows), 'step')}, {size_text(nbytes)} on disk{shared}")
+        _print_table(rows)
+    return TROUBLE if any(row["state"] == "unreadable" for row in rows) else 0
+
+
+def _row(step: Step, listing: Listing) -> Row | None:
+    """Give None for a step that was pruned meanwhile."""
+    row: Row = {"step": step.number, "path": step.place.name, "sharded": step.is_folder, "state": "whole"}
+    row.update(dict.fromkeys(["problem", "time", "metrics", "own_bytes", "shared_bytes"]))
+    try:
+        sizes = step.place.entries() if step.is_folder else {"": listing.entries[step.place.basename]}
+        row["own_bytes"] = sum(size or 0 for size in sizes.values())
+        if step.number not in listing.steps:
+            return {**row, "state": "unfinished"}
+        time = datetime.datetime.fromtimestamp(step.commit_file.modified()).astimezone()
+        row["time"] = time.isoformat(timespec="seconds")
+        spec = read_spec(step.commit_file, tolerant=True)
+        with malformed(step.place.name, "the metadata"):
+            row["metrics"] = json_value(dict(children(spec.metadata) or ()).get("metrics"))
+        with closing((checkpoint := open_checkpoint(step.place, rank=0)).store):
+            row["shared_bytes"] = _shared_bytes(checkpoint)
+    except (OSError, CheckpointError) as error:
+        if was_pruned(step.place, error):
+            return None
+        is_damaged = isinstance(error, CheckpointError) and not isinstance(error, (*PASSING_ERRORS, NewerFormatError))
+        row.update(state="damaged" if is_damaged else "unreadable", problem=str(error))
+    return row
+
+
+def _shared_bytes(checkpoint: Checkpoint) -> int:
+    """This opens each of its files, and so raises if one is missing, cut short or another's."""
+    stores = (open_file() for open_file in checkpoint.store.files())
+    return sum(record.nbytes for store in stores for record in store.records if record.base and record.link is None)
+
+
+def _print_table(rows: list[Row]) -> None:
+    table = [["step", "time", "own", "shared", "state", "metrics"]]
+    for row in rows:
+        sizes = ["-" if not row[key] else size_text(row[key]) for key in ("own_bytes", "shared_bytes")]
+        metrics = row["metrics"] if isinstance(row["metrics"], dict) else {}
+        notes = " ".join(
+            f"{key}={value:.6g}" if type(value) is float else f"{key}={value}" for key, value in metrics.items()
+        )
+        table.append([str(row["step"]), (row["time"] or "-")[:19].replace("T", " "), *sizes, row["state"], notes])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        cells = zip(line, "><>><<", widths, strict=True)
+        say("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+    for row in rows:
+        if row["problem"]:
+            complain(row["problem"])

@@ -1,0 +1,114 @@
+"""`h5ckpt convert` of a step onto itself, which leaves things out and keeps the step's form."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from h5ckpt._distributed.index import Index, chunk_key, own_values_node, rank_file_mark, remove_uncommitted
+from h5ckpt._format.codecs import Zstd
+from h5ckpt._format.names import join, names_for
+from h5ckpt._format.nodes import Node, Path, Tagged, dict_node, relocated, rewritten
+from h5ckpt._format.records import Record
+from h5ckpt._format.shards import SHARED_FILE, Chunk, rank_file_name
+from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import WriteMode
+from h5ckpt._stores.base import Checkpoint, Store
+from h5ckpt._stores.sharded import ShardedStore
+from h5ckpt._tree.datasets import Datasets, Storage
+from h5ckpt._tree.payloads import StoredPayload
+from h5ckpt._write.files import FileWriter
+from h5ckpt._write.plan import Control, Destination, Plan, Reference, Tuning
+
+
+class _File:
+    """One file to write. What was compressed stays so, and what is in a run's shared files stays there."""
+
+    def __init__(self, place: Place, compress: bool) -> None:
+        self.place, self.datasets, self._compress = place, Datasets(place.name), compress
+        self.references: dict[int, Reference] = {}
+
+    def add(self, store: Store, index: int, path: Path) -> int:
+        path, index = self.datasets.path_for(path), store.owner(index)
+        if tied := self.datasets.link(path, (store, index)):
+            return tied
+        old, fingerprint = store.records[index], store.fingerprint(index)
+        if old.base and SHARED_FILE.fullmatch(old.base[0]) and fingerprint is not None:
+            self.references[len(self.datasets.records)] = Reference(*old.base, fingerprint)
+        storage = Storage(codec=Zstd() if self._compress or old.compression else None)
+        record = storage.applied_to(Record(path, old.dtype, old.shape, old.device, old.channels_last))
+        return self.datasets.add(record, StoredPayload(store, index), storage.codec)
+
+    def write(self, tree: Node, metadata: Node, way_to_run: str = "") -> int:
+        return _write(Plan.of(tree, self.datasets, metadata).with_references(self.references, way_to_run), self.place)
+
+
+def _write(plan: Plan, place: Place) -> int:
+    return FileWriter().write(plan, Destination(place, WriteMode(), Tuning()), Control()).nbytes
+
+
+def thin(source: Checkpoint, tree: Node, place: Place, compress: bool) -> int:
+    """Replace a step with `tree`, made of its own nodes, and give the new size of its own files."""
+    with closing(store := source.store):
+        if isinstance(store, ShardedStore):
+            return _thin_sharded(source, store, tree, compress)
+        file = _File(place, compress)
+        return file.write(relocated(tree, lambda index, path: file.add(store, index, path)), source.spec.metadata)
+
+
+def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, compress: bool) -> int:
+    """Each chunk and each per-rank value goes to the new file of the rank that had it."""
+    folder, world_size = store.rank_files.folder, store.rank_files.world_size
+    index = Index(folder, world_size)
+    files = [_File(folder.child(rank_file_name(index.save_id, rank)), compress) for rank in range(world_size)]
+    tensors: list[dict[str, Node]] = [{} for _ in files]
+    values: list[dict[str, Node]] = [{} for _ in files]
+    set_aside: list[list[Node]] = []
+
+    def set_per_rank_aside(node: Tagged) -> Node:
+        if node.get("type") != "per_rank":
+            return node
+        set_aside.append(node["items"])
+        return {"type": "per_rank", "name": len(set_aside) - 1}
+
+    def add_tensor(old: int, path: Path) -> int:
+        number = index.add(store.records[old], path, store.owner(old))
+        whole = index.tensors[number]
+        for chunk in store.chunks(old) if whole.record.link is None and whole.record.nbytes else ():
+            key, file = chunk_key(f"{number}-{whole.record.path[-100:]}", chunk.corner), files[chunk.rank]
+            at = join("tensors", names_for([key])[0])
+            added = file.add(store.store_of(old, chunk), chunk.record, at)
+            tensors[chunk.rank][key] = _node_for(file.datasets.records[added], added)
+            whole.chunks.append(Chunk(chunk.rank, added, chunk.corner, chunk.sizes, at))
+        return number
+
+    def add_per_rank(node: Tagged, path: Path) -> Node:
+        if node.get("type") != "per_rank":
+            return node
+        name = str(node["name"])
+        for rank, item in enumerate(set_aside[node["name"]]):
+
+            def add(old: int, at: Path, file: _File = files[rank]) -> int:
+                (chunk,) = store.chunks(old)
+                return file.add(store.store_of(old, chunk), chunk.record, at)
+
+            values[rank][name] = relocated(item, add, join("values", name))
+        return own_values_node(name, path or "", world_size)
+
+    index.tree = relocated(rewritten(tree, set_per_rank_aside), add_tensor, "", add_per_rank)
+    index.bases = {reference.file for file in files for reference in file.references.values()}
+    try:
+        for rank, file in enumerate(files):
+            parts = dict_node({"tensors": dict_node(tensors[rank]), "values": dict_node(values[rank])})
+            file.write(parts, rank_file_mark(index.save_id, rank), "../")
+        plan = index.plan(source.spec.metadata, True, (source.spec.shards or {}).get("nested", True))
+        return index.commit(lambda place: _write(plan, place))
+    except BaseException:
+        remove_uncommitted(folder, [file.place.basename for file in files])
+        raise
+
+
+def _node_for(record: Record, number: int) -> Any:
+    if record.device is not None:
+        return {"type": "tensor", "dataset": number}
+    return {"type": "array", "dataset": number, "descr": np.dtype(record.dtype).str, "shape": list(record.shape)}
