@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import re
 import time
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from unittest import mock
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
@@ -14,9 +16,11 @@ import torch
 import h5ckpt
 from benchmarks.harness import Bench, is_installed
 from benchmarks.states import SIZES, Transformer
+from h5ckpt._io.remote import sources, uploading
 
 LATENCY_SECONDS = 0.03
 BYTES_PER_SECOND = 100e6  # of each connection
+SLOW_BYTES_PER_SECOND = 10e6  # so that the connections set the pace, and not the cores that client and server share
 
 
 class _S3(BaseHTTPRequestHandler):
@@ -31,7 +35,8 @@ class _S3(BaseHTTPRequestHandler):
         status, headers, reply = self._carry_out(unquote(address.path), parse_qs(address.query, True), body)
         sent = 0 if self.command == "HEAD" else len(reply)
         self.server.sent_bytes.value += sent
-        time.sleep(max(0, began + LATENCY_SECONDS + (len(body) + sent) / BYTES_PER_SECOND - time.perf_counter()))
+        rate = SLOW_BYTES_PER_SECOND if address.path.startswith("/slow/") else BYTES_PER_SECOND
+        time.sleep(max(0, began + LATENCY_SECONDS + (len(body) + sent) / rate - time.perf_counter()))
         self.send_response_only(status)
         for name, value in {"Content-Length": len(reply), **headers}.items():
             self.send_header(name, value)
@@ -86,9 +91,9 @@ def object_store(bench: Bench) -> None:
     server = context.Process(target=_serve, args=(port, sent_bytes), daemon=True)
     server.start()
     try:
-        _measure(
-            bench, {"endpoint_url": f"http://127.0.0.1:{port.get()}", "key": "dummy", "secret": "dummy"}, sent_bytes
-        )
+        options = {"endpoint_url": f"http://127.0.0.1:{port.get()}", "key": "dummy", "secret": "dummy"}
+        _measure(bench, options, sent_bytes)
+        _measure_requests_at_once(bench, options)
     finally:
         server.kill()
 
@@ -120,3 +125,20 @@ def _measure(bench: Bench, options: dict[str, str], sent_bytes: Any) -> None:
         sent_bytes.value = 0
         load()
         print(f"| {name} | {sent_bytes.value / nbytes:.3f} |")
+
+
+def _measure_requests_at_once(bench: Bench, options: dict[str, str]) -> None:
+    state, uri = [torch.randn(1 << (10 if bench.tiny else 20)) for _ in range(63)], "s3://slow/state.h5"
+    print(f"\n{sum(tensor.nbytes for tensor in state) / 1e6:.0f} MB, at {SLOW_BYTES_PER_SECOND / 1e6:.0f} MB/s")
+
+    def beside_8(call: Callable[[], object]) -> dict[str, Callable[[], object]]:
+        def with_8() -> None:
+            with mock.patch.object(sources, "MOST_REQUESTS", 8), mock.patch.object(uploading, "MOST_REQUESTS", 8):
+                call()
+
+        return {"h5ckpt": call, "h5ckpt held to 8 requests": with_8}
+
+    saving = beside_8(lambda: h5ckpt.save(state, uri, storage_options=options))
+    bench.report("Save over slow connections", bench.time(saving))
+    loading = beside_8(lambda: h5ckpt.load_into(state, uri, storage_options=options))
+    bench.report("Restore over slow connections", bench.time(loading))
