@@ -12,6 +12,8 @@ from contextvars import ContextVar
 logger = logging.getLogger("h5ckpt")
 
 _OWN_FRAMES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+# torch and Python raise `RuntimeError` for these.
+_NO_MEMORY = re.compile(r"\[enforce fail at alloc_cpu|\w+ out of memory|std::bad_alloc|can't start new thread")
 _warned: set[str] = set()
 _rewording: ContextVar[Mapping[str, str]] = ContextVar("h5ckpt rewording")
 
@@ -117,6 +119,8 @@ def size_text(nbytes: float) -> str:
 
 def is_system_error(error: BaseException) -> bool:
     """Tell the system's failures from the `OSError`s that parsers raise for bad content."""
+    if isinstance(error, RuntimeError) and _NO_MEMORY.match(str(error)):
+        return True
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno is not None)
 
 

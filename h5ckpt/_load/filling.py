@@ -19,6 +19,7 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, type_of
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
+from h5ckpt._io.sources import FileReplaced
 from h5ckpt._load import containers, modules, optimizers
 from h5ckpt._load.containers import GENERATORS, has_weights, is_live, kind_of, matched_keys, members_of
 from h5ckpt._load.memory import TargetMemory, identity_of
@@ -377,7 +378,10 @@ class Filling:
             except OSError as error:
                 raise OSError(error.errno, f"{error.strerror or error}. {PARTLY_WRITTEN}", self.report.file) from error
             except CorruptCheckpointError as error:
-                raise CorruptCheckpointError(f"{error} {PARTLY_WRITTEN}") from error
+                kind = FileReplaced if isinstance(error, FileReplaced) else CorruptCheckpointError
+                raise kind(f"{error} {PARTLY_WRITTEN}") from error
+            except MemoryError as error:
+                raise MemoryError(f"{self.report.file}: out of memory. {PARTLY_WRITTEN}") from error
             except Exception as error:
                 raise CheckpointError(
                     f"{self.report.file} could not be loaded into the target: {error}\n{PARTLY_WRITTEN}"

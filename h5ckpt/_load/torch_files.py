@@ -10,7 +10,7 @@ import torch
 from h5ckpt._errors import CheckpointError, MemoryWarning, is_system_error, size_text, warn
 from h5ckpt._foreign.torch_files import TorchFile, check_crcs, is_zip
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
-from h5ckpt._io.sources import Source, SourceFile
+from h5ckpt._io.sources import FileReplaced, Source, SourceFile
 from h5ckpt._runtime import memory
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.options import SaveOptions
@@ -69,7 +69,7 @@ def load_torch_file(source: Source, map_location: Any, *, verify: bool, allow_pi
                 return torch.load(opened, map_location, **keywords)
         return torch.load(file, map_location, **keywords)
     except Exception as error:
-        if is_system_error(error):
+        if is_system_error(error) or isinstance(error, FileReplaced):
             raise
         if isinstance(error, pickle.UnpicklingError) and keywords["weights_only"]:
             reason = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")

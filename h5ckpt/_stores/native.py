@@ -1,5 +1,6 @@
 """Reads the blocks of an h5ckpt file, by their recorded offsets where those can be trusted."""
 
+import re
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -192,6 +193,8 @@ class NativeStore(Store):
         try:
             decompress_zstd(record, raw, out := _room_for(block))
         except ValueError as error:
+            if re.search("[Aa]llocation error|not enough memory|unable to create", str(error)):  # Zstandard's words
+                raise MemoryError(f"{self.name}: no memory to decompress {record.path!r}") from error
             raise self._unreadable(block, f"is damaged: a block cannot be decompressed ({error})") from error
         return out
 

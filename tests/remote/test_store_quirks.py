@@ -52,6 +52,13 @@ def test_a_store_that_refuses_is_not_empty(bucket, question):
         getattr(place, question)()
 
 
+def test_a_missing_file_of_credentials_is_not_a_missing_object(on_s3, tmp_path, monkeypatch):
+    place = locate_place(on_s3("a.h5"), on_s3.options)
+    monkeypatch.setattr(place.resolve()[0], "info", lambda path: (tmp_path / "token").read_text())
+    with pytest.raises(OSError, match="token"):
+        place.exists()
+
+
 def test_the_helper_needs_no_more_rights_than_a_thread(on_s3):
     """Without s3:ListBucket, S3 answers 403 rather than 404 for a key that is missing."""
 

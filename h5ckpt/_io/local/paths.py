@@ -42,7 +42,7 @@ class LocalPath(Place):
         system.sync_folder(self.path)
 
     def resolved(self) -> "LocalPath":
-        return LocalPath(os.path.realpath(self.path))
+        return LocalPath(_real_path(self.path))
 
     def open(self) -> Source:
         if self.is_folder():
@@ -57,7 +57,7 @@ class LocalPath(Place):
         if kind == stat.S_IFDIR:
             raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file in it", self.name)
         if self.is_reachable_from_other_processes():
-            return AtomicFileSink(os.path.realpath(self.path), mode)
+            return AtomicFileSink(_real_path(self.path), mode)
         return SpecialFileSink(self.path)
 
     def pinned(self) -> "LocalPath":
@@ -122,6 +122,14 @@ class LocalPath(Place):
 
     def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
         temporaries.remove_abandoned(self.path, targets, only_of)
+
+
+def _real_path(path: str) -> str:
+    """`realpath` alone takes a link that it cannot read for an ordinary file."""
+    try:
+        return os.path.realpath(path, strict=os.name != "nt")  # on Windows, some drives fail the strict kind
+    except (FileNotFoundError, NotADirectoryError):
+        return os.path.realpath(path)
 
 
 def _size_of(entry: os.DirEntry[str]) -> int | None:

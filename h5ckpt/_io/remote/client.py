@@ -1,5 +1,6 @@
 """Requests to the fsspec client behind a URI."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -103,8 +104,15 @@ class Remote:
                 elif may_renew and system is not None and http_status(error) in _REFUSED:
                     may_renew = False  # a new client reads the credentials again, which may have been renewed
                     self._drop(system)
+                elif isinstance(error, FileNotFoundError) and (system is None or self._is_about_local_file(error)):
+                    raise OSError(
+                        errno.EIO, f"Its client lacks a file, such as its key ({error})", self.name
+                    ) from error
                 else:
                     raise as_os_error(error, self.name) from error
+
+    def _is_about_local_file(self, error: OSError) -> bool:
+        return self._scheme in CLIENTS and os.path.isabs(str(error.filename))
 
     def _drop(self, system: Any) -> None:
         if self.resolve()[0] is system:  # otherwise another thread has done it
