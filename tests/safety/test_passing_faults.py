@@ -68,7 +68,7 @@ def test_no_failed_call_is_taken_for_damage_or_absence(tmp_path, kind, fault):
     actions += [lambda: h5ckpt.load_into(state, path)] * (state is not None)
     for action in actions:
         action()  # so that its imports are done
-        for number in itertools.count():
+        for number in itertools.count(step=41 if kind == "cerebras" else 1):  # libhdf5 makes hundreds of reads
             error = OSError(fault, os.strerror(fault)) if fault else MemoryError()
             with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*damaged")
