@@ -1,16 +1,17 @@
 """`h5ckpt convert` of a step onto itself, which leaves things out and keeps the step's form."""
 
+import secrets
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from h5ckpt._distributed.index import Index, chunk_key, own_values_node, rank_file_mark, remove_uncommitted
+from h5ckpt._distributed.index import IndexTensors, chunk_key, own_values_node, rank_file_mark
 from h5ckpt._format.codecs import Zstd
 from h5ckpt._format.names import join, names_for
 from h5ckpt._format.nodes import Node, Path, Tagged, dict_node, relocated, rewritten
 from h5ckpt._format.records import Record
-from h5ckpt._format.shards import SHARED_FILE, Chunk, rank_file_name
+from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE, Chunk, rank_file_name
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._stores.base import Checkpoint, Store
@@ -19,6 +20,8 @@ from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.payloads import StoredPayload
 from h5ckpt._write.files import FileWriter
 from h5ckpt._write.plan import Control, Destination, Plan, Reference, Tuning
+from h5ckpt._write.shard_commit import remove_uncommitted
+from h5ckpt._write.shard_index import ShardIndex, packed
 
 
 class _File:
@@ -59,8 +62,8 @@ def thin(source: Checkpoint, tree: Node, place: Place, compress: bool) -> int:
 def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, compress: bool) -> int:
     """Each chunk and each per-rank value goes to the new file of the rank that had it."""
     folder, world_size = store.rank_files.folder, store.rank_files.world_size
-    index = Index(folder, world_size)
-    files = [_File(folder.child(rank_file_name(index.save_id, rank)), compress) for rank in range(world_size)]
+    save_id, wholes = secrets.token_hex(6), IndexTensors(folder.name)
+    files = [_File(folder.child(rank_file_name(save_id, rank)), compress) for rank in range(world_size)]
     tensors: list[dict[str, Node]] = [{} for _ in files]
     values: list[dict[str, Node]] = [{} for _ in files]
     set_aside: list[list[Node]] = []
@@ -72,8 +75,8 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, compress:
         return {"type": "per_rank", "name": len(set_aside) - 1}
 
     def add_tensor(old: int, path: Path) -> int:
-        number = index.add(store.records[old], path, store.owner(old))
-        whole = index.tensors[number]
+        number = wholes.add(store.records[old], path, store.owner(old))
+        whole = wholes[number]
         for chunk in store.chunks(old) if whole.record.link is None and whole.record.nbytes else ():
             key, file = chunk_key(f"{number}-{whole.record.path[-100:]}", chunk.corner), files[chunk.rank]
             at = join("tensors", names_for([key])[0])
@@ -95,17 +98,17 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, compress:
             values[rank][name] = relocated(item, add, join("values", name))
         return own_values_node(name, path or "", world_size)
 
-    index.tree = relocated(rewritten(tree, set_per_rank_aside), add_tensor, "", add_per_rank)
-    index.bases = {reference.file for file in files for reference in file.references.values()}
+    tree = relocated(rewritten(tree, set_per_rank_aside), add_tensor, "", add_per_rank)
+    index = ShardIndex(tree, packed(wholes), source.spec.metadata, True, (source.spec.shards or {}).get("nested", True))
+    bases, nbytes = {reference.file for file in files for reference in file.references.values()}, 0
     try:
         for rank, file in enumerate(files):
             parts = dict_node({"tensors": dict_node(tensors[rank]), "values": dict_node(values[rank])})
-            file.write(parts, rank_file_mark(index.save_id, rank), "../")
-        plan = index.plan(source.spec.metadata, True, (source.spec.shards or {}).get("nested", True))
-        return index.commit(lambda place: _write(plan, place))
-    except BaseException:
-        remove_uncommitted(folder, [file.place.basename for file in files])
-        raise
+            nbytes += file.write(parts, rank_file_mark(save_id, rank), "../")
+        return nbytes + _write(index.plan(save_id, world_size, bases), folder.child(INDEX_NAME))
+    finally:  # the old files go, or after a failure the new ones
+        old_names = map(store.rank_files.name, range(world_size))
+        remove_uncommitted(folder, [*old_names, *(file.place.basename for file in files)])
 
 
 def _node_for(record: Record, number: int) -> Any:

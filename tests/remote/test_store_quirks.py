@@ -161,6 +161,9 @@ def test_32_requests_are_under_way_at_once(on_s3, monkeypatch, work):
     for owner, name in ((uploading, "PART_BYTES"), (RemoteSource, "job_bytes"), (ShardedStore, "job_bytes")):
         monkeypatch.setattr(owner, name, 1 << 17)
     places = list(range(32))
+    on_s3.system.clear_instance_cache()
+    if work != "load":
+        on_s3.system.ls("bucket")  # the program's own use fixes the size of that client's pool
 
     def answer(request):
         first, _, last = request.headers.get("Range", "bytes=0-0")[6:].partition("-")

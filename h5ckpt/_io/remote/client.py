@@ -35,6 +35,22 @@ def version_in(info: dict[str, Any]) -> tuple[Any, ...]:
     return tuple(None if info.get(field) is None else str(info[field]) for field in _VERSION_FIELDS)
 
 
+def _with_enough_connections(system: Any, is_bulk: bool) -> Any:
+    """s3fs allows 10 connections unless told otherwise, and fixes the number when it first connects.
+
+    If the program has connected already, bulk requests get a second client. The others stay with the first, whose
+    cached listings the program relies on.
+    """
+    if not hasattr(system, "call_s3") or "max_pool_connections" in system.config_kwargs:
+        return system
+    wider = {**system.config_kwargs, "max_pool_connections": MOST_REQUESTS}
+    if system._s3 is None:
+        system.config_kwargs = wider
+    elif is_bulk:
+        return type(system)(*system.storage_args, **{**system.storage_options, "config_kwargs": wider})
+    return system
+
+
 class Remote:
     """Keeps the URI and its options rather than a connection, which would not survive a fork or pickling."""
 
@@ -67,30 +83,29 @@ class Remote:
             system = self._uncached.setdefault(os.getpid(), system)
         return system, path.replace("\0", "::")
 
-    def resolve(self) -> tuple[Any, str]:
+    def resolve(self, is_bulk: bool = False) -> tuple[Any, str]:
         """Give fsspec's client, which it keeps for each process, and our path on it. Caches are passed by."""
         from fsspec.implementations.cached import CachingFileSystem
 
         system, path = self._outermost()
         while isinstance(system, CachingFileSystem):
             system = system.fs
-        if "max_pool_connections" not in getattr(system, "config_kwargs", ["max_pool_connections"]):
-            # s3fs would queue all requests but 10. It reads this when it first connects.
-            system.config_kwargs = {**system.config_kwargs, "max_pool_connections": MOST_REQUESTS}
-        return system, path
+        return _with_enough_connections(system, is_bulk), path
 
     def is_object_store(self) -> bool:
         """Another client may have been registered for the scheme."""
         packages = {kind.__module__.partition(".")[0] for kind in type(self.resolve()[0]).__mro__}
         return self._scheme in CLIENTS and CLIENTS[self._scheme][0] in packages
 
-    def request(self, call: Callable[[Any, str], Result], check: Check = lambda: None) -> Result:
+    def request(
+        self, call: Callable[[Any, str], Result], check: Check = lambda: None, *, is_bulk: bool = False
+    ) -> Result:
         """Make a request, repeat it after transient errors, and raise the client's own errors as `OSError`."""
         delays, may_renew = list(RETRY_DELAYS_SECONDS), self._scheme in CLIENTS
         while True:
             system = None
             try:
-                system, path = self.resolve()
+                system, path = self.resolve(is_bulk)
                 return call(system, path)
             except (CheckpointError, MemoryError):
                 raise
@@ -99,11 +114,11 @@ class Remote:
                 if delays and is_transient(error):
                     logger.warning("%s: %r; trying again in %g s", self.name, error, delays[0])
                     if system is not None and not system.async_impl:  # such as sftp's, which connects only once
-                        self._drop(system)
+                        self._drop(system, is_bulk)
                     time.sleep(delays.pop(0))
                 elif may_renew and system is not None and http_status(error) in _REFUSED:
                     may_renew = False  # a new client reads the credentials again, which may have been renewed
-                    self._drop(system)
+                    self._drop(system, is_bulk)
                 elif isinstance(error, FileNotFoundError) and (system is None or self._is_about_local_file(error)):
                     raise OSError(
                         errno.EIO, f"Its client lacks a file, such as its key ({error})", self.name
@@ -114,8 +129,8 @@ class Remote:
     def _is_about_local_file(self, error: OSError) -> bool:
         return self._scheme in CLIENTS and os.path.isabs(str(error.filename))
 
-    def _drop(self, system: Any) -> None:
-        if self.resolve()[0] is system:  # otherwise another thread has done it
+    def _drop(self, system: Any, is_bulk: bool) -> None:
+        if self.resolve(is_bulk)[0] is system:  # otherwise another thread has done it
             for client in (system, self._outermost()[0]):
                 client.clear_instance_cache()
             self._uncached.pop(os.getpid(), None)

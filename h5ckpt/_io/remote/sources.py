@@ -32,7 +32,7 @@ class RemoteSource(Source):
 
     def _get(self, start: int, stop: int) -> bytes:
         try:
-            data = self._place.request(lambda system, path: system.cat_file(path, start=start, end=stop))
+            data = self._place.request(lambda system, path: system.cat_file(path, start=start, end=stop), is_bulk=True)
         except OSError as error:
             with suppress(OSError):  # a shorter file lacks the range
                 if not isinstance(error, FileNotFoundError | ConnectionError) and self.changed():

@@ -84,7 +84,9 @@ class UploadSink(SequentialSink):
             try:
                 self._raise_failure()
                 arguments = number, number * self._part_bytes, part
-                self._place.request(lambda system, _: self._upload.send(system, *arguments), self._raise_failure)
+                self._place.request(
+                    lambda system, _: self._upload.send(system, *arguments), self._raise_failure, is_bulk=True
+                )
             except BaseException as error:
                 self._failure = self._failure or error
             finally:
