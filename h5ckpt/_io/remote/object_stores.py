@@ -140,6 +140,13 @@ class GcsUpload(Upload):
         from fsspec.asyn import sync
         from gcsfs.core import upload_chunk
 
+        if not isinstance(self._location, str):  # `upload_chunk` would log a warning for each part
+            if (self._location.offset or 0) != offset:  # a failed attempt has left some of its bytes
+                raise _dropped()
+            sync(system.loop, self._location.append, bytes(data))
+            if offset + len(data) == self._nbytes:
+                sync(system.loop, self._location.close, finalize_on_close=True)
+            return
         arguments = self._location, bytes(data), offset, self._nbytes, "application/octet-stream"
         self._reply = sync(system.loop, upload_chunk, system, *arguments) or {}
         if "error" in self._reply:  # gcsfs lets status 499 pass, which is the answer once an upload is cancelled
@@ -171,7 +178,7 @@ class GcsUpload(Upload):
         if isinstance(self._location, str):
             system.call("DELETE", self._location)
         else:
-            with suppress(Exception):  # a failed write has closed it already
+            with suppress(Exception):  # a failed write may have closed it
                 sync(system.loop, self._location.close)
         if self._written_key != self._key:
             system.rm_file(f"{self._bucket}/{self._written_key}")
