@@ -201,8 +201,11 @@ class ByGroup(Generic[Value]):
             self._values[key] = self._make(group)
         return self._values[key]
 
-    def clear(self) -> None:
+    def clear(self) -> list[Value]:
+        """Forget the values, and give them."""
+        values = list(self._values.values())
         self._values.clear()
+        return values
 
 
 # For calls that belong to no saver or manager. The first call for a group connects its ranks, so all must make it.

@@ -1,6 +1,7 @@
 """Kill saving processes at random moments, and check each time that no checkpoint is lost or wrong."""
 
 import argparse
+import datetime
 import itertools
 import logging
 import multiprocessing
@@ -11,6 +12,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +31,18 @@ WAYS = {
     },
     "incremental": "trainer",
     "incremental, sharded": "trainer",
+    "async_save, helper, over the cap, kill trainer": "trainer",
+    **{
+        f"{way}, helper, two ranks, kill {victim}": victim
+        for way in ("sharded", "sharded, over the cap", "incremental, sharded")
+        for victim in ("all trainers", "one whole rank")
+    },
 }
 
 
 def state(step: int) -> dict[str, Any]:
     """Every element depends on the step, so a mixture of two saves cannot pass."""
-    sizes = (1_500_000, 300_000, 1000, 1)
+    sizes = (1_000_000, 500_000, 300_000, 1000, 1)
     return {
         "step": step,
         "tensors": [torch.arange(size, dtype=torch.int32) + step for size in sizes],
@@ -42,13 +50,37 @@ def state(step: int) -> dict[str, Any]:
     }
 
 
-def keep_saving(way: str, place: Path, first: int, committed: Any) -> None:
+def prepare(way: str, place: Path) -> tuple[h5ckpt.Saver, h5ckpt.CheckpointManager | None]:
     torch.set_num_threads(1)
     logging.getLogger("h5ckpt").setLevel(logging.ERROR)
-    worker = "process" if "helper" in way else "thread"
-    saver = h5ckpt.Saver(writer="direct" if way == "direct" else "auto", worker=worker, io_buffer_bytes=1 << 20)
+    saver = h5ckpt.Saver(
+        writer="direct" if way == "direct" else "auto",
+        worker="process" if "helper" in way else "thread",
+        io_buffer_bytes=1 << 20,
+        max_staging_bytes=1 << 20 if "over the cap" in way else None,
+    )
     options = {"keep_last": 2, "saver": saver, "incremental": "incremental" in way, "sharded": "sharded" in way}
-    manager = h5ckpt.CheckpointManager(place, **options) if is_managed(way) else None
+    return saver, h5ckpt.CheckpointManager(place, **options) if is_managed(way) else None
+
+
+def keep_saving_as_rank(way: str, place: Path, first: int, committed: Any, staged: Any, rank: int, store: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a rank that outlives the other reports that, as do their helpers
+    torch.distributed.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), 2, rank)
+    saver, manager = prepare(way, place)
+    for step in itertools.count(first):
+        tree = state(step)
+        future = manager.save(step, tree) if manager else h5ckpt.distributed.async_save(tree, place, saver=saver)
+        staged[rank] = step
+        for tensor in tree["tensors"]:  # training goes on
+            tensor.zero_()
+        future.add_done_callback(lambda done, step=step: done.exception() or setattr(committed, "value", step))
+        if step % 3:  # every third save is still pending when the next begins
+            future.exception()
+
+
+def keep_saving(way: str, place: Path, first: int, committed: Any) -> None:
+    saver, manager = prepare(way, place)
     for step in itertools.count(first):
         try:
             if manager is not None:
@@ -78,7 +110,7 @@ def check(way: str, place: Path, committed: int) -> int:
     else:
         h5ckpt.verify(place)
         loaded = h5ckpt.load(place, "cpu")
-    assert loaded["step"] >= committed, f"step {committed} was committed, but {loaded['step']} loads"
+    assert loaded["step"] >= committed, f"step {committed} was committed or staged, but {loaded['step']} loads"
     torch.testing.assert_close(loaded, state(loaded["step"]), rtol=0, atol=0)
     return loaded["step"]
 
@@ -113,6 +145,59 @@ def kill(victim: str, trainer: Any, committed: Any, delay: float) -> None:
     wait_until(lambda: all(map(has_ended, helpers)))
 
 
+def kill_ranks(victim: str, trainers: list[Any], place: Path, staged: Any, chance: random.Random) -> int:
+    """Give the step that must be there now. It is the last that both ranks staged, if their helpers were spared."""
+    helpers = [helper for trainer in trainers for helper in psutil.Process(trainer.pid).children()]
+    time.sleep(chance.uniform(0, 0.15))
+    due, unlucky = min(staged), chance.randrange(2)
+    if victim == "one whole rank":
+        due = 0
+        helpers[unlucky].kill()
+    for trainer in (trainers[unlucky], trainers[1 - unlucky]):
+        trainer.kill()
+        time.sleep(chance.choice([0, 0.02]))
+    for trainer in trainers:
+        trainer.join()
+    wait_until(lambda: all(map(has_ended, helpers)) or latest_step(place) >= due)
+    # Rank 0's helper would wait out the group's timeout for a rank that left no word.
+    deadline = time.monotonic() + 0.25
+    wait_until(lambda: all(map(has_ended, helpers)) or time.monotonic() > deadline)
+    for helper in helpers:
+        with suppress(psutil.NoSuchProcess):
+            helper.kill()
+    wait_until(lambda: all(map(has_ended, helpers)))
+    return due
+
+
+def latest_step(place: Path) -> int:
+    with suppress(h5ckpt.CorruptCheckpointError):  # a commit came between the reading of the index and of its files
+        if (place / "index.h5").exists():
+            return h5ckpt.load(place)["step"]
+    return max((int(index.parent.name[5:]) for index in place.glob("step-*/index.h5")), default=0)
+
+
+def run_and_kill(context: Any, way: str, place: Path, first: int, chance: random.Random) -> tuple[int, int]:
+    """Give the last step that was reported as saved, and the least that must be there."""
+    committed, staged = context.RawValue("q", 0), context.RawArray("q", 2)
+    if "two ranks" not in way:
+        (trainer := context.Process(target=keep_saving, args=(way, place, first, committed))).start()
+        wait_until(lambda: committed.value)
+        kill(WAYS[way], trainer, committed, chance.uniform(0, 0.08))
+        return committed.value, committed.value
+    with tempfile.TemporaryDirectory() as rendezvous:
+        trainers = [
+            context.Process(
+                target=keep_saving_as_rank, args=(way, place, first, committed, staged, rank, f"{rendezvous}/store")
+            )
+            for rank in range(2)
+        ]
+        for trainer in trainers:
+            trainer.start()
+        wait_until(lambda: committed.value)
+        due = kill_ranks(WAYS[way], trainers, place, staged, chance)
+    return committed.value, max(due, committed.value)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=2000)
@@ -126,14 +211,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.directory) as folder:
         steps = {way: 0 for way in WAYS if options.only in way}
         for way in itertools.islice(itertools.cycle(list(steps)), options.kills):
-            place, committed = Path(folder, way), context.RawValue("q", 0)
-            trainer = context.Process(target=keep_saving, args=(way, place, steps[way] + 1, committed))
-            trainer.start()
-            wait_until(lambda: committed.value)  # noqa: B023
-            kill(WAYS[way], trainer, committed, chance.uniform(0, 0.08))
+            place = Path(folder, way)
+            reported, due = run_and_kill(context, way, place, steps[way] + 1, chance)
             leftovers = list(Path(folder).rglob("*.h5ckpt-tmp"))
-            steps[way] = check(way, place, committed.value)
-            is_late = steps[way] > committed.value
+            steps[way] = check(way, place, due)
+            is_late = steps[way] > reported
+            tally["staged on both ranks but not reported, and so owed by the helpers"] += due > reported
             tally[
                 "with a file half written"
                 if leftovers
@@ -144,7 +227,8 @@ def main() -> None:
             for file in filter(os.path.exists, leftovers):
                 file.unlink()
     print(
-        f"{options.kills} kills, none lost or wrong: " + ", ".join(f"{count} {when}" for when, count in tally.items())
+        f"{options.kills} kills, none lost or wrong: "
+        + "; ".join(f"{count} {when}" for when, count in (+tally).items())
     )
 
 

@@ -1,6 +1,7 @@
 """How the ranks of a save come to one outcome, from their queues' threads."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._ranks import Failure, RankLost, Ranks
@@ -52,6 +53,8 @@ class Agreement:
             outcome = self._ranks.scatter([self._failure or own] * self._ranks.size)
         except RankLost as lost:
             return self._without_agreement(own, error, self._lost or lost)
+        with suppress(RankLost):  # rank 0 must not close its connections before the others have heard from it
+            self._ranks.gather(None)
         if isinstance(outcome, Failure):
             for commit in self._commits:
                 commit.abandon(is_agreed=True)

@@ -1,6 +1,7 @@
 """Starts saves, and shares a queue, staging memory and workers between them."""
 
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -215,7 +216,8 @@ class Engine:
             state.queue.wait()  # for a save that another thread started meanwhile
             state.resources.workers.close()
             state.resources.stager.give_up_on_user()
-            state.ranks.clear()
+            for ranks in itertools.chain.from_iterable(state.ranks.clear()):
+                ranks.close()
             self.raise_unseen_failure()
 
 

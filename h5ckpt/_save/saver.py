@@ -207,7 +207,7 @@ class Saver:
         return min(map(len, reports)), {number - self._finalized for _, number in failures}
 
     def close(self, abort: bool = False) -> None:
-        """Finish the pending saves, or with `abort` drop them, and free the staging memory.
+        """Finish the pending saves, or with `abort` drop them, and free the staging memory and any connections to other ranks.
 
         Raises a failure that nobody has collected.
         """

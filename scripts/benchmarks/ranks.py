@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ from h5ckpt._write import shard_index
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter
 
 RANKS = 2
+OURS, ADAPTER, THEIRS = "h5ckpt.distributed", "DCP with h5ckpt's storage", "DCP with its file system storage"
 
 
 def beside_dcp(bench: Bench) -> None:
@@ -36,35 +38,55 @@ def _as_rank(rank: int, bench: Bench) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     dist.init_process_group("gloo", f"file://{bench.folder}/rendezvous", rank=rank, world_size=RANKS)
-    mesh, at = init_device_mesh("cpu", (RANKS,)), bench.folder.joinpath
-    state = {
+    mesh, at, training = init_device_mesh("cpu", (RANKS,)), bench.folder.joinpath, Training(bench)
+    # FSDP2 shards every parameter and its optimizer state by rows. Under DDP, every rank holds all.
+    replicated = training.tensors()
+    sharded = {
         name: distribute_tensor(tensor, mesh, [Shard(0)]) if tensor.dim() else tensor
-        for name, tensor in Training(bench).tensors().items()
+        for name, tensor in replicated.items()
     }
+    for_dcp = dist.new_group(backend="gloo")
 
     def clear(name: str) -> None:
+        while pending:
+            pending.pop().result()
         if rank == 0:
             remove(at(name))
         dist.barrier()
 
-    ours, stock, theirs = "h5ckpt.distributed", "DCP with h5ckpt's storage", "DCP with its file system storage"
-    savers = {
-        ours: lambda: h5ckpt.distributed.save(state, at(ours)),
-        stock: lambda: dcp.save(state, storage_writer=H5StorageWriter(at(stock))),
-        theirs: lambda: (dcp.save(state, storage_writer=dcp.FileSystemWriter(at(theirs))), sync(at(theirs))),
-    }
-    saves = bench.time(savers, clear)
-    for name in savers if rank == 0 else ():
-        warm(at(name))
-    loaders = {
-        ours: lambda: h5ckpt.distributed.load(state, at(ours)),
-        stock: lambda: dcp.load(state, storage_reader=H5StorageReader(at(stock))),
-        theirs: lambda: dcp.load(state, storage_reader=dcp.FileSystemReader(at(theirs))),
-    }
-    loads = bench.time(loaders, lambda name: dist.barrier())
-    if rank == 0:
-        bench.report(f"Durable sharded save on {RANKS} ranks", saves)
-        bench.report(f"Sharded load on {RANKS} ranks, warm", loads)
+    def compare(layout: str, state: dict[str, torch.Tensor]) -> None:
+        savers = {
+            OURS: lambda: h5ckpt.distributed.save(state, at(OURS)),
+            ADAPTER: lambda: dcp.save(state, storage_writer=H5StorageWriter(at(ADAPTER))),
+            THEIRS: lambda: (dcp.save(state, storage_writer=dcp.FileSystemWriter(at(THEIRS))), sync(at(THEIRS))),
+        }
+        saves = bench.time(savers, clear)
+        for name in savers if rank == 0 else ():
+            warm(at(name))
+        loaders = {
+            OURS: lambda: h5ckpt.distributed.load(state, at(OURS)),
+            ADAPTER: lambda: dcp.load(state, storage_reader=H5StorageReader(at(ADAPTER))),
+            THEIRS: lambda: dcp.load(state, storage_reader=dcp.FileSystemReader(at(THEIRS))),
+        }
+        loads = bench.time(loaders, lambda name: dist.barrier())
+        starters = {
+            OURS: lambda: h5ckpt.distributed.async_save(state, at(OURS)),
+            THEIRS: lambda: dcp.async_save(state, checkpoint_id=at(THEIRS), process_group=for_dcp),
+        }
+        # The next training step waits for the slower rank.
+        waits = {
+            name: lambda start=start: (pending.append(start()), dist.barrier()) for name, start in starters.items()
+        }
+        blocked = bench.time(waits, clear)
+        clear(OURS)
+        if rank == 0:
+            bench.report(f"Durable sharded save on {RANKS} ranks, {layout}", saves)
+            bench.report(f"Sharded load on {RANKS} ranks, warm, {layout}", loads)
+            bench.report(f"Training blocked by a sharded background save on {RANKS} ranks, {layout}", blocked)
+
+    pending: list[Future[object]] = []
+    compare("FSDP2", sharded)
+    compare("DDP", replicated)
     dist.destroy_process_group()
 
 

@@ -53,7 +53,7 @@ def test_average(tmp_path):
 
 @linux
 def test_a_short_kill_soak(tmp_path):
-    assert "14 kills, none lost" in run_script("kill_soak.py", "--kills", 14, "--directory", tmp_path)
+    assert "21 kills, none lost" in run_script("kill_soak.py", "--kills", 21, "--directory", tmp_path)
 
 
 @linux

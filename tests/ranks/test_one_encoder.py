@@ -89,3 +89,13 @@ def test_a_dcp_save_that_fails_with_plan_caching_leaves_the_old_values(tmp_path,
         except dcp.CheckpointException:
             pass
     assert h5ckpt.load(tmp_path)["w"][0].item() == committed
+
+
+def test_a_tensor_staged_for_dcp_keeps_its_values_for_as_long_as_it_is_held(tmp_path):
+    def staged(value):
+        return h5ckpt.distributed.H5StorageWriter(tmp_path).stage(state(value))["w"]
+
+    kept = staged(1)
+    address = staged(2).data_ptr()
+    assert kept.sum() == 1000
+    assert staged(3).data_ptr() == address, "memory that nobody holds is used again"

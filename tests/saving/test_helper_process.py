@@ -3,19 +3,22 @@
 import gc
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
 import textwrap
 import weakref
 from contextlib import contextmanager
+from functools import partial
 
 import psutil
 import pytest
 import torch
-from helpers import MB, assert_same, linux, run_python, wait_until, weights
+from helpers import MB, assert_same, linux, processes, run_python, wait_until, weights
 
 import h5ckpt
+from h5ckpt._save.running import RunningSave
 
 pytestmark = linux
 
@@ -160,3 +163,78 @@ def test_a_script_needs_no_main_guard_and_leaves_no_helper(tmp_path):
     """
     assert not psutil.pid_exists(int(run_python(code, cwd=tmp_path).stdout))
     assert h5ckpt.load(tmp_path / "a.h5").sum() == 10_000_000
+
+
+def test_a_state_over_the_cap_streams_through_the_helper(path, caplog):
+    """The call returns once the rest fits, so what the caller writes next must not reach the file."""
+
+    def state():
+        return {**weights(), "long": torch.arange(3_000_000), "strided": torch.arange(90_000).view(300, -1).t()}
+
+    with h5ckpt.Saver(worker="process", max_staging_bytes=MB) as saver, caplog.at_level("DEBUG", "h5ckpt"):
+        for options in ({}, {"compression": "zstd"}):
+            for save, file in (
+                (saver.async_save, path),
+                (partial(h5ckpt.distributed.async_save, saver=saver), path + "d"),
+            ):
+                future = save(live := state(), file, **options)
+                for tensor in (live["long"], live["strided"], live["model"]["big"]):
+                    tensor.zero_()
+                future.result()
+                assert_same(h5ckpt.load(file), state())
+        assert sum(len(arena.view) for arena in saver._engine.resources.stager._arenas.values()) <= MB
+    assert caplog.text.count("written by process") == 4
+
+
+def test_over_the_cap_a_dead_helper_never_lets_later_values_into_the_file(saver, path, monkeypatch):
+    def kill_helper(save):
+        helper_of(capped).kill()
+        live.zero_()
+        free_caller(save)
+
+    free_caller, live = RunningSave.note_live_bytes_read, torch.ones(8 * MB)
+    monkeypatch.setattr(RunningSave, "note_live_bytes_read", kill_helper)
+    with h5ckpt.Saver(worker="process", max_staging_bytes=16 * MB) as capped:
+        assert "the helper process ended" in str(capped.async_save(live, path).exception())
+    assert_same(h5ckpt.load(path), weights())
+
+
+def stage_and_die(file, value, tell, open_files=0):
+    """Leaves a stopped helper that has yet to write the save."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for _ in range(open_files):
+        os.open(os.devnull, os.O_RDONLY)
+    saver = h5ckpt.Saver(worker="process")
+    saver.async_save(0, f"{file}.first").result()
+    (helper := helper_of(saver)).suspend()
+    tell.send(helper.pid)
+    saver.async_save(torch.full((9,), value), file)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def orphan_of(*args):
+    ours, theirs = processes.Pipe()
+    (trainer := processes.Process(target=stage_and_die, args=(*args[:2], theirs, *args[2:]))).start()
+    trainer.join()
+    assert trainer.exitcode == -signal.SIGKILL
+    return psutil.Process(ours.recv())
+
+
+def finish(orphan):
+    orphan.resume()
+    wait_until(lambda: has_ended(orphan))
+
+
+def test_the_helper_works_in_a_trainer_with_over_1024_open_files(path):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048:
+        pytest.skip("needs 2,048 descriptors")
+    finish(orphan_of(path, 7, 1100))
+    assert h5ckpt.load(path)[0] == 7
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_of_two_orphans_the_later_call_wins(path, order):
+    h5ckpt.save(1, path)
+    for orphan in order([orphan_of(path, 2), orphan_of(path, 3)]):
+        finish(orphan)
+    assert h5ckpt.load(path)[0] == 3

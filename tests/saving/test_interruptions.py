@@ -4,17 +4,22 @@ import contextlib
 import faulthandler
 import gc
 import os
+import resource
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 
+import psutil
 import pytest
 import torch
-from helpers import assert_same_tensors, complains, in_process
+from helpers import assert_same_tensors, complains, in_process, linux
 from torch import nn
 
 import h5ckpt
+from h5ckpt._format.layout import Planner
+from h5ckpt._runtime import threads
 
 
 def save_from_a_done_callback(folder):
@@ -234,3 +239,58 @@ def test_a_relative_chained_uri_is_fixed_at_the_call(tmp_path):
         assert os.path.exists(os.path.join(here, "a.h5"))
         """,
     )
+
+
+def look_at_the_collector_during_a_layout(folder):
+    place_datasets, seen = Planner.place_datasets, []
+
+    def watched(planner):
+        seen.append(gc.isenabled())
+        gc.disable()
+        place_datasets(planner)
+
+    Planner.place_datasets = watched
+    h5ckpt.async_save({"a": torch.ones(3)}, folder / "a.h5").result()
+    return seen, gc.isenabled()
+
+
+def test_a_background_save_leaves_the_garbage_collector_to_the_program(tmp_path):
+    """It stays on for a worker that is forked meanwhile, and off if the program turns it off."""
+    assert in_process(look_at_the_collector_during_a_layout, tmp_path) == ([True], False)
+
+
+def fork_while_the_tree_is_encoded(folder):
+    class Forking:
+        def state_dict(self):
+            if not (pid := os.fork()):
+                os._exit(gc.isenabled())
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+        def load_state_dict(self, state):
+            pass
+
+    h5ckpt.save([Forking()], folder / "a.h5")
+    return h5ckpt.load(folder / "a.h5")
+
+
+def test_a_child_forked_within_a_call_collects_garbage(tmp_path):
+    assert in_process(fork_while_the_tree_is_encoded, tmp_path) == [1]
+
+
+def save_without_address_space(folder, headroom):
+    state, saver = {"a": torch.ones(1 << 20)}, h5ckpt.Saver()
+    saver.async_save(state, folder / "a.h5").result()
+    limits, threads._START_SECONDS = resource.getrlimit(resource.RLIMIT_AS), 0.5
+    time.sleep(0.1)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + headroom, limits[1]))
+    with contextlib.suppress(MemoryError, OSError):
+        saver.async_save({**state, "b": torch.ones(3)}, folder / "a.h5").result()
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert h5ckpt.load(folder / "a.h5")["a"].sum() == 1 << 20
+    saver.save(3, folder / "a.h5")
+
+
+@linux
+@pytest.mark.parametrize("megabytes", [0, 1, 10, 20])
+def test_a_save_without_address_space_neither_hangs_nor_crashes(tmp_path, megabytes):
+    in_process(save_without_address_space, tmp_path, megabytes << 20)
