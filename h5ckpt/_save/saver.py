@@ -207,7 +207,7 @@ class Saver:
         return min(map(len, reports)), {number - self._finalized for _, number in failures}
 
     def close(self, abort: bool = False) -> None:
-        """Finish the pending saves, or with `abort` drop them, and free the staging memory and any connections to other ranks.
+        """Finish the pending saves, or with `abort` drop them, and free the memory and the connections.
 
         Raises a failure that nobody has collected.
         """

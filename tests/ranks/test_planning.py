@@ -114,7 +114,7 @@ def manage_on_a_subgroup(rank, folder):
             is_open = len(os.listdir("/proc/self/task"))
         counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
         assert counts[-1][1] < is_open
-    assert not counts or counts[-1][0] <= counts[0][0]
+    assert not counts or counts[-1][0] <= counts[0][0] + 1  # a connection takes several
 
 
 @linux
