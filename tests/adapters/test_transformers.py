@@ -11,11 +11,11 @@ import torch
 from helpers import assert_same_tensors, cli, processes, run_ranks
 
 import h5ckpt
+from h5ckpt._write.folder_commit import RenameFolder
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-from h5ckpt._frameworks import folders  # noqa: E402
 from h5ckpt._frameworks import transformers as adapter  # noqa: E402
 from h5ckpt.transformers import H5Trainer, H5TrainerMixin  # noqa: E402
 
@@ -44,15 +44,16 @@ def trained(kind, folder, resume=None, **options):
 
 
 def die_while_publishing(folder, lora, moment):
-    publish = folders._publish
+    publish = RenameFolder.carry_out
 
-    def publish_and_die(draft, final):
-        if moment == "after" or final.name != "checkpoint-4":
-            publish(draft, final)
-        if final.name == "checkpoint-4":
+    def publish_and_die(commit, *args):
+        if moment == "after" or commit.final.name != "checkpoint-4":
+            written = publish(commit, *args)
+        if commit.final.name == "checkpoint-4":
             os.kill(os.getpid(), signal.SIGKILL)
+        return written
 
-    folders._publish = publish_and_die
+    RenameFolder.carry_out = publish_and_die
     trained(H5Trainer, folder, lora=lora, save_total_limit=1)
 
 
@@ -155,9 +156,11 @@ def test_what_is_not_handled_takes_the_stock_path_with_one_notice(tmp_path):
 
 
 def test_a_failed_save_stops_training_and_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    publish = folders._publish
+    publish = RenameFolder.carry_out
     monkeypatch.setattr(
-        folders, "_publish", lambda draft, final: os.close(-1) if "4" in final.name else publish(draft, final)
+        RenameFolder,
+        "carry_out",
+        lambda commit, *args: os.close(-1) if "4" in commit.final.name else publish(commit, *args),
     )
     with pytest.raises(OSError):
         trained(H5Trainer, tmp_path, save_total_limit=1)
