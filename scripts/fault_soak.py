@@ -1,0 +1,305 @@
+"""Work a run at random while system calls or requests fail, and check after each operation that no step is lost."""
+
+import argparse
+import errno
+import itertools
+import logging
+import os
+import random
+import shutil
+import tempfile
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from run_soaking import KINDS, Save, random_rules, tapped
+
+import h5ckpt
+
+OPERATIONS = {
+    "save": 8,
+    "save again": 1,
+    "roll back": 0.3,
+    "delete": 1,
+    "resume": 3,
+    "look": 2,
+    "best": 2,
+    "restart": 1,
+}
+OPERATIONS_PER_RUN = 60
+ERRORS = [errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EACCES, errno.ENOMEM, errno.ENOTCONN, errno.EMFILE]
+STATUSES = ["500 Internal Server Error"] * 4 + ["503 Service Unavailable"] * 4 + ["403 Forbidden"]
+CHANGES = ("replace", "remove", "mkdir", "rmdir", "PUT", "POST", "DELETE")
+
+
+@dataclass
+class Fault:
+    """Starts at some call. From then on it fails `count` calls: any, those of that name, or those on that path."""
+
+    delay: int
+    count: int
+    scope: str
+    variant: int  # picks the error
+    loses_reply: bool  # a change is made all the same
+    first: dict[str, str] | None = None
+
+    def strikes(self, name: str, path: str) -> bool:
+        self.delay -= 1
+        if self.delay >= 0 or not self.count:
+            return False
+        call = {"any": "", "name": name, "path": path}
+        self.first = self.first or call
+        is_struck = self.first[self.scope] == call[self.scope]
+        self.count -= is_struck
+        return is_struck
+
+
+class Weather:
+    """Counts the calls of an operation, and decides which fail."""
+
+    def __init__(self) -> None:
+        self.fault: Fault | None = None
+        self.is_on, self.calls, self.failures = False, 0, 0
+
+    def strikes(self, name: str, path: str) -> Fault | None:
+        self.calls += self.is_on
+        if self.is_on and self.fault is not None and self.fault.strikes(name, path):
+            self.failures += 1
+            return self.fault
+        return None
+
+
+class Storage(NamedTuple):
+    root: str
+    options: dict[str, Any] | None
+    files: Callable[[str], dict[str, Any]]  # the files below a run, each with a mark of its version
+    clear: Callable[[str], Any]
+
+
+@contextmanager
+def local_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
+    def tap(name: str, path: str, arguments: Any, make: Callable[[], Any]) -> Any:
+        if (fault := weather.strikes(name, path)) is None:
+            return make()
+        if fault.loses_reply and name in CHANGES:
+            make()
+        code = ERRORS[fault.variant % len(ERRORS)]
+        raise OSError(code, os.strerror(code), path)
+
+    def files(run: str) -> dict[str, Any]:
+        paths = [os.path.join(folder, name) for folder, _, names in os.walk(run) for name in names]
+        return {path[len(run) + 1 :]: ((status := stat(path)).st_ino, status.st_ctime_ns) for path in paths}
+
+    stat = os.stat
+    with tempfile.TemporaryDirectory(dir=directory) as root, tapped(root, tap):
+        yield Storage(root, None, files, lambda run: shutil.rmtree(run, ignore_errors=True))
+
+
+@contextmanager
+def s3_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
+    """moto's server, on loopback. The clients repeat a request only once, so that most failures get through."""
+    import s3fs
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
+
+    store = create_backend_app("s3")
+
+    def application(request: dict[str, Any], respond: Callable[..., Any]) -> Any:
+        method = request["REQUEST_METHOD"]
+        if (fault := weather.strikes(method, request["PATH_INFO"])) is None:
+            return store(request, respond)
+        if fault.loses_reply and method in CHANGES:
+            list(store(request, lambda *_: None))
+        respond(STATUSES[fault.variant % len(STATUSES)], [("Content-Length", "0")])
+        return []
+
+    def files(run: str) -> dict[str, Any]:
+        prefix = run.removeprefix("s3://bucket/") + "/"
+        found = system.call_s3("list_objects_v2", Bucket="bucket", Prefix=prefix).get("Contents", [])
+        return {entry["Key"].removeprefix(prefix): entry["ETag"] for entry in found}
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    options: dict[str, Any] = {"endpoint_url": f"http://127.0.0.1:{server.port}", "key": "dummy", "secret": "dummy"}
+    options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+    with ExitStack() as stack:
+        stack.callback(server.shutdown)
+        stack.enter_context(mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"))
+        stack.enter_context(mock.patch("h5ckpt._io.remote.client.RETRY_DELAYS_SECONDS", (0.0,)))
+        stack.enter_context(mock.patch.object(s3fs.S3FileSystem, "retries", 1))
+        system = s3fs.S3FileSystem(**options)
+        system.mkdir("bucket")
+        yield Storage(
+            "s3://bucket", options, files, lambda run: [system.rm_file(f"{run}/{name}") for name in files(run)]
+        )
+
+
+def kept_by(rules: dict[str, Any], steps: dict[int, Save], newest: int) -> set[int]:
+    """The rules of docs/managing.md, written out apart from the library's."""
+    if not any(rules.values()):
+        return set(steps)
+    judged = sorted(step for step in steps if step <= newest)
+    best_count = (*rules["keep_best"], 1)[2] if rules["keep_best"] else 0
+    return {
+        *(step for step in steps if step > newest or (rules["keep_every"] and step % rules["keep_every"] == 0)),
+        *judged[-(rules["keep_last"] or 1) :],
+        *sorted(judged, key=lambda step: steps[step].loss)[:best_count],
+    }
+
+
+class Run:
+    """A run, and a model of what it must hold."""
+
+    def __init__(self, storage: Storage, seed: str, kind: str, weather: Weather, tally: Counter[str]) -> None:
+        self.storage, self.weather, self.tally, self.chance = storage, weather, tally, random.Random(seed)
+        self.folder, self.rules, self.kind = f"{storage.root}/{seed}", random_rules(self.chance), kind
+        self.steps: dict[int, Save] = {}
+        self.files: dict[str, Any] = {}
+        self.serials, self.cursor = itertools.count(), 0
+        self.calls: dict[str, int] = {}  # how many each operation made when it last ran undisturbed
+        weather.fault = None
+        self.manager = self.new_manager()
+
+    def new_manager(self) -> h5ckpt.CheckpointManager:
+        options = {**KINDS[self.kind], **self.rules, "storage_options": self.storage.options}
+        return h5ckpt.CheckpointManager(self.folder, **options)
+
+    def operate(self) -> None:
+        chance, weather = self.chance, self.weather
+        (name,) = chance.choices(list(OPERATIONS), list(OPERATIONS.values()))
+        if weather.fault is None or weather.fault.first is None or chance.random() < 0.8:  # or the fault lasts on
+            delay, count = chance.randrange(self.calls.get(name, 30) + 1), chance.choice([1, 1, 2, 3, 10, 10**6])
+            fault = Fault(
+                delay, count, chance.choice(["any", "name", "path"]), chance.randrange(63), chance.random() < 0.3
+            )
+            weather.fault = fault if chance.random() < 0.75 else None
+        self.attempted: dict[int, Save] = {}
+        self.may_go: set[int] = set()
+        self.expected: dict[int, Save] | None = None  # known only if all went well
+        weather.calls, weather.failures, weather.is_on = 0, 0, True
+        try:
+            getattr(self, name.replace(" ", "_"))()
+        except (OSError, h5ckpt.CheckpointError) as error:
+            if not weather.failures or "is damaged" in str(error):
+                raise
+            self.tally["raised"] += 1
+        finally:
+            weather.is_on = False
+        if not weather.failures:
+            self.calls[name] = weather.calls
+        self.tally.update({"operations": 1, "disturbed": bool(weather.failures), "failed calls": weather.failures})
+        self.check(is_disturbed=bool(weather.failures))
+
+    def save(self) -> None:
+        self.cursor += 1
+        self.save_again()
+
+    def roll_back(self) -> None:
+        self.cursor = max(0, self.cursor - 3)
+        self.save_again()
+
+    def save_again(self) -> None:
+        step, save = self.cursor, Save(next(self.serials), self.chance.random())
+        self.attempted, after = {step: save}, {**self.steps, step: save}
+        saving, finished = self.manager.save(step, save.state(), {"loss": save.loss}), threading.Event()
+        saving.add_done_callback(lambda _: finished.set())  # after the manager's own, which tidies up after a failure
+        finished.wait()
+        saving.result()
+        kept = kept_by(self.rules, after, step)
+        self.steps[step], self.may_go, self.expected = save, after.keys() - kept, {step: after[step] for step in kept}
+
+    def delete(self) -> None:
+        if self.steps:
+            self.may_go = {step := self.chance.choice(sorted(self.steps))}
+            self.manager.delete(step)
+            self.expected = {other: save for other, save in self.steps.items() if other != step}
+
+    def resume(self) -> None:
+        found = self.manager.load_latest("cpu")
+        assert (found and found[0]) == max(self.steps, default=None), f"resumed from {found}, of {list(self.steps)}"
+        assert found is None or self.steps[found[0]].is_in(found[1]), "resumed with wrong values"
+
+    def look(self) -> None:
+        assert self.manager.steps() == sorted(self.steps), "the listing is wrong"
+
+    def best(self) -> None:
+        best = min(self.steps, key=lambda step: self.steps[step].loss, default=None)
+        assert not self.rules["keep_best"] or self.manager.best_step() == best, "the best step is wrong"
+        assert best is None or self.manager.metrics(best) == {"loss": self.steps[best].loss}, "the metrics are wrong"
+
+    def restart(self) -> None:
+        old, self.manager = self.manager, self.new_manager()
+        old.close()
+
+    def check(self, is_disturbed: bool) -> None:
+        """Load each step, unless neither its own files nor any shared file has changed since it was last loaded."""
+        before, self.files = self.files, self.storage.files(self.folder)
+        gone_or_changed = {name for name, mark in before.items() if self.files.get(name) != mark}
+        touched = {name.split("/")[0] for name in gone_or_changed | (self.files.keys() - before.keys())}
+        names = [name.removesuffix("/index.h5") for name in self.files if name.startswith("step-")]
+        found = {}
+        for name in (name for name in names if "/" not in name):
+            step = int(name.removeprefix("step-").removesuffix(".h5"))
+            candidates = [saves[step] for saves in (self.steps, self.attempted) if step in saves]
+            if name in touched or step in self.attempted or any(name.startswith("shared-") for name in gone_or_changed):
+                loaded = h5ckpt.load(f"{self.folder}/{name}", "cpu", storage_options=self.storage.options)
+                candidates = [save for save in candidates if save.is_in(loaded)]
+                self.tally["loads checked"] += 1
+            assert candidates, f"step {step} holds wrong values"
+            found[step] = candidates[0]
+        assert not (lost := self.steps.keys() - found.keys() - self.may_go), f"steps {lost} are lost"
+        assert is_disturbed or self.expected in (None, found), f"kept {sorted(found)}, not {self.expected}"
+        self.steps = found
+
+    def finish(self) -> None:
+        """Once the storage works again, one save must clear away all that the failures have left."""
+        self.manager.close()
+        self.rules, newest = {"keep_last": 1}, max([self.cursor, *self.steps]) + 100
+        with self.new_manager() as manager:
+            manager.save(newest, None)
+        # A temporary file that could not be removed stays while its process lives, and holds up the rest.
+        left = [name for name in self.storage.files(self.folder) if not name.startswith(f"step-{newest}")]
+        assert not left or any(name.endswith("-tmp") for name in left), f"{left} are left"
+        self.storage.clear(self.folder)
+
+
+def soak(store: str, operations: int, seed: int, directory: str | None = None) -> Counter[str]:
+    weather, tally = Weather(), Counter[str]()
+    with {"local": local_storage, "s3": s3_storage}[store](weather, directory) as storage, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)  # nothing is ever damaged, so nothing may be called so
+        warnings.filterwarnings("ignore", "Saving step")
+        per_run = min(OPERATIONS_PER_RUN, -(-operations // len(KINDS)))
+        for number, kind in zip(range(-(-operations // per_run)), itertools.cycle(KINDS)):
+            run = Run(storage, f"{seed}-{number}", kind, weather, tally)
+            try:
+                for _ in range(min(per_run, operations - tally["operations"])):
+                    run.operate()
+                run.finish()
+            except BaseException:
+                print(f"FAILED in run {number} of seed {seed}: {kind}, {run.rules}, {weather.fault}")
+                raise
+    return tally
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--operations", type=int, default=10_000)
+    parser.add_argument("--store", choices=["local", "s3"], default="local")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--directory", help="for local runs; a tmpfs is quickest")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.getLogger("h5ckpt").setLevel(logging.ERROR)
+    tally = soak(arguments.store, arguments.operations, arguments.seed, arguments.directory)
+    print("No step lost or wrong:", ", ".join(f"{count} {what}" for what, count in tally.items()))
+
+
+if __name__ == "__main__":
+    main()
