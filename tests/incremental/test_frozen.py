@@ -1,0 +1,109 @@
+"""`frozen=True` saves the right values after any write but one through `.data` or NumPy."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from helpers import assert_same_tensors, run_ranks
+from torch import nn
+
+import h5ckpt
+from h5ckpt._save import frozen
+
+
+def open_run(folder, **options):
+    return h5ckpt.CheckpointManager(folder, incremental=True, fsync=False, args=h5ckpt.SaveArgs(frozen=True), **options)
+
+
+def check_saves(folder, state, change):
+    with open_run(folder) as run:
+        for step in range(4):
+            run.save(step, state()).result()
+            assert_same_tensors(run.load(step, "cpu"), state())
+            if step:
+                change()
+
+
+@pytest.mark.parametrize("heap", ["visible", "frozen"])
+def test_batch_norm_statistics(tmp_path, heap, request):
+    model = nn.Sequential(nn.Conv2d(3, 8192, 1), nn.BatchNorm2d(8192)).requires_grad_(False)
+    if heap == "frozen":
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
+    check_saves(tmp_path, model.state_dict, lambda: model(torch.randn(2, 3, 2, 2)))
+
+
+def test_batch_norm_statistics_outside_any_module(tmp_path):
+    state = {"mean": torch.zeros(2048), "variance": torch.ones(2048)}
+    check_saves(tmp_path, lambda: state, lambda: nn.functional.batch_norm(torch.randn(4, 2048), *state.values(), training=True))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_layer_that_a_fused_optimizer_trains_only_between_saves(tmp_path, kind):
+    model = nn.Linear(100, 100).requires_grad_(False)
+    optimizer = kind(model.parameters(), lr=0.1, fused=True)
+
+    def train():
+        model.requires_grad_(True)(torch.randn(100)).sum().backward()
+        optimizer.step()
+        model.requires_grad_(False).zero_grad()
+
+    check_saves(tmp_path, lambda: {**model.state_dict(), **optimizer.state.get(model.weight, {})}, train)
+
+
+def test_a_parameter_that_is_stepped_without_an_optimizer(tmp_path):
+    from torch.optim.sgd import sgd
+
+    model, settings = nn.Linear(100, 100), {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False}
+
+    @torch.no_grad()
+    def train():
+        sgd([model.weight], [torch.ones(100, 100)], [None], fused=True, lr=0.1, maximize=False, **settings)
+
+    check_saves(tmp_path, model.state_dict, train)
+
+
+@pytest.mark.parametrize("is_built_once", [False, True])
+def test_a_state_of_data_whose_parameters_are_written_normally(tmp_path, is_built_once):
+    weight = nn.Linear(100, 100).requires_grad_(False).weight
+    once = {"w": weight.data}
+    check_saves(tmp_path, lambda: once if is_built_once else {"w": weight.data}, lambda: weight[3, 3].add_(1))
+
+
+def save_around_a_broadcast(rank, folder):
+    state = {"teacher": torch.zeros(100, 100)}
+    with open_run(folder, sharded=True) as run:
+        run.save(1, state).result(), run.save(2, state).result()
+        torch.distributed.all_gather_into_tensor(state["teacher"], torch.ones(50, 100))
+        run.save(3, state)
+        return run.load(3, "cpu")["teacher"].sum().item()
+
+
+def test_a_tensor_that_a_collective_writes(tmp_path):
+    assert run_ranks(2, save_around_a_broadcast, tmp_path) == [10_000] * 2
+
+
+def test_a_frozen_backbone_is_not_read_beside_a_head_that_trains_and_is_not_kept_alive(tmp_path):
+    model = nn.Sequential(nn.Linear(100, 100).requires_grad_(False), nn.Linear(100, 100))
+    optimizer, before = torch.optim.AdamW(model.parameters(), fused=True), model[0].weight.clone()
+    with open_run(tmp_path) as run:
+        run.save(1, model).result()
+        model(torch.randn(100)).sum().backward()
+        optimizer.step()
+        model[0].weight.data.zero_()
+        run.save(2, model)
+        assert_same_tensors(run.load(2, "cpu"), {**model.state_dict(), "0.weight": before})
+        storage = weakref.ref(model[0].weight.untyped_storage())
+        del model, optimizer
+        gc.collect()
+        assert storage() is None
+
+
+def test_the_heap_is_not_searched_at_every_save(tmp_path, monkeypatch):
+    weight, searches, start_watching = torch.ones(100, 100), [], frozen.start_watching
+    monkeypatch.setattr(frozen, "start_watching", lambda new: searches.append(1) or start_watching(new))
+    with open_run(tmp_path) as run:
+        for step in range(6):
+            run.save(step, {"kept": weight, "made anew": weight * step}).result()
+    assert len(searches) == 2
