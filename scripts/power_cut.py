@@ -49,7 +49,11 @@ class Recorder:
         elif name == "fsync":
             self._synced.add(path)
             here = [change for change in now.unsafe if os.path.dirname(change[0]) == path]
-            self.note(safe={**now.safe, **dict(here)}, unsafe=tuple(one for one in now.unsafe if one not in here))
+            gone = tuple(changed + os.sep for changed, data in here if data is None)  # with all that they held
+            safe = {held: data for held, data in {**now.safe, **dict(here)}.items() if not held.startswith(gone)}
+            self.note(
+                safe=safe, unsafe=tuple(one for one in now.unsafe if one not in here and not one[0].startswith(gone))
+            )
         elif name == "replace":
             data = Path(arguments[1]).read_bytes()
             self.note(unsafe=(*now.unsafe, (arguments[1], data if path in self._synced else data[: len(data) // 2])))
@@ -58,7 +62,7 @@ class Recorder:
         return result
 
 
-def states_at(moment: Moment, chance: random.Random) -> Iterator[frozenset[tuple[str, bytes]]]:
+def states_at(moment: Moment, root: str, chance: random.Random) -> Iterator[frozenset[tuple[str, bytes]]]:
     count = 1 << len(moment.unsafe)
     for mask in (
         range(count)
@@ -66,14 +70,17 @@ def states_at(moment: Moment, chance: random.Random) -> Iterator[frozenset[tuple
         else [chance.randrange(count) for _ in range(MOST_STATES_PER_MOMENT)]
     ):
         state = {**moment.safe, **dict(one for bit, one in enumerate(moment.unsafe) if mask >> bit & 1)}
-        yield frozenset((path, data) for path, data in state.items() if data is not None)
+        kept = {root: FOLDER}
+        for path, data in sorted(state.items()):
+            if data is not None and os.path.dirname(path) in kept:  # otherwise it is lost with its folder
+                kept[path] = data
+        yield frozenset(kept.items() - {(root, FOLDER)})
 
 
 def check(state: frozenset[tuple[str, bytes]], root: str, saved: tuple[int, int] | None, saves: list[Save]) -> None:
     shutil.rmtree(run := os.path.join(root, "run"), ignore_errors=True)
     for path, data in sorted(state):
-        if os.path.isdir(os.path.dirname(path)):  # otherwise it is lost with its folder
-            os.mkdir(path) if data is FOLDER else Path(path).write_bytes(data)
+        os.mkdir(path) if data is FOLDER else Path(path).write_bytes(data)
     with h5ckpt.CheckpointManager(run) as manager:
         found = manager.load_latest("cpu")
         assert saved is None or (found and (found[0], found[1]["serial"]) >= saved), f"{saved} is lost, for {found}"
@@ -104,7 +111,7 @@ def cut(runs: int, seed: int, directory: str | None = None, **options: Any) -> C
             root = os.path.realpath(temporary)
             moments, saves = record(root, {**KINDS[kind], **random_rules(chance), **options}, chance)
             # Of the moments that allow one state, the last asks the most of it.
-            states = {state: moment.saved for moment in moments for state in states_at(moment, chance)}
+            states = {state: moment.saved for moment in moments for state in states_at(moment, root, chance)}
             for state, saved in states.items():
                 check(state, root, saved, saves)
         tally.update({"runs": 1, "saves": len(saves), "states": len(states)})

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from h5ckpt._distributed.assigning import Share, assign
 from h5ckpt._distributed.encoding import Part
 from h5ckpt._distributed.merging import Merged, Outline, differing_values, merge, module_buffers
-from h5ckpt._distributed.sampling import Samples
 from h5ckpt._errors import CheckpointError, listed, warn
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
+from h5ckpt._save.sampling import Samples
 from h5ckpt._write.plan import Basis
 from h5ckpt._write.shard_commit import committed_save
 from h5ckpt._write.shard_index import ShardIndex, packed

@@ -12,7 +12,6 @@ from h5ckpt._distributed.coordinator import Answer, Assigned, Coordinator, Detai
 from h5ckpt._distributed.encoding import LocalState, Part, ShardEncoder
 from h5ckpt._distributed.index import rank_file_mark
 from h5ckpt._distributed.merging import Outline, skeleton
-from h5ckpt._distributed.sampling import PendingSamples
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.nodes import Node, datasets_in, dict_node
 from h5ckpt._format.records import Record
@@ -24,6 +23,7 @@ from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest, SaverResources
+from h5ckpt._save.sampling import PendingSamples
 from h5ckpt._write.plan import Basis, Plan
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.shard_commit import WriteIndex

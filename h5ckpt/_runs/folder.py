@@ -110,13 +110,13 @@ class RunFolder:
         steps = self.known.values()
         return list(islice((step for step in reversed(steps) if step.number <= number), count)) or [*steps][:count]
 
-    def note_commit(self, step: Step, contents: Contents | None = None) -> None:
-        """Pass the contents if they are known without reading them."""
+    def note_commit(self, step: Step, contents: Contents | None = None, will_judge: bool = True) -> None:
+        """Pass the contents if they are known without reading them. A rank that does not prune reads nothing."""
         is_in_order = step.number > next(reversed(self.known), -1)
         known = {**self.known, step.number: step}
         self.known = known if is_in_order else dict(sorted(known.items()))
         self._undecided.update([step.number] if is_in_order else known)
-        if self.retention.keeps_all or not step.is_readable:
+        if self.retention.keeps_all or not will_judge or not step.is_readable:
             self.catalog.forget(step.number)
             return
         with suppress(OSError, CheckpointError):  # then it is read when it matters

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from itertools import islice
 from types import TracebackType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +20,12 @@ from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.orphans import OrphanCheck
-from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, check_comparable
+from h5ckpt._runs.pending import PendingStep
+from h5ckpt._runs.pool import check_comparable
 from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
-from h5ckpt._runs.steps import PASSING_ERRORS, Contents, Metrics, Step, named_step
+from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, named_step
 from h5ckpt._runtime import claims
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
@@ -34,7 +34,6 @@ from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._tensors.private import tree_map
-from h5ckpt._write.plan import Basis
 
 
 class CheckpointManager:
@@ -100,62 +99,32 @@ class CheckpointManager:
         metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
         options = dataclasses.replace(self._options, metadata=metadata)
         new = named_step(self._folder.place, number, self._sharded)
-        prunes = not self._engine.is_mock and self._ranks.rank == 0
+        tidies = not self._engine.is_mock and self._ranks.rank == 0
         if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
-            self._engine.enqueue(self._folder.place, self._folder.collect if prunes else lambda: None)
-        self._has_saved, basis = True, self._begin(new)
-
-        def after_commit(_: SaveResult) -> None:
-            if basis is not None:
-                self._folder.pool.end_save(basis)
-            self._folder.note_commit(new, None if self._sharded or self._incremental else Contents(metadata))
-            if prunes:
-                self._folder.prune(number)
-
-        def after_all(future: Future[SaveResult]) -> None:
-            self._end(new, basis)
-            if not future.cancelled() and (failure := cast(SaveFuture[SaveResult], future).failure) is None:
-                _log_save(self._folder.place.name, number, future.result())
-            elif not future.cancelled() and basis is not None and prunes and failure:
-                self._folder.collect()
-
+            self._engine.enqueue(self._folder.place, self._folder.collect if tidies else lambda: None)
+        self._has_saved, pending = True, PendingStep(self._folder, new, self._pending[:], self._incremental, tidies)
+        self._pending.append(new)
         try:
             if self._sharded:
                 from h5ckpt._distributed.planning import sharded_request
 
-                request = sharded_request(obj, new.place, options, self._engine, self._group, basis)
+                request = sharded_request(obj, new.place, options, self._engine, self._group, pending.basis)
             else:
-                request = SaveRequest(obj, new.place, options, basis)
-            known = frozenset([*self._folder.known, *(pending.number for pending in self._pending[:])])
-            future = self._engine.submit(
-                request,
-                then=None if self._engine.is_mock else after_commit,
-                orphan_check=OrphanCheck(new, known, self._incremental),
-            )
+                request = SaveRequest(obj, new.place, options, pending.basis)
+            then = None if self._engine.is_mock else lambda _: pending.note_commit(metadata)
+            future = self._engine.submit(request, then=then, orphan_check=pending.orphan_check)
         except BaseException:
-            self._end(new, basis)
+            self._pending.remove(new)
+            pending.end()
             raise
-        future.add_done_callback(after_all)
+        future.add_done_callback(lambda _: self._end(pending, future))
         return future
 
-    def _begin(self, step: Step) -> Basis | None:
-        """Keep pruning and collection away from a save until `_end`."""
-        earlier = [*reversed(self._pending[:]), *self._folder.latest_up_to(step.number, EARLIER_STEPS_TRIED)]
-        self._pending.append(step)
-        self._folder.pin(step)
-        if not self._incremental:
-            return None
-        places = {other.number: named_step(self._folder.place, other.number, self._sharded).place for other in earlier}
-        basis = self._folder.pool.next_basis(places.values(), is_pruned=not self._folder.retention.keeps_all)
-        if self._sharded:
-            self._folder.pool.begin_save(basis)
-        return basis
-
-    def _end(self, step: Step, basis: Basis | None) -> None:
-        self._pending.remove(step)
-        self._folder.unpin(step)
-        if basis is not None:
-            self._folder.pool.end_save(basis)
+    def _end(self, pending: PendingStep, future: SaveFuture[SaveResult]) -> None:
+        self._pending.remove(pending.step)
+        pending.end(has_failed=future.failure is not None)
+        if future.failure is None and not future.cancelled():
+            _log_save(self._folder.place.name, pending.step.number, future.result())
 
     def _warn_of_later_step(self, number: int) -> None:
         pending, has_failed_to_load = self._pending[:], self._folder.catalog.has_failed_to_load

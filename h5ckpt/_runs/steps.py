@@ -132,7 +132,7 @@ class ShardedStep(Step):
             self._remove_rank_files(entries)
 
     def _remove_rank_files(self, entries: Mapping[str, int | None]) -> None:
-        for name in filter(RANK_FILE.fullmatch, entries):
+        for name in filter(OWN_FILES.fullmatch, entries.keys() - {INDEX_NAME}):
             self.place.child(name).remove()
         self.place.remove()
 

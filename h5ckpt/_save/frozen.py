@@ -10,13 +10,14 @@ import torch
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io.locations import Place
 from h5ckpt._ranks import rank_and_size
-from h5ckpt._save.watching import StorageWatch, existing_watch, samples_of, start_watching
+from h5ckpt._save.sampling import PendingSamples
+from h5ckpt._save.watching import StorageWatch, existing_watch, start_watching
 from h5ckpt._tensors import private
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._write.plan import Basis, Plan, Reference, Written
 
-# Smaller ones may be kept in each step's own file, and are not worth remembering.
-_FROM_BYTES = 4096
+# Smaller ones are cheap to compare, and statistics that kernels update without a trace are mostly among them.
+_MOST_BYTES_ALWAYS_READ = 16 << 10
 
 
 @dataclass
@@ -78,8 +79,8 @@ class FrozenTensors:
             index: payload
             for index, payload in plan.payloads.items()
             if isinstance(payload, TensorPayload) and payload.form.frozen and payload.storage is not None
-            if plan.spec.records[index].nbytes >= _FROM_BYTES
-            and not payload.tensor.is_inference()  # no version counter
+            if plan.spec.records[index].nbytes > _MOST_BYTES_ALWAYS_READ
+            if not payload.tensor.is_inference()  # those have no version counter
         }
         for index, (watch, stamp) in self._stamps(plan, frozen).items():
             payload, record = frozen[index], plan.spec.records[index]
@@ -109,13 +110,12 @@ class FrozenTensors:
         watches = {index: watch for index, storage in storages.items() if (watch := existing_watch(storage))}
         self._watches = list(watches.values())
         counts = {index: count for index, watch in watches.items() if (count := watch.stamp()) is not None}
-        # A collective leaves no trace but the values themselves.
-        samples = (
-            samples_of([frozen[index].tensor for index in counts]) if rank_and_size()[1] > 1 else [b""] * len(counts)
-        )
+        # A collective leaves no trace but the values themselves. On a GPU, this waits for the work queued so far.
+        sampled = {index: frozen[index] for index in counts if rank_and_size()[1] > 1}
+        samples = PendingSamples(plan.spec.records, sampled).as_of_now(None) if sampled else {}
         return {
-            index: (watches[index], (count, _versions(frozen[index]), sample))
-            for (index, count), sample in zip(counts.items(), samples, strict=True)
+            index: (watches[index], (count, _versions(frozen[index]), samples.get(index)))
+            for index, count in counts.items()
         }
 
 

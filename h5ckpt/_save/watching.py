@@ -15,9 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from h5ckpt._tensors import private
-from h5ckpt._tensors.raw import is_ordinary, reach, storage_key
-
-_SAMPLE_BYTES = 256
+from h5ckpt._tensors.raw import is_ordinary, storage_key
 
 _watches: "weakref.WeakValueDictionary[int, StorageWatch]" = weakref.WeakValueDictionary()  # by `storage_key`
 # The parameters, by id, whose watches each optimizer has marked since they were last read.
@@ -101,23 +99,6 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         states = [value for entry in optimizer.state.values() if isinstance(entry, dict) for value in entry.values()]
         for watch in filter(None, (_watch_among(_watches, value) for value in (*stepped, *states))):
             watch.writes += 1
-
-
-def samples_of(tensors: Sequence[torch.Tensor]) -> list[bytes]:
-    """Give a few bytes from all over each tensor. On a GPU this waits for the work queued so far."""
-    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
-    for number, tensor in enumerate(tensors):
-        size = tensor.element_size()
-        stride = max(0, reach(tensor) * size // _SAMPLE_BYTES - 1) // 2 * 2 + 1  # odd, to meet every byte of a value
-        count = min(_SAMPLE_BYTES, reach(tensor) * size)
-        view: Any = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        view.set_(tensor.untyped_storage(), tensor.storage_offset() * size, (count,), (stride,))
-        by_device.setdefault(tensor.device, {})[number] = view
-    samples: dict[int, bytes] = {}
-    for views in by_device.values():
-        parts = torch.cat(list(views.values())).cpu().split([len(view) for view in views.values()])
-        samples.update(zip(views, (part.numpy().tobytes() for part in parts), strict=True))
-    return [samples[number] for number in range(len(tensors))]
 
 
 def _buffers_of(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -36,7 +36,9 @@ def test_batch_norm_statistics(tmp_path, heap, request):
 
 def test_batch_norm_statistics_outside_any_module(tmp_path):
     state = {"mean": torch.zeros(2048), "variance": torch.ones(2048)}
-    check_saves(tmp_path, lambda: state, lambda: nn.functional.batch_norm(torch.randn(4, 2048), *state.values(), training=True))
+    check_saves(
+        tmp_path, lambda: state, lambda: nn.functional.batch_norm(torch.randn(4, 2048), *state.values(), training=True)
+    )
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])

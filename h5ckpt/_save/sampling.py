@@ -1,4 +1,4 @@
-"""Samples of the tensors that several ranks hold. They show cheaply whether one differs from rank to rank."""
+"""Samples of tensors. They show cheaply whether one differs from rank to rank, or from save to save."""
 
 from collections.abc import Iterable, Mapping
 
