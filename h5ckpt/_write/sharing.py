@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 
 from h5ckpt._errors import CheckpointError, NewerFormatError, listed, logger, warn
-from h5ckpt._format import virtual
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import SHARED_FILE
@@ -52,25 +51,10 @@ class Sharing:
         finally:
             for holder in self._opened:
                 holder.close()
-        plan, references = self._plan, self.references
-        records, virtuals, known = plan.spec.records.copy(), list(plan.virtuals), {}
-        for index, (file, path, fingerprint) in references.items():
-            records[index] = record = dataclasses.replace(
-                records[index], block=fingerprint.block, compression=None, base=(file, path)
-            )
-            whole = (0,) * len(record.hdf5_shape), record.hdf5_shape
-            virtuals.append(virtual.Virtual(record, [virtual.Mapping(self._basis.way_there + file, path, *whole)]))
-            known[index] = fingerprint
+        records, references = self._plan.spec.records, self.references
         self._control.note_read([Span(index, 0, records[index].nbytes) for index in references])
         self._control.advance(sum(records[index].nbytes for index in references))
-        return dataclasses.replace(
-            plan,
-            spec=dataclasses.replace(plan.spec, records=records),
-            payloads={index: payload for index, payload in plan.payloads.items() if index not in references},
-            codecs={index: codec for index, codec in plan.codecs.items() if index not in references},
-            virtuals=sorted(virtuals, key=lambda virtual: virtual.record.path),
-            referenced=known,
-        )
+        return self._plan.with_references(references, self._basis.way_there)
 
     def check_bases(self) -> None:
         """Call just before the commit."""

@@ -62,9 +62,11 @@ def test_a_shared_file_that_cannot_be_read_is_not_rewritten(tmp_path, code):
         manager.save(1, weights(1))
     (shared,), second = tmp_path.glob("shared-*"), {**weights(1), "other": torch.ones(999)}
     before = shared.read_bytes()
-    with failing(tmp_path, shared.name, code, lambda name, call: name == "preadv" and len(call[1][0]) > 100_000):
-        with CheckpointManager(tmp_path, incremental=True) as manager:
-            assert manager.save(2, second).result().reused_bytes == 0
+    with (
+        failing(tmp_path, shared.name, code, lambda name, call: name == "preadv" and len(call[1][0]) > 100_000),
+        CheckpointManager(tmp_path, incremental=True) as manager,
+    ):
+        assert manager.save(2, second).result().reused_bytes == 0
     assert shared.read_bytes() == before
     assert_same([manager.load(1), manager.load(2)], [weights(1), second])
 
@@ -85,9 +87,11 @@ def test_a_step_that_cannot_be_read_is_not_passed_over_or_pruned(tmp_path, code)
 def resume_while_one_rank_cannot_read(rank, folder):
     with CheckpointManager(folder, sharded=True) as manager:
         manager.save(1, weights(1)), manager.save(2, weights(2)).result()
-        with failing(folder, "step-2/index.h5", when=lambda name, _: rank == 1 and name == "preadv"):
-            with pytest.raises((OSError, h5ckpt.CheckpointError), match="Input/output error"):
-                manager.load_latest("cpu")
+        with (
+            failing(folder, "step-2/index.h5", when=lambda name, _: rank == 1 and name == "preadv"),
+            pytest.raises((OSError, h5ckpt.CheckpointError), match="Input/output error"),
+        ):
+            manager.load_latest("cpu")
         found = manager.load_latest("cpu")[0]
         manager.delete(2)
         with pytest.raises((FileNotFoundError, h5ckpt.CheckpointError), match="No step 2"):
@@ -100,17 +104,21 @@ def test_ranks_fail_together_when_one_cannot_read_and_delete_together(tmp_path):
 
 
 def test_failed_saves_leave_no_shared_file(tmp_path):
-    with failing(tmp_path, "-tmp", errno.ENOSPC, lambda name, call: name == "replace" and "step-" in call[1]):
-        with CheckpointManager(tmp_path, incremental=True) as manager:
-            assert all(manager.save(step, weights()).exception() for step in range(3))
+    with (
+        failing(tmp_path, "-tmp", errno.ENOSPC, lambda name, call: name == "replace" and "step-" in call[1]),
+        CheckpointManager(tmp_path, incremental=True) as manager,
+    ):
+        assert all(manager.save(step, weights()).exception() for step in range(3))
     assert not os.listdir(tmp_path)
 
 
 def test_the_shared_file_of_a_killed_save_goes_before_the_next_needs_its_room(tmp_path):
     h5ckpt.save(weights(), leftover := tmp_path / "shared-0123456789ab.h5")
-    with failing(tmp_path, "-tmp", errno.ENOSPC, lambda *_: leftover.exists()):
-        with CheckpointManager(tmp_path, incremental=True) as manager:
-            manager.save(1, weights()).result()
+    with (
+        failing(tmp_path, "-tmp", errno.ENOSPC, lambda *_: leftover.exists()),
+        CheckpointManager(tmp_path, incremental=True) as manager,
+    ):
+        manager.save(1, weights()).result()
     assert_same(manager.load(1), weights())
 
 
