@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import itertools
 import logging
 import os
@@ -22,17 +23,18 @@ from run_soaking import KINDS, Save, random_rules, tapped
 
 import h5ckpt
 
+# How often each is chosen.
 OPERATIONS = {
-    "save": 8,
-    "save again": 1,
-    "roll back": 0.3,
-    "delete": 1,
-    "resume": 3,
-    "look": 2,
-    "best": 2,
-    "restart": 1,
+    "save": 25,
+    "save again": 4,
+    "roll back": 1,
+    "delete": 3,
+    "resume": 15,
+    "look": 22,
+    "best": 26,
+    "restart": 4,
 }
-OPERATIONS_PER_RUN = 60
+OPERATIONS_PER_RUN = 100
 ERRORS = [errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EACCES, errno.ENOMEM, errno.ENOTCONN, errno.EMFILE]
 STATUSES = ["500 Internal Server Error"] * 4 + ["503 Service Unavailable"] * 4 + ["403 Forbidden"]
 CHANGES = ("replace", "remove", "mkdir", "rmdir", "PUT", "POST", "DELETE")
@@ -297,6 +299,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("h5ckpt").setLevel(logging.ERROR)
+    gc.freeze()  # or each collection would go through all of torch
     tally = soak(arguments.store, arguments.operations, arguments.seed, arguments.directory)
     print("No step lost or wrong:", ", ".join(f"{count} {what}" for what, count in tally.items()))
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._errors import CheckpointError, logger, size_text, warn, warn_once
+from h5ckpt._errors import CheckpointError, warn, warn_once
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks
@@ -111,7 +111,7 @@ class CheckpointManager:
                 request = sharded_request(obj, new.place, options, self._engine, self._group, pending.basis)
             else:
                 request = SaveRequest(obj, new.place, options, pending.basis)
-            then = None if self._engine.is_mock else lambda _: pending.note_commit(metadata)
+            then = None if self._engine.is_mock else lambda result: pending.note_commit(metadata, result)
             future = self._engine.submit(request, then=then, orphan_check=pending.orphan_check)
         except BaseException:
             self._pending.remove(new)
@@ -123,8 +123,6 @@ class CheckpointManager:
     def _end(self, pending: PendingStep, future: SaveFuture[SaveResult]) -> None:
         self._pending.remove(pending.step)
         pending.end(has_failed=future.failure is not None)
-        if future.failure is None and not future.cancelled():
-            _log_save(self._folder.place.name, pending.step.number, future.result())
 
     def _warn_of_later_step(self, number: int) -> None:
         pending, has_failed_to_load = self._pending[:], self._folder.catalog.has_failed_to_load
@@ -252,10 +250,3 @@ def _as_number(metric: Any) -> Any:
     if isinstance(metric, torch.Tensor | np.ndarray | np.generic):
         return metric.item() if np.prod(metric.shape) == 1 else metric.tolist()
     return float(metric) if isinstance(metric, numbers.Real) and not isinstance(metric, int) else metric
-
-
-def _log_save(run: str, number: int, result: SaveResult) -> None:
-    reused = f" and {size_text(result.reused_bytes)} reused" if result.reused_bytes else ""
-    times = result.blocked_seconds, result.staging_seconds, result.writing_seconds, result.syncing_seconds
-    line = "%s: saved step %d, %s%s; blocked %.2f s, staging %.2f s, writing %.2f s, syncing %.2f s"
-    logger.info(line, run, number, size_text(result.nbytes), reused, *times)

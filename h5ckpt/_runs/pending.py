@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from h5ckpt._errors import CheckpointError
+from h5ckpt._errors import CheckpointError, logger, size_text
+from h5ckpt._io.locations import Place
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED
 from h5ckpt._runs.steps import Contents, Step, named_step
+from h5ckpt._save.result import SaveResult
 from h5ckpt._write.plan import Basis
 
 
@@ -31,7 +33,8 @@ class PendingStep:
                 folder.pool.begin_save(self.basis)
         folder.pin(step)
 
-    def note_commit(self, metadata: dict[str, object]) -> None:
+    def note_commit(self, metadata: dict[str, object], result: SaveResult) -> None:
+        log_save(self._folder.place, f"step {self.step.number}", result)
         if self.basis is not None:
             self._folder.pool.end_save(self.basis)
         is_one_file = not self.step.is_folder and self.basis is None
@@ -45,6 +48,13 @@ class PendingStep:
             self._folder.pool.end_save(self.basis)
             if has_failed and self._tidies:  # its shared file may have been committed
                 self._folder.collect()
+
+
+def log_save(run: Place, what: str, result: SaveResult) -> None:
+    reused = f" and {size_text(result.reused_bytes)} reused" if result.reused_bytes else ""
+    times = result.blocked_seconds, result.staging_seconds, result.writing_seconds, result.syncing_seconds
+    line = "%s: saved %s, %s%s; blocked %.2f s, staging %.2f s, writing %.2f s, syncing %.2f s"
+    logger.info(line, run.name, what, size_text(result.nbytes), reused, *times)
 
 
 @dataclass(frozen=True)

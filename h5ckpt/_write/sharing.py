@@ -19,6 +19,7 @@ from h5ckpt._tree.payloads import StoredPayload
 from h5ckpt._write.holders import BaseFile, Verified
 from h5ckpt._write.matching import Content, contents_among
 from h5ckpt._write.plan import Basis, Control, Destination, Plan, Reference
+from h5ckpt._write.shard_commit import committed_save
 
 # A reference takes about this much room itself.
 _SHARED_FROM_BYTES = 256
@@ -205,6 +206,8 @@ class Sharing:
             for holder in self._holders
             if holder.damaged or not holder.holds_all(needed.get(holder.name, {}))
         }
+        if not (lost or harmed) or not self._is_committed(previous):
+            return
         live = {content: index for index, content in contents.items() if index not in self.references}
         for name in sorted(lost | harmed.keys()):
             paths = {path: live[content] for path, content in needed.get(name, {}).items() if content in live}
@@ -219,6 +222,14 @@ class Sharing:
                 f"{self._basis.folder.child(name).name} is missing or damaged. What this step shares with it is "
                 "written anew; `h5ckpt verify` tells which earlier steps are whole."
             )
+
+    def _is_committed(self, previous: BaseFile) -> bool:
+        """A failed sharded save may have left a rank's file, whose shared files were rightly removed."""
+        if not self._basis.way_there:
+            return True
+        with suppress(OSError, CheckpointError):
+            return (save_id := committed_save(previous.place.parent())) is not None and save_id in previous.name
+        return False
 
     def _write_shared(
         self,
