@@ -18,6 +18,7 @@ from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_into
 from h5ckpt._ranks import ranks_of
 from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.pending import log_save
 from h5ckpt._runs.retention import Retention
 from h5ckpt._runs.steps import Step, is_link
 from h5ckpt._runtime import claims
@@ -89,11 +90,14 @@ def save_state(
     ranks = ranks_of(None).all(lambda: _own_state(accelerator, parts))
     if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
         tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
-        saved, limit = _StateFolder(project.iteration, folder), project.total_limit if is_numbered else None
-        future = engine_of(saver).submit(
-            SaveRequest(tree, folder.child(STATE_FILE), settings),
-            then=None if limit is None else lambda _: _rotate(saved, limit, settings.fsync),
-        )
+        number, limit = project.iteration, project.total_limit if is_numbered else None
+
+        def after_commit(result: SaveResult) -> None:
+            log_save(folder.parent(), folder.basename, result)
+            if limit is not None:  # the accelerator's own method prunes before it saves
+                RunFolder(folder.parent(), Retention(max(1, limit)), naming=_naming, fsync=settings.fsync).prune(number)
+
+        future = engine_of(saver).submit(SaveRequest(tree, folder.child(STATE_FILE), settings), then=after_commit)
     project.iteration += 1
     return future
 
@@ -217,9 +221,4 @@ class _StateFolder(Step):
 
 def _naming(run: Place, name: str, is_folder: bool) -> Step | None:
     match = _NUMBERED.fullmatch(name)
-    return match and _StateFolder(int(match[1]), run.child(name))
-
-
-def _rotate(newest: Step, limit: int, fsync: bool) -> None:
-    """Unlike the accelerator's own, this runs after the commit."""
-    RunFolder(newest.place.parent(), Retention(last=max(1, limit)), naming=_naming, fsync=fsync).prune(newest.number)
+    return _StateFolder(int(match[1]), run.child(name)) if match else None

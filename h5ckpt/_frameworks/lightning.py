@@ -15,11 +15,13 @@ from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
 from h5ckpt._ranks import rank_and_size
+from h5ckpt._runs.pending import log_save
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.result import SaveResult
 
 Module = TypeVar("Module")
 
@@ -112,9 +114,14 @@ class BackgroundIO:
         blocks = (is_uploaded or self._is_used_at_once(place, callback)) if self._blocking is None else self._blocking
         if not blocks:
             place.parent().make_folder(self._options.fsync)  # Lightning may link to the file at once
+
+        def after_commit(result: SaveResult) -> None:
+            log_save(place.parent(), place.basename, result)
+            collect()
+
         try:
             with reworded(_WHEN_SAVING):
-                future = self._engine.submit(request, blocking=blocks, then=lambda _: collect())
+                future = self._engine.submit(request, blocking=blocks, then=after_commit)
         except Exception:
             collect()
             raise

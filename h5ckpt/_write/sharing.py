@@ -208,7 +208,7 @@ class Sharing:
         }
         if not (lost or harmed) or not self._is_committed(previous):
             return
-        live = {content: index for index, content in contents.items() if index not in self.references}
+        live = {content: index for index, content in contents.items()}
         for name in sorted(lost | harmed.keys()):
             paths = {path: live[content] for path, content in needed.get(name, {}).items() if content in live}
             old = harmed.get(name)

@@ -1,6 +1,7 @@
 """When shared files are trusted, mended and removed."""
 
 import os
+import threading
 
 import h5py
 import pytest
@@ -81,17 +82,17 @@ def test_a_step_with_a_damaged_spec_keeps_its_shared_file_and_no_other(tmp_path,
 
 @pytest.mark.filterwarnings("error")
 def test_a_step_that_is_saved_again_while_it_is_read_is_not_damaged(tmp_path, monkeypatch):
-    from h5ckpt._stores import bases
+    from h5ckpt._load import opening
 
-    trainer, places_of = open_run(tmp_path, keep_last=1), bases._places_of
+    trainer, attach_bases = open_run(tmp_path, keep_last=1), opening.attach_bases
     trainer.save(1, weights(0)).result()
 
-    def after_the_step_is_opened(*args):
+    def after_the_step_is_opened(*args, **options):
         monkeypatch.undo()
         trainer.save(1, weights(1)).result()
-        return places_of(*args)
+        return attach_bases(*args, **options)
 
-    monkeypatch.setattr(bases, "_places_of", after_the_step_is_opened)
+    monkeypatch.setattr(opening, "attach_bases", after_the_step_is_opened)
     with trainer:
         assert_same(h5ckpt.CheckpointManager(tmp_path).load_latest("cpu"), (1, weights(1)))
 
@@ -127,12 +128,12 @@ def test_nothing_is_collected_while_another_process_may_be_about_to_commit(tmp_p
         assert not shared_files(tmp_path)
 
 
-def test_a_new_shared_file_is_spared_while_another_rank_may_be_at_the_next_save(tmp_path, slow_disk):
+def test_a_new_shared_file_is_spared_while_another_rank_may_be_at_the_next_save(tmp_path, monkeypatch):
+    theirs, is_pending, seen = tmp_path / "shared-0123456789ab.h5", threading.Event(), []
     with open_run(tmp_path, sharded=True) as run:
-        first = run.save(1, 1)
+        monkeypatch.setattr(os, "replace", lambda *paths: is_pending.wait(30) and os.rename(*paths))
+        run.save(1, 1).add_done_callback(lambda _: seen.append(theirs.exists()))
         run.save(2, 2)
-        (theirs := tmp_path / "shared-0123456789ab.h5").touch()
-        seen = []
-        first.add_done_callback(lambda _: seen.append(theirs.exists()))
-        slow_disk.release()
+        theirs.touch()
+        is_pending.set()
     assert seen == [True] and not theirs.exists()
