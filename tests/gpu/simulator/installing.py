@@ -127,6 +127,7 @@ def _install_python_calls():
     vars(torch.cuda.random).update(
         {name: vars(torch.cuda)[name] for name in ("_lazy_init", "is_initialized", "current_device", "device_count")}
     )
+    torch.accelerator.synchronize = streams.synchronize
     real_backward = torch.Tensor.backward
 
     def backward(tensor, *args, **kwargs):

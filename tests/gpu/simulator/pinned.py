@@ -46,7 +46,7 @@ def unregister(address):
     with ledger.lock:
         size = _sizes.pop(address)
         if any(address <= copy.address < address + size for copy in _in_flight):
-            ledger.faults.append("host memory was unregistered with a copy in flight")
+            ledger.faults.append(f"host memory was unregistered with a copy in flight at {ledger.callers()}")
     return 0
 
 
