@@ -148,7 +148,10 @@ def kill(victim: str, trainer: Any, committed: Any, delay: float) -> None:
 def kill_ranks(victim: str, trainers: list[Any], place: Path, staged: Any, chance: random.Random) -> int:
     """Give the step that must be there now. It is the last that both ranks staged, if their helpers were spared."""
     helpers = [helper for trainer in trainers for helper in psutil.Process(trainer.pid).children()]
-    time.sleep(chance.uniform(0, 0.15))
+    time.sleep(chance.uniform(0, 0.08))
+    if chance.random() < 0.5:  # aim at the moment when a save has just been staged
+        before = min(staged)
+        wait_until(lambda: min(staged) > before)
     due, unlucky = min(staged), chance.randrange(2)
     if victim == "one whole rank":
         due = 0
@@ -203,13 +206,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="take only the ways with this in their name, such as incremental")
+    parser.add_argument("--without", help="leave out the ways with this in their name")
     parser.add_argument("--directory", help="on the file system to test; by default the temporary folder")
     options = parser.parse_args()
     warnings.filterwarnings("error", "Skipping step")
     context, chance, tally = multiprocessing.get_context("forkserver"), random.Random(options.seed), Counter[str]()
     context.set_forkserver_preload(["h5ckpt.distributed", "h5ckpt._runs.manager"])
     with tempfile.TemporaryDirectory(dir=options.directory) as folder:
-        steps = {way: 0 for way in WAYS if options.only in way}
+        steps = {way: 0 for way in WAYS if options.only in way and not (options.without and options.without in way)}
         for way in itertools.islice(itertools.cycle(list(steps)), options.kills):
             place = Path(folder, way)
             reported, due = run_and_kill(context, way, place, steps[way] + 1, chance)
