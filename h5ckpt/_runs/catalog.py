@@ -1,6 +1,6 @@
 """What has been read of a run's steps, so that pruning need not open each of them at every save."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from h5ckpt._errors import CheckpointError, logger
@@ -75,6 +75,46 @@ class Catalog:
             self._failed_loads.pop(step.number, None)
         entry = self._entries[step.number] = _Entry(version, contents)
         return entry
+
+
+class Review:
+    """The catalog as one pruning sees it. A step that cannot be read just now is like a damaged one, until the next."""
+
+    def __init__(self, catalog: Catalog, steps: Mapping[int, Step]) -> None:
+        self._catalog, self._steps = catalog, steps
+        self._refreshed: dict[int, bool] = {}  # and whether that included the step's other files
+        self.in_doubt: set[int] = set()
+
+    def contents(self, number: int) -> Contents | None:
+        if not (step := self._steps[number]).is_readable:
+            return Contents({})
+        if number in self.in_doubt:
+            return None
+        try:
+            if (found := self._catalog.contents(step)) is None and self.look_again([number], []):  # mended, perhaps
+                return self.contents(number)
+            return found
+        except PASSING_ERRORS as error:
+            self._doubt(number, error)
+            return None
+
+    def look_again(self, kept: Iterable[int], going: Iterable[int]) -> bool:
+        """Refresh those that have not been yet, and tell whether there were any. Kept steps must be whole, too."""
+        wanted = {number: False for number in going if number not in self._refreshed}
+        wanted.update({number: True for number in kept if not self._refreshed.get(number)})
+        self._refreshed.update(wanted)
+        for number, with_other_files in wanted.items():
+            try:
+                if self._steps[number].is_readable:
+                    self._catalog.refresh(self._steps[number], with_other_files)
+            except PASSING_ERRORS as error:
+                self._doubt(number, error)
+        return bool(wanted)
+
+    def _doubt(self, number: int, error: Exception) -> None:
+        name = self._steps[number].place.name
+        logger.warning("%s cannot be read just now, so it is neither counted nor pruned: %s", name, error)
+        self.in_doubt.add(number)
 
 
 def _state_of_other_files(step: Step, entry: _Entry) -> tuple[Hashable, ...]:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from h5ckpt._errors import CheckpointError, listed, logger, size_text, warn
 from h5ckpt._format.shards import SHARED_FILE
 from h5ckpt._io.locations import Place
-from h5ckpt._runs.catalog import Catalog
+from h5ckpt._runs.catalog import Catalog, Review
 from h5ckpt._runs.pool import SharedPool
 from h5ckpt._runs.retention import KEEP_ALL, Retention, Verdict
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Contents, Metrics, Naming, Step, manager_naming, named_step
@@ -189,40 +189,11 @@ class RunFolder:
             self._undecided.clear()
             return []
         numbers = sorted(number for number in self._undecided if number <= newest)
-        looked_at: dict[int, bool] = {}  # and whether that included its other files
-        in_doubt: set[int] = set()
-
-        def unless_in_doubt(number: int, read: Callable[[Step], Contents | None]) -> Contents | None:
-            try:
-                return None if number in in_doubt else read(self.known[number])
-            except PASSING_ERRORS as error:
-                logger.warning("%s: step %d cannot be read, so it is not pruned: %s", self.place.name, number, error)
-                in_doubt.add(number)
-                return None
-
-        def look_again(step: Step, with_other_files: bool = True) -> Contents | None:
-            looked_at[step.number] = with_other_files
-            if step.is_readable:
-                self.catalog.refresh(step, with_other_files)
-            return self.catalog.contents(step) if step.is_readable else None
-
-        def remembered(step: Step) -> Contents | None:
-            if not step.is_readable:
-                return Contents({})
-            # One that was damaged may have been mended.
-            return self.catalog.contents(step) or (None if step.number in looked_at else look_again(step))
-
-        while True:
-            verdict = self.retention.judge(numbers, lambda number: unless_in_doubt(number, remembered))
-            kept = [number for number in verdict.kept if not looked_at.get(number)] if verdict.expendable else []
-            going = [number for number in verdict.expendable if number not in looked_at]
-            if not kept and not going:
-                break
-            for number in kept:
-                unless_in_doubt(number, look_again)
-            for number in going:
-                unless_in_doubt(number, lambda step: look_again(step, with_other_files=False))
-        self._undecided.difference_update(set(verdict.old_milestones) - in_doubt)
+        review = Review(self.catalog, self.known)
+        verdict = self.retention.judge(numbers, review.contents)
+        while verdict.expendable and review.look_again(verdict.kept, verdict.expendable):
+            verdict = self.retention.judge(numbers, review.contents)
+        self._undecided.difference_update(set(verdict.old_milestones) - review.in_doubt)
         self._announce_unranked(verdict)
         return [number for number in verdict.expendable if not self._is_pinned(number)]
 

@@ -17,7 +17,7 @@ class PendingStep:
 
     Args:
         ahead: The steps whose saves are pending already, in order.
-        tidies: Whether this is the rank that prunes and collects.
+        tidies: Whether this is the rank that prunes, collects and logs.
     """
 
     def __init__(self, folder: RunFolder, step: Step, ahead: Sequence[Step], incremental: bool, tidies: bool) -> None:
@@ -34,12 +34,12 @@ class PendingStep:
         folder.pin(step)
 
     def note_commit(self, metadata: dict[str, object], result: SaveResult) -> None:
-        log_save(self._folder.place, f"step {self.step.number}", result)
         if self.basis is not None:
             self._folder.pool.end_save(self.basis)
         is_one_file = not self.step.is_folder and self.basis is None
         self._folder.note_commit(self.step, Contents(metadata) if is_one_file else None, will_judge=self._tidies)
         if self._tidies:
+            log_save(self._folder.place, f"step {self.step.number}", result)
             self._folder.prune(self.step.number)
 
     def end(self, has_failed: bool = False) -> None:

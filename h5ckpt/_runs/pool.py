@@ -139,6 +139,8 @@ class SharedPool:
             if is_link(place) and not self._lies_within(place.resolved()):
                 raise _InDoubt(f"{place.name} is a link that leads nowhere. Mount what it leads to, or remove it.")
             return set()
+        if entries[name] == 0:  # opening a pipe would wait for its writer
+            return set()
         if known is None or known[0] != version:
             needs, is_certain = _needed_by_file(file)
             if is_folder and not is_certain:

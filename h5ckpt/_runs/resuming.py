@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
+from h5ckpt._format.records import parse_records
 from h5ckpt._format.shards import OWN_FILES
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
@@ -16,7 +17,7 @@ from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary
+from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary, read_spec
 from h5ckpt._stores.verifying import verify_store
 
 _LIKE_A_STEP = re.compile(r"step[-_=]?[0-9]+", re.IGNORECASE)
@@ -114,13 +115,12 @@ class Resuming:
         return step, step.version()
 
     def _log(self, verb: str, step: Step) -> None:
-        if logger.isEnabledFor(logging.INFO):
+        if self._ranks.rank == 0 and logger.isEnabledFor(logging.INFO):
             seconds, size = time.perf_counter() - self._began_at, "of unknown size"
-            with (
-                suppress(OSError, CheckpointError),
-                closing((found := open_checkpoint(step.place, verify=False)).store),
-            ):
-                size = size_text(sum(record.nbytes for record in found.spec.records if record.link is None))
+            with suppress(OSError, CheckpointError):  # it may have been pruned by now
+                spec = read_spec(step.commit_file, tolerant=True)
+                records = spec.records if spec.shards is None else parse_records(spec.shards["tensors"])
+                size = size_text(sum(record.nbytes for record in records if record.link is None))
             logger.info("%s: %s step %d, %s, in %.2f s", self._folder.place.name, verb, step.number, size, seconds)
 
     def _verify_share(self, place: Place) -> None:

@@ -6,9 +6,10 @@ import threading
 import h5py
 import pytest
 import torch
-from helpers import assert_same, damage, flip, weights
+from helpers import assert_same, damage, flip, linux, weights
 
 import h5ckpt
+from h5ckpt._io.files import locate_place
 from h5ckpt._runs.pool import SharedPool
 
 
@@ -45,6 +46,21 @@ def test_a_shared_file_that_was_replaced_is_mended(tmp_path):
         with pytest.warns(UserWarning, match="missing or damaged"):
             run.save(2, state).result()
         assert_same([run.load(1, "cpu"), run.load(2, "cpu")], [state, state])
+
+
+def test_after_a_restart_the_file_with_the_highest_number_is_compared_with_first(tmp_path):
+    for name in ("epoch=9.ckpt", "epoch=10.ckpt", "epoch=2.ckpt", "notes.txt"):
+        (tmp_path / name).touch()
+    earlier = SharedPool(folder := locate_place(tmp_path)).checkpoints_like(folder.child("epoch=11.ckpt"))
+    assert [file.basename for file in earlier] == ["epoch=10.ckpt", "epoch=9.ckpt", "epoch=2.ckpt"]
+
+
+@linux
+def test_a_pipe_in_the_folder_does_not_hold_up_collection(tmp_path):
+    os.mkfifo(tmp_path / "control")
+    with open_run(tmp_path, keep_last=1) as run:
+        run.save(1, weights()), run.save(2, 2)
+    assert not shared_files(tmp_path)
 
 
 def test_a_shared_file_on_storage_that_is_not_mounted_is_not_written_over(tmp_path):
