@@ -3,6 +3,7 @@
 The program's own group is never used. Our messages could mix with its collectives, and NCCL would synchronize the GPU.
 """
 
+import copy
 import pickle
 import threading
 import weakref
@@ -58,18 +59,28 @@ class Ranks:
     def __init__(self, group: Group = None) -> None:
         self.rank, self.size = (0, 1) if group is None else rank_and_size(group)
         self.timeout_seconds = 0.0
-        self._gloo: Any = None
-        self._lock = forks.PerProcess(threading.RLock)
+        self._gloo: list[Any] = []  # empty once closed; all lanes share the list
+        self._tag, self._lock = 0, forks.PerProcess(threading.RLock)
         if self.size > 1:
             timeout = private.timeout_of(group) or dist.constants.default_pg_timeout
             self.timeout_seconds = timeout.total_seconds()
             with self._noticing_loss():
-                self._gloo = private.connect_gloo(group, timeout)
+                self._gloo.append(private.connect_gloo(group, timeout))
             forks.leak_in_child(self)  # its destructor would join threads that a child does not have
 
+    def lane(self, tag: int) -> "Ranks":
+        """Give the same connections for another series of messages, which may overtake ours or lag behind them.
+
+        `any_of` carries no tag, so only one lane may use it.
+        """
+        lane = copy.copy(self)
+        lane._tag, lane._lock = tag, forks.PerProcess(threading.RLock)
+        forks.leak_in_child(lane)
+        return lane
+
     def close(self) -> None:
-        """Drop the connections. A rank that still waits for this one then fails at once."""
-        self._gloo = None
+        """Drop the connections, of all lanes. A rank that still waits for this one then fails at once."""
+        self._gloo.clear()
 
     def all(self, task: Callable[[], Value]) -> list[Value]:
         """Run `task` here, and give every rank's result. If it raises on any rank, raise on all."""
@@ -88,14 +99,17 @@ class Ranks:
             message = map_fn()
         error: Exception | None = None
         answers: list[Any] = []
-        with self.exclusively():
-            if messages := self.gather(message):
-                try:
-                    failure = Failure.among(messages)
-                    answers = [failure] * self.size if failure else reduce_fn(messages)
-                except Exception as raised:
-                    error, answers = raised, [Failure.of(raised, 0)] * self.size
-            answer = self.scatter(answers)
+        try:
+            with self.exclusively():
+                if messages := self.gather(message):
+                    try:
+                        failure = Failure.among(messages)
+                        answers = [failure] * self.size if failure else reduce_fn(messages)
+                    except Exception as raised:
+                        error, answers = raised, [Failure.of(raised, 0)] * self.size
+                answer = self.scatter(answers)
+        except RankLost as lost:
+            raise RankLost(f"{prefix}{lost}") from None
         if isinstance(answer, Failure):
             raise error or answer.error(prefix)
         return answer
@@ -154,13 +168,13 @@ class Ranks:
     def _transfer(self, method: str, packets: list[tuple[int, torch.Tensor]]) -> None:
         if packets:
             with self._noticing_loss():
-                for work in [getattr(self._connection(), method)([packet], rank, 0) for rank, packet in packets]:
+                for work in [getattr(self._connection(), method)([part], rank, self._tag) for rank, part in packets]:
                     work.wait()
 
     def _connection(self) -> Any:
-        if self._gloo is None:
-            raise RuntimeError("the connection was lost earlier")
-        return self._gloo
+        with suppress(IndexError):
+            return self._gloo[0]
+        raise RuntimeError("the connection was lost earlier")
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -193,12 +207,15 @@ class ByGroup(Generic[Value]):
     def __init__(self, make: Callable[[Group], Value]) -> None:
         self._make = make
         self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
+        self._locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def of(self, group: Group) -> Value:
         """None stands for all ranks, or for this process if there is no process group."""
         group = (group or dist.group.WORLD) if is_distributed() else None
         if (key := group or self) not in self._values:
-            self._values[key] = self._make(group)
+            with self._locks.setdefault(key, threading.RLock()):  # two threads must not both connect
+                if key not in self._values:
+                    self._values[key] = self._make(group)
         return self._values[key]
 
     def clear(self) -> list[Value]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from h5ckpt._distributed.assigning import Share, assign
 from h5ckpt._distributed.encoding import Part
-from h5ckpt._distributed.merging import Merged, Outline, differing_values, merge, module_buffers
+from h5ckpt._distributed.merging import Merged, Outline, differing_values, is_running_statistic, merge
 from h5ckpt._errors import CheckpointError, listed, warn
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place
@@ -29,6 +29,7 @@ class Summary(NamedTuple):
     values_id: int
     samples: bytes  # pickled, so that the many equal ones are told at a glance
     assignment: int | None  # the number of the one that it has its share of
+    held: tuple[int, int] = (0, 0)  # its count of tensors and of bytes
 
 
 class Question(NamedTuple):
@@ -52,6 +53,7 @@ class Assigned(NamedTuple):
 class Answer(NamedTuple):
     save_id: str
     earlier: list[tuple[str, str]]  # in an incremental run, the folder and the id of the latest steps
+    state_size: tuple[int, int]  # the count of tensors and of bytes, by which all ranks choose their worker
     assigned: Assigned | None  # None if the rank's last one still holds
 
 
@@ -105,9 +107,9 @@ class Coordinator:
         for rank, outline in outlines.items():
             if (first := by_outline[summaries[rank].outline_id][0]) != rank:
                 differing += differing_values(folder.name, outlines[first], outline)
-        self._note_differing(folder, merged, differing)
+        self._note_differing(folder, differing)
         self._assign(folder, merged, ranks, summaries)
-        unchanged = Answer(secrets.token_hex(6), self._earlier_saves(basis), None)
+        unchanged = Answer(secrets.token_hex(6), self._earlier_saves(basis), _state_size(merged, summaries), None)
         self._remember(folder, unchanged.save_id)
         return [
             unchanged if summary.assignment == own.number else unchanged._replace(assigned=own)
@@ -117,14 +119,14 @@ class Coordinator:
     def index(self, merged: Merged, own: Spec) -> ShardIndex:
         return ShardIndex(merged.tree, self._packed_tensors, own.metadata, own.checksums)
 
-    def _note_differing(self, folder: Place, merged: Merged, paths: list[str]) -> None:
+    def _note_differing(self, folder: Place, paths: list[str]) -> None:
         if news := [path for path in dict.fromkeys(paths) if path not in self._differing]:
             self._differing.update(news)
-            buffers = module_buffers(merged.tree)  # DDP gives every rank those of rank 0 anyway
-            if news := [path for path in news if path not in buffers]:
+            # A norm layer's statistics always differ, and DDP takes rank 0's anyway.
+            if news := [path for path in news if not is_running_statistic(path)]:
                 warn(
                     f"{folder.name}: {listed(news)} differs between ranks, and only the first rank's is saved, for all "
-                    "of them. To keep each rank's own, wrap it in h5ckpt.distributed.PerRank."
+                    "of them. To keep each rank's own, put it in the state, wrapped in h5ckpt.distributed.PerRank."
                 )
 
     def _assign(self, folder: Place, merged: Merged, ranks: list[list[int]], summaries: list[Summary]) -> None:
@@ -157,6 +159,13 @@ class Coordinator:
 
     def _remember(self, folder: Place, save_id: str) -> None:
         self._save_ids = dict([*self._save_ids.items(), (folder.identity, save_id)][-_EARLIER_SAVES_KEPT:])
+
+
+def _state_size(merged: Merged, summaries: list[Summary]) -> tuple[int, int]:
+    """The merged tree lacks the per-rank values, so one rank may hold more than that."""
+    of_tree = len(merged.tensors), sum(whole.record.nbytes for whole in merged.tensors)
+    counts, sizes = zip(of_tree, *(summary.held for summary in summaries), strict=True)
+    return max(counts), max(sizes)
 
 
 def _differing_tensors(merged: Merged, ranks: list[list[int]], summaries: list[Summary]) -> list[str]:

@@ -16,8 +16,6 @@ from h5ckpt._format.nodes import (
     Node,
     Path,
     Tagged,
-    bare,
-    children,
     datasets_in,
     relocated,
     rewritten,
@@ -30,7 +28,7 @@ _INNER_NODES = ("value", "context")
 _NOT_OF_THE_SHELL = {"dataset", "same_as", "keys", "values", "items", "attributes", "parameter", "requires_grad"}
 _ALWAYS_UNITED = ("dict", "ordered_dict")
 _HOLDING_NODES = frozenset(["values", "items", "attributes", *_INNER_NODES])
-_PARAMETER_NAME = re.compile(r"(weight|bias)[^.]*$")
+_STATISTIC_NAME = re.compile(r"(^|[./])(running_mean|running_var|num_batches_tracked)$")
 
 
 class Outline(NamedTuple):
@@ -100,12 +98,9 @@ def skeleton(node: Any) -> Any:
     return {name: skeleton(value) if name in _HOLDING_NODES else value for name, value in node.items()}
 
 
-def module_buffers(tree: Node, path: str = "") -> set[str]:
-    """Give the paths in modules' state dicts, but for those that are named like parameters."""
-    members, node = children(tree) or [], bare(tree)
-    if isinstance(node, dict) and "_metadata" in node.get("attributes", {}).get("keys", ()):
-        return {join(path, name) for name, _ in members if not _PARAMETER_NAME.search(name)}
-    return set[str]().union(*(module_buffers(member, join(path, name)) for name, member in members))
+def is_running_statistic(path: str) -> bool:
+    """A state dict does not tell buffers from parameters, so only those of torch's norm layers are known."""
+    return _STATISTIC_NAME.search(path) is not None
 
 
 class _Merger:

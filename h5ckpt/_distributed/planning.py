@@ -33,11 +33,9 @@ from h5ckpt._write.shard_index import ShardIndex
 def sharded_request(
     state: Any, folder: Place, options: SaveOptions, engine: Engine, group: Group = None, basis: Basis | None = None
 ) -> SaveRequest:
-    ranks = engine.ranks(group)
-    planner = _planners.get(ranks.in_call) or _planners.setdefault(ranks.in_call, ShardPlanner())
-    return SaveRequest(
-        state, folder, options, basis, lambda *args: planner.plan(ranks.in_call, *args), ranks.in_background
-    )
+    _, in_planning, in_background = engine.ranks(group)
+    planner = _planners.get(in_planning) or _planners.setdefault(in_planning, ShardPlanner())
+    return SaveRequest(state, folder, options, basis, lambda *args: planner.plan(in_planning, *args), in_background)
 
 
 @dataclasses.dataclass
@@ -53,6 +51,10 @@ class _Structure:
         # The records of the tree itself, without those of parts and of per-rank values.
         self.named = {index: records[index] for index in sorted(datasets_in(tree))}
         self.sharded = frozenset(index for index, own in self.named.items() if index in parts or own.link in parts)
+        # The records that hold their bytes. One may be a per-rank value, to which the tree has a tie.
+        self.owners = sorted(
+            {index if own.link is None else own.link for index, own in self.named.items() if own.nbytes}
+        )
         # Ranks are alike even though each has a GPU of its own.
         alike = [
             (index, own.path, own.dtype, own.shape, own.link, (own.device or "").partition(":")[0])
@@ -99,7 +101,7 @@ class ShardPlanner:
             resources.tuning,
             (WriteIndex(folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds),),
             replaces=None if ranks.rank else folder.child(INDEX_NAME),
-            state_size=(len(whole.payloads), whole.nbytes),
+            state_size=answer.state_size,
             save_id=answer.save_id,
         )
 
@@ -154,8 +156,8 @@ class ShardPlanner:
         skipped = self._assigned.unsampled if self._assigned and is_as_assigned else ()
         sampled = {
             index: whole.payloads[index]
-            for index, record in (own.named.items() if has_peers else ())
-            if record.nbytes and index in whole.payloads and index not in skipped
+            for index in (own.owners if has_peers else ())
+            if index in whole.payloads and index not in skipped
         }
         self._structure = own
         taken.append(PendingSamples(spec.records, sampled))
@@ -166,6 +168,7 @@ class ShardPlanner:
             checksum(json.dumps([spec.tree, spec.metadata]).encode()),
             pickle.dumps(taken[0].as_of_now(previous)),
             self._assigned and self._assigned.number,
+            (len(whole.payloads), whole.nbytes),
         )
 
 

@@ -89,7 +89,8 @@ class CheckpointManager:
 
     def save(self, step: int, obj: Any, metrics: Metrics | None = None) -> Future[SaveResult]:
         """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning."""
-        with self._ranks.failing_together():
+        planning = self._engine.ranks(self._group).in_planning if self._sharded else SOLO
+        with planning.failing_together():
             number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
             best, folder = self._folder.retention.best, self._folder.place.name
             if best is not None and scores and not isinstance(scores.get(best[0]), int | float):

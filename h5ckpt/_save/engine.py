@@ -32,16 +32,22 @@ class Outcome(NamedTuple):
 
 
 class EngineRanks(NamedTuple):
-    """Two sets of connections, as callers agree on the next save while their queues agree on the last."""
+    """One for each series of agreements. Any two may run at once, on different threads, in any order."""
 
-    in_call: Ranks
-    in_background: Ranks
+    in_call: Ranks  # on all that is no save, such as whether to stop
+    in_planning: Ranks  # on the next save, which a done-callback or another thread may be making
+    in_background: Ranks  # on the outcome of the last save, from the queue's thread
+
+    @classmethod
+    def connect(cls, group: Group) -> "EngineRanks":
+        in_call = Ranks(group)
+        return cls(in_call, in_call.lane(1), Ranks(group))
 
 
 @dataclass
 class _State:
     resources: SaverResources
-    ranks: ByGroup[EngineRanks] = field(default_factory=lambda: ByGroup(lambda g: EngineRanks(Ranks(g), Ranks(g))))
+    ranks: ByGroup[EngineRanks] = field(default_factory=lambda: ByGroup(EngineRanks.connect))
     queue: Queue = field(default_factory=Queue)
     unresolved: deque[SaveFuture[Any]] = field(default_factory=deque)  # of background saves, in order
     failed: list[SaveFuture[Any]] = field(default_factory=list)  # until their failure has been seen

@@ -7,14 +7,15 @@ import torch
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.records import Record
 from h5ckpt._runtime import forks
+from h5ckpt._runtime.memory import ALIGNMENT, padded
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tensors.raw import host_bytes
 from h5ckpt._tree.payloads import BytesPayload, Payload
 
-_WHOLE_UP_TO_ELEMENTS = 256
+_WHOLE_UP_TO_ELEMENTS, _WHOLE_UP_TO_BYTES = 256, 1024
 _ELEMENTS = 61  # a prime, so that the samples of a matrix seldom fall in one column
-_ARRAY_BYTES = 4096
+_WHOLE_ARRAY_BYTES = 1 << 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # For each record, how many saves ago its sample was taken, and its checksum. Only those of one age can be compared.
@@ -33,8 +34,7 @@ class PendingSamples:
                     sample = _sample(payload.tensor)
                     groups.setdefault((payload.form.device, sample.dtype), {})[index] = sample
                 elif payload.mutable or isinstance(payload, BytesPayload):  # lazy tensors stay unread
-                    payload.fill(0, start := memoryview(bytearray(min(records[index].nbytes, _ARRAY_BYTES))))
-                    self._on_host[index] = checksum(start)
+                    self._on_host[index] = _checksum_on_host(payload, records[index].nbytes)
             devices.refuse_capture(device for device, _ in groups)
             self._copies = [
                 (
@@ -69,13 +69,25 @@ class PendingSamples:
         }
 
 
+def _checksum_on_host(payload: Payload, nbytes: int) -> int:
+    """Strings and pickles are plain values, and so count whole. Of a large array, stretches from all over count."""
+    is_whole = isinstance(payload, BytesPayload) or nbytes <= _WHOLE_ARRAY_BYTES
+    step, stretch = (_WHOLE_ARRAY_BYTES,) * 2 if is_whole else (padded(nbytes // _ELEMENTS), ALIGNMENT)
+    buffer, sums = memoryview(bytearray(min(nbytes, stretch))), []
+    for start in range(0, nbytes, step):
+        payload.fill(start, part := buffer[: nbytes - start])
+        sums.append(checksum(part))
+    return hash(tuple(sums))  # that of integers is the same in every process
+
+
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     count = tensor.numel()
+    is_whole = count <= _WHOLE_UP_TO_ELEMENTS or count * tensor.element_size() <= _WHOLE_UP_TO_BYTES
     if tensor.is_contiguous():
-        taken = count if count <= _WHOLE_UP_TO_ELEMENTS else _ELEMENTS
+        taken = count if is_whole else _ELEMENTS
         sample = tensor.as_strided((taken,), (count // taken,))
     else:
-        steps = (slice(None, None, max(1, size // 4) if count > _WHOLE_UP_TO_ELEMENTS else 1) for size in tensor.shape)
+        steps = (slice(None, None, 1 if is_whole else max(1, size // 4)) for size in tensor.shape)
         sample = tensor[tuple(steps)]
     if sample.dtype is not torch.float32 or sample.is_neg():  # `cat` lacks kernels for the rarer types
         sample = sample.resolve_conj().resolve_neg().view(_INTEGERS.get(sample.element_size(), sample.dtype))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import time
 import warnings
 
 import pytest
@@ -54,6 +55,40 @@ def save_after_a_failure_that_one_rank_collected(rank, folder):
 
 def test_ranks_stay_in_step_after_a_failure_that_only_one_collected(tmp_path):
     run_ranks(2, save_after_a_failure_that_one_rank_collected, tmp_path)
+
+
+def save_from_a_thread_while_the_loop_agrees(rank, folder):
+    saver, state = h5ckpt.Saver(), {"w": torch.ones(3)}
+    manager = h5ckpt.CheckpointManager(folder, sharded=True, handle_preemption=True, saver=saver)
+    agreements = manager.should_stop, lambda: saver.finalize(group=dist.group.WORLD)
+
+    def save(step):
+        time.sleep(0.2 * rank)  # so that the two ranks come to the two calls in opposite orders
+        manager.save(step, state).result()
+
+    with saver, manager, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for step, agree in enumerate(agreements):
+            saving = pool.submit(save, step)
+            time.sleep(0.2 * (1 - rank))
+            agree()
+            saving.result()
+        assert manager.steps() == [0, 1]
+
+
+def test_a_thread_can_save_while_the_loop_agrees_on_something_else(tmp_path):
+    run_ranks(2, save_from_a_thread_while_the_loop_agrees, tmp_path, timeout=20)
+
+
+def save_after_the_other_rank_has_left(rank, folder):
+    with h5ckpt.Saver() as saver:
+        h5ckpt.distributed.save({}, folder / "first", saver=saver)
+        if rank == 0:
+            with pytest.raises(h5ckpt.CheckpointError, match=r"second was not saved.*a rank died"):
+                h5ckpt.distributed.save({}, folder / "second", saver=saver)
+
+
+def test_a_rank_that_is_lost_before_the_call_gives_an_error_that_names_the_folder(tmp_path):
+    run_ranks(2, save_after_the_other_rank_has_left, tmp_path, timeout=20)
 
 
 @dataclasses.dataclass

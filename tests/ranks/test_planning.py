@@ -5,6 +5,8 @@ import os
 import warnings
 
 import h5py
+import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -100,6 +102,39 @@ def come_to_differ(rank, folder):
 
 def test_what_comes_to_differ_is_the_first_ranks_and_is_told_once(tmp_path):
     run_ranks(2, come_to_differ, tmp_path)
+
+
+def differ_in_quiet_ways(rank, folder):
+    experts = torch.nn.Module()
+    experts.w1 = torch.nn.Parameter(torch.full((4,), float(rank)))
+    flags, array, own = torch.zeros(1000, dtype=torch.uint8), np.zeros(100_000), torch.full((4,), rank)
+    flags[1] = array[-10_000:] = rank
+    cases = {
+        "model/w1": {"model": experts},
+        "text": {"text": "x" * 100_000 + str(rank)},
+        "flags": {"flags": flags},
+        "array": {"array": array},
+        "strided": {"strided": array[::3]},
+        "tied": {"own": distributed.PerRank(own), "tied": own},
+    }
+    for path, state in cases.items():
+        told = told_by(lambda: distributed.save(state, folder, fsync=False))  # noqa: B023
+        assert [f"'{path}' differs" in text for text in told] == [True] * (1 - rank), path
+
+
+def test_a_difference_is_told_whatever_its_name_and_kind(tmp_path):
+    run_ranks(2, differ_in_quiet_ways, tmp_path)
+
+
+def save_stages_that_are_small_alone(rank, folder):
+    with h5ckpt.Saver(writer="mock") as saver:
+        distributed.async_save({rank: torch.ones(30 * MB if rank else 3 * MB, dtype=torch.uint8)}, folder, saver=saver)
+        return len(psutil.Process().children())
+
+
+@linux
+def test_all_ranks_choose_the_helper_by_the_size_of_the_whole_state(tmp_path):
+    assert run_ranks(2, save_stages_that_are_small_alone, tmp_path) == [1, 1]
 
 
 def manage_on_a_subgroup(rank, folder):
