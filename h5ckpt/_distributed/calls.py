@@ -10,8 +10,7 @@ from typing_extensions import Unpack
 from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._format.renaming import Rename
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
-from h5ckpt._load.into import Into
-from h5ckpt._load.opening import open_checkpoint
+from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._ranks import Group, ranks_of
 from h5ckpt._save.options import SaveKeywords, SaveOptions
@@ -84,5 +83,5 @@ def load(
         group: The ranks that take part. By default all, or this process alone if there is no process group.
     """
     place, ranks = locate_place(directory, storage_options), ranks_of(group)
-    into = Into(key, strict, rename, ignore, device, allow_pickle, progress, ranks, skip_per_rank)
-    return into.fill(state, lambda: open_checkpoint(place, verify=verify, allow_pickle=allow_pickle, rank=ranks.rank))
+    options = LoadOptions(key, strict, rename, ignore, device, allow_pickle, progress, ranks, skip_per_rank)
+    return options.fill(state, place, verify)

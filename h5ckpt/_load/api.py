@@ -13,8 +13,8 @@ from h5ckpt._format.renaming import Rename
 from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
-from h5ckpt._load.into import Into
-from h5ckpt._load.opening import identified, open_checkpoint, open_identified, scan_torch_file
+from h5ckpt._load.into import LoadOptions
+from h5ckpt._load.opening import identified, open_identified, scan_torch_file
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._load.tree import build_tree
@@ -131,5 +131,5 @@ def load_into(
         ignore: Globs of paths, after renaming, that are left alone on both sides and not reported.
         device: Where a meta tensor gets its memory. By default, the CPU.
     """
-    location, into = locate(file, storage_options), Into(key, strict, rename, ignore, device, allow_pickle, progress)
-    return into.fill(target, lambda: open_checkpoint(location, verify=verify, allow_pickle=allow_pickle))
+    location = locate(file, storage_options)
+    return LoadOptions(key, strict, rename, ignore, device, allow_pickle, progress).fill(target, location, verify)

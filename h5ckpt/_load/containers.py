@@ -79,13 +79,13 @@ def with_members(container: Any, members: dict[Any, Any]) -> Any:
     return fresh
 
 
-def is_live(value: Any) -> bool:
+def is_fillable(value: Any) -> bool:
     """Tell whether a value is, or holds, something that is filled in place rather than replaced."""
     if type(value) in SCALARS:
         return False
     if isinstance(value, (torch.Tensor, np.ndarray, *GENERATORS)) or is_stateful(value):
         return True
-    return any(map(is_live, inner_objects(value)))
+    return any(map(is_fillable, inner_objects(value)))
 
 
 def has_weights(value: Any, depth: int = 0) -> bool:

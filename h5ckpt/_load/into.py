@@ -1,7 +1,7 @@
 """`load_into` from start to finish, for one process or for each of many ranks."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,15 @@ from h5ckpt._errors import malformed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, select
 from h5ckpt._format.renaming import Rename, check_rename, renamed
-from h5ckpt._load.filling import Filling
+from h5ckpt._io.locations import Location
+from h5ckpt._load.executing import execute
+from h5ckpt._load.memory import TargetMemory
+from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import usable_device
+from h5ckpt._load.plan import FillPlan
 from h5ckpt._load.report import IncompatibleKeys, Report
-from h5ckpt._load.saved import Saved, given
+from h5ckpt._load.saved import SavedTree, live_node
+from h5ckpt._load.walking import Walker
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._stores.base import Checkpoint
@@ -23,7 +28,7 @@ from h5ckpt._tree.payloads import PayloadStore
 
 
 @dataclass
-class Into:
+class LoadOptions:
     """The options of one call."""
 
     key: str | None = None
@@ -45,32 +50,33 @@ class Into:
             raise TypeError(f"ignore must be globs of paths, such as ['head.*'], not {self.ignore!r}")
         self.written: set[str] = set()  # the paths that a failed call may have changed
 
-    def fill(self, target: Any, open_checkpoint: Callable[[], Checkpoint]) -> IncompatibleKeys:
-        made: list[Filling] = []
+    def fill(self, target: Any, location: Location, verify: bool = True) -> IncompatibleKeys:
+        ranks, plans = self._ranks, list[FillPlan]()
 
-        def plan() -> list[str]:
-            checkpoint = open_checkpoint()
-            made.append(self._filling(checkpoint))
-            self._plan(made[0], target, checkpoint.spec.tree)
-            return [entry.path for entry in made[0].report.unexpected]
+        def make_plan() -> list[str]:
+            rank = None if self.ranks is None else ranks.rank
+            checkpoint = open_checkpoint(location, verify=verify, allow_pickle=self.allow_pickle, rank=rank)
+            plans.append(self._empty_plan(checkpoint))
+            self._walk(plans[0], target, checkpoint.spec.tree)
+            return [entry.path for entry in plans[0].report.unexpected]
 
         try:
             # What one pipeline stage does not expect, another may.
-            unexpected, report = _unexpected_everywhere(self._ranks.all(plan)), made[0].report
+            unexpected, report = _unexpected_everywhere(ranks.all(make_plan)), plans[0].report
             report.unexpected = [entry for entry in report.unexpected if entry.path in unexpected]
-            self._ranks.all(lambda: report.refuse_misfits(self.strict))
-            self._ranks.all(lambda: made[0].run(self.progress))
+            ranks.all(lambda: report.refuse_misfits(self.strict))
+            ranks.all(lambda: execute(plans[0], self.progress))
         except BaseException:
-            self.written.update(made[0].report.matched if made and made[0].has_written else ())
+            self.written.update(plans[0].report.matched if plans and plans[0].has_written else ())
             raise
         finally:
-            for filling in made:
-                filling.close()
+            for plan in plans:
+                plan.close()
         self.written.difference_update(report.matched)
         report.warn(self.strict)
         return report.result()
 
-    def _filling(self, checkpoint: Checkpoint) -> Filling:
+    def _empty_plan(self, checkpoint: Checkpoint) -> FillPlan:
         unused = {
             "rename": not self.rename,
             "ignore": not self._globs,
@@ -78,32 +84,28 @@ class Into:
             "skip_per_rank": self.ranks is not None,
         }
         report = Report(checkpoint.name, (self.key or "").strip("/"), frozenset(filter(unused.get, unused)))
-        return Filling(
-            Saved(checkpoint.store, self.allow_pickle or checkpoint.is_trusted),
-            report,
-            ignore=self._globs,
-            device=None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device"),
-            rank=self._ranks.rank,
-            world_size=self._ranks.size,
-            skip_per_rank=self.skip_per_rank if self.ranks else not self.strict,
-        )
+        saved = SavedTree(checkpoint.store, self.allow_pickle or checkpoint.is_trusted)
+        device = None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device")
+        return FillPlan(saved, TargetMemory(saved, report, device), report)
 
     @collector_paused
-    def _plan(self, filling: Filling, target: Any, tree: Node) -> None:
-        file = filling.report.file
+    def _walk(self, plan: FillPlan, target: Any, tree: Node) -> None:
+        file, skip_per_rank = plan.report.file, self.skip_per_rank if self.ranks else not self.strict
         with malformed(file, "the tree"):
-            filling.saved.check(tree)
-            node = select(tree, filling.report.key, file)
-        filling.plan_root(target, renamed(node, self.rename, file))
+            plan.saved.check(tree)
+            node = select(tree, plan.report.key, file)
+        walker = Walker(plan, self._globs, self._ranks.rank, self._ranks.size, skip_per_rank)
+        walker.visit_root(target, renamed(node, self.rename, file))
 
 
 def fill_from_state(target: Any, state: Any) -> None:
     """Fill from a state dict that is in memory, or lazy."""
     report = Report("The state dict", "", frozenset())
-    with closing(Filling(Saved(PayloadStore(report.file, [], {}), allow_pickle=False), report)) as filling:
-        filling.plan_root(target, given(state))
+    saved = SavedTree(PayloadStore(report.file, [], {}), allow_pickle=False)
+    with closing(FillPlan(saved, TargetMemory(saved, report), report)) as plan:
+        Walker(plan).visit_root(target, live_node(state))
         report.refuse_misfits(strict=True)
-        filling.run()
+        execute(plan)
     report.warn(strict=True)
 
 

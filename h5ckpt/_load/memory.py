@@ -10,7 +10,8 @@ from torch import nn
 from h5ckpt._format.blocks import box_slices
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, type_of
-from h5ckpt._load.saved import Saved, given_value, is_given
+from h5ckpt._load.report import Report
+from h5ckpt._load.saved import SavedTree, is_live_node, live_node, live_value
 from h5ckpt._runtime.progress import Advance
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
@@ -29,15 +30,17 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
 
 
 class TargetMemory:
-    def __init__(self, saved: Saved, device: torch.device | None) -> None:
-        self._saved, self._device = saved, device
+    def __init__(self, saved: SavedTree, report: Report, device: torch.device | None = None) -> None:
+        self._saved, self._report, self._device = saved, report, device
+        self._filled: set[Hashable] = set()
+        self.unloaded_meta: list[tuple[str, torch.Tensor]] = []  # by path; a tie may still give them memory
         # Of tied targets the last one counts, as in `load_state_dict`.
         self._reads: dict[Hashable, tuple[torch.Tensor, Store, int]] = {}
         self._copies: list[Callable[[], object]] = []
         self._fresh: dict[Hashable, torch.Tensor] = {}  # the memory for each meta tensor
         self._meta: dict[int, torch.Tensor] = {}
 
-    def device_of(self, tensor: torch.Tensor) -> torch.device:
+    def _device_of(self, tensor: torch.Tensor) -> torch.device:
         """Give where a tensor will be once it has memory."""
         if not tensor.is_meta:
             return tensor.device
@@ -47,42 +50,80 @@ class TargetMemory:
     def will_have_memory(self, tensor: torch.Tensor) -> bool:
         return not tensor.is_meta or identity_of(tensor) in self._fresh
 
-    def share_memory(self, tensor: torch.Tensor) -> None:
-        """Give a meta tensor the memory of the one that it is tied to."""
-        if tensor.is_meta:
+    def fill_through_tie(self, tensor: torch.Tensor) -> bool:
+        """Tell whether a tensor is tied to one that is filled. If it is a meta tensor, it gets that one's memory."""
+        if tensor.is_meta and identity_of(tensor) in self._fresh:
             self._meta[id(tensor)] = tensor
+        return identity_of(tensor) in self._filled
 
-    def record_of(self, node: Any) -> tuple[Store, int] | None:
-        if not is_given(node):
+    def note_filled(self, target: torch.Tensor, path: str) -> None:
+        self._report.matched.append(path)
+        self._filled.add(identity_of(target))
+
+    def read_into(
+        self, target: torch.Tensor | np.ndarray, node: Node, path: str, shape: tuple[int, ...] | None = None
+    ) -> None:
+        """With `shape`, a meta tensor takes that one instead of its own."""
+        if isinstance(target, np.ndarray):
+            self._report.matched.append(path)
+            self._fill_array(target, node, path)
+            return
+        if identity_of(target) in self._filled and self._would_change_source(target, node):
+            self._report.warnings.append(
+                f"{path!r} is tied to another tensor in the target, but their saved values differ. "
+                f"Both now hold those of {path!r}."
+            )
+        self.note_filled(target, path)
+        if not getattr(self._saved.geometry(node), "is_meta", False):
+            self._fill_tensor(target, node, path, shape)
+
+    def placed_like(self, like: torch.Tensor, node: Any, path: str, dtype: torch.dtype | None = None) -> Node:
+        """Have a saved tensor come to the device of `like`, and sharded as that is if it has the same shape."""
+        geometry = self._saved.geometry(node)
+        if geometry is None or geometry.is_meta or isinstance(geometry.dtype, np.dtype):
+            return node
+        device = self._device_of(like)
+        if is_live_node(node) and is_sharded(live_value(node)):
+            return node
+        if is_sharded(like) and geometry.shape == like.shape:
+            fresh = torch.empty_like(like.detach(), dtype=dtype or geometry.dtype, device=device)
+            self._fill_tensor(fresh, node, path)
+            return live_node(fresh)
+        if is_live_node(node):
+            return live_node(live_value(node), device)
+        self._saved.place(node, device, dtype)
+        return node
+
+    def _record_of(self, node: Any) -> tuple[Store, int] | None:
+        if not is_live_node(node):
             return (self._saved.store, node["dataset"]) if type_of(node) in ("tensor", "array") else None
-        run = file_run(given_value(node))
-        return run[:2] if run and run[0].records[run[1]].shape == given_value(node).shape else None
+        run = file_run(live_value(node))
+        return run[:2] if run and run[0].records[run[1]].shape == live_value(node).shape else None
 
     def can_read(self, target: torch.Tensor, node: Node) -> bool:
-        return self.record_of(node) is not None and (is_sharded(target) or can_read_into(target))
+        return self._record_of(node) is not None and (is_sharded(target) or can_read_into(target))
 
-    def fill_tensor(self, target: torch.Tensor, node: Node, path: str, shape: tuple[int, ...] | None = None) -> None:
-        """With `shape`, a meta tensor takes that one instead of its own."""
+    def _fill_tensor(self, target: torch.Tensor, node: Node, path: str, shape: tuple[int, ...] | None = None) -> None:
         if target.is_meta:
-            self.share_memory(target)
+            self._meta[id(target)] = target
             if (identity := identity_of(target)) not in self._fresh:
                 self._fresh[identity] = self._memory_for(target, shape)
             target = self._fresh[identity]
-        if (record := self.record_of(node)) is not None and self.can_read(target, node):
+        if (record := self._record_of(node)) is not None and self.can_read(target, node):
             self._reads[identity_of(target)] = target, *record
         else:
             self._copies.append(lambda: _copy(self._saved.peek(node, path), target))
 
     def _memory_for(self, meta: torch.Tensor, shape: tuple[int, ...] | None) -> torch.Tensor:
         if not is_ordinary(meta):
-            return torch.empty_like(meta.detach(), device=self.device_of(meta))
+            return torch.empty_like(meta.detach(), device=self._device_of(meta))
         with torch.inference_mode(meta.is_inference()):
             return allocate(
-                shape or tuple(meta.shape), meta.dtype, self.device_of(meta), not shape and is_channels_last(meta)
+                shape or tuple(meta.shape), meta.dtype, self._device_of(meta), not shape and is_channels_last(meta)
             )
 
-    def fill_array(self, target: np.ndarray, node: Node, path: str) -> None:
-        record = self.record_of(node)
+    def _fill_array(self, target: np.ndarray, node: Node, path: str) -> None:
+        record = self._record_of(node)
         in_place = target.dtype.name in NUMPY_TYPES and target.dtype.isnative and target.flags.aligned
         geometry = self._saved.geometry(node)
         if (
@@ -97,9 +138,9 @@ class TargetMemory:
         else:
             self._copies.append(lambda: np.copyto(target, self._saved.peek(node, path)))
 
-    def would_change_source(self, target: torch.Tensor, node: Node) -> bool:
+    def _would_change_source(self, target: torch.Tensor, node: Node) -> bool:
         """Tell whether a tied tensor is already to get values that are known to be other ones."""
-        identity, record = identity_of(target), self.record_of(node)
+        identity, record = identity_of(target), self._record_of(node)
         earlier = self._reads.get(identity_of(self._fresh[identity]) if identity in self._fresh else identity)
         marks = [store.fingerprint(index) for store, index in (earlier[1:], record)] if earlier and record else [None]
         return None not in marks and marks[0] != marks[1]

@@ -60,14 +60,14 @@ class Placement:
         self._read: dict[int, torch.Tensor] = {}  # these four go by the owners of ties
         self._backings: dict[int, Backing] = {}
         self._arrays: dict[int, np.ndarray] = {}
-        self._wishes: dict[int, tuple[torch.device, torch.dtype | None]] = {}
+        self._overrides: dict[int, tuple[torch.device, torch.dtype | None]] = {}
         self._ahead = ReadAhead(store)
         self._given_owners: set[int] = set()
         self._devices: dict[str, torch.device] = {}
 
-    def wish(self, index: int, device: torch.device, dtype: torch.dtype | None) -> None:
+    def override_placement(self, index: int, device: torch.device, dtype: torch.dtype | None) -> None:
         """Have one tensor go to another device than the rest, and perhaps be cast."""
-        self._wishes[self.store.owner(index)] = device, dtype
+        self._overrides[self.store.owner(index)] = device, dtype
 
     def to_read_ahead(self, indices: Iterable[int]) -> list[int]:
         """Give the owners of those records that are not to be lazy."""
@@ -109,7 +109,7 @@ class Placement:
         saved = record.device
         if saved is not None and saved not in self._devices:
             self._devices[saved] = self._usable(self._destination(saved), record)
-        device, dtype = (CPU, None) if saved is None else self._wishes.get(index, (self._devices[saved], None))
+        device, dtype = (CPU, None) if saved is None else self._overrides.get(index, (self._devices[saved], None))
         return allocate(record.shape, dtype or dtype_of(record, self.store.name), device, record.channels_last)
 
     def _destination(self, saved: str) -> Any:

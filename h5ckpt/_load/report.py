@@ -40,7 +40,7 @@ class Report:
     placeholders: list[tuple[str, str]] = field(default_factory=list)  # with a remedy
     without_memory: list[str] = field(default_factory=list)
     untouched_modules: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def mismatch(self, path: str, expected: str, found: str) -> None:
         self.mismatched.append(
@@ -114,8 +114,8 @@ class Report:
                 f"{self.file} cannot supply {listed(self.without_memory)}, which is still on the meta device. "
                 "Compute it again before using the model."
             )
-        for doubt in self.doubts:
-            warn(f"{self.file}: {doubt}")
+        for warning in self.warnings:
+            warn(f"{self.file}: {warning}")
 
 
 def _likely_prefixes(wanted: set[str], offered: set[str]) -> list[tuple[str, str]]:

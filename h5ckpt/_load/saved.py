@@ -1,6 +1,6 @@
 """The saved side of a filling: nodes, whose values are read only if they are wanted.
 
-Live objects, such as a state dict that was passed in or a value that was unpickled, are nodes of the type "given".
+Live objects, such as a state dict that was passed in or a value that was unpickled, are nodes of the type "live".
 """
 
 import copy
@@ -28,7 +28,7 @@ from h5ckpt._tree.classes import is_stateful
 from h5ckpt._tree.placeholder import Placeholder
 from h5ckpt._tree.scalars import decode_numpy_dtype
 
-Later = Callable[[], Any]
+Deferred = Callable[[], Any]
 
 _RECORDS = (*DICT_TYPES, "namespace", "simple_namespace", "dataclass", "pytree")
 _SEQUENCES = ("list", "tuple", "deque", "named_tuple")
@@ -41,27 +41,27 @@ class _Absent:
 ABSENT: Any = _Absent()
 
 
-class Given(NamedTuple):
+class LiveValue(NamedTuple):
     value: Any
     device: torch.device | None = None  # for a tensor to move to
 
 
-def given(value: Any, device: torch.device | None = None) -> Tagged:
-    return {"type": "given", "name": Given(value, device)}
+def live_node(value: Any, device: torch.device | None = None) -> Tagged:
+    return {"type": "live", "name": LiveValue(value, device)}
 
 
-def given_dict(members: Mapping[Any, Node]) -> Tagged:
+def dict_node_of(members: Mapping[Any, Node]) -> Tagged:
     """Give the node of a dict with keys of any type, without the members that are `ABSENT`."""
     present = {key: node for key, node in members.items() if node is not ABSENT}
-    keys: list[Node] = [key if type(key) in (str, int) else given(key) for key in present]
+    keys: list[Node] = [key if type(key) in (str, int) else live_node(key) for key in present]
     return {"type": "dict", "keys": keys, "values": list(present.values())}
 
 
-def is_given(node: Node) -> bool:
-    return isinstance(node, dict) and isinstance(node.get("name"), Given)
+def is_live_node(node: Node) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("name"), LiveValue)
 
 
-def given_value(node: Any) -> Any:
+def live_value(node: Any) -> Any:
     return node["name"].value
 
 
@@ -75,7 +75,7 @@ class Geometry(NamedTuple):
 
 
 class _ValueDecoder(TorchDecoder):
-    def _given(self, node: Tagged) -> Any:
+    def _live(self, node: Tagged) -> Any:
         value, device = node["name"]
         if "keys" in node:
             return with_members(value, self._members(node))
@@ -88,10 +88,10 @@ class _ValueDecoder(TorchDecoder):
         """Shared, so that tied lazy tensors stay tied."""
         return {}
 
-    _DECODERS: ClassVar[dict[str, Callable[[Any, Tagged], Any]]] = {**TorchDecoder._DECODERS, "given": _given}
+    _DECODERS: ClassVar[dict[str, Callable[[Any, Tagged], Any]]] = {**TorchDecoder._DECODERS, "live": _live}
 
 
-class Saved:
+class SavedTree:
     def __init__(self, store: Store, allow_pickle: bool) -> None:
         self.store, self.allow_pickle = store, allow_pickle
         self.placement = Placement(store, "cpu")  # of the values that take the place of the target's
@@ -105,7 +105,7 @@ class Saved:
         """Vet what the walker takes on trust. The decoder vets the rest as it goes."""
         claims = Claims(self.store)
         for node in tagged_in(tree):
-            if not isinstance(node.get("type", ""), str) or node.get("type") == "given":
+            if not isinstance(node.get("type", ""), str) or node.get("type") == "live":
                 raise ValueError("a node has no known type")
             if "dataset" in node:
                 claims.owner_of(node["dataset"], is_tensor=node["type"] == "tensor")
@@ -115,11 +115,11 @@ class Saved:
 
     def peek(self, node: Node, path: str) -> Any:
         """Decode now, with lazy tensors."""
-        if not isinstance(node, dict | list) or (is_given(node) and "keys" not in node):
-            return given_value(node) if isinstance(node, dict) else node
+        if not isinstance(node, dict | list) or (is_live_node(node) and "keys" not in node):
+            return live_value(node) if isinstance(node, dict) else node
         return self._decoder(Placement(self.store, None)).decode_part(node, path)
 
-    def later(self, node: Node, path: str) -> Later:
+    def deferred(self, node: Node, path: str) -> Deferred:
         """Give what has the decoded value, with plain tensors, once `read_values` has run."""
         number = len(self._wanted)
         self._wanted.append((node, path))
@@ -146,11 +146,13 @@ class Saved:
     def opened(self, node: Node, path: str) -> Node:
         """Look into a pickle, if that is allowed."""
         if type_of(node) == "pickle" and self.allow_pickle:
-            return given(self.peek(node, path))
+            return live_node(self.peek(node, path))
         return node
 
     def is_placeholder(self, node: Node) -> bool:
-        return isinstance(given_value(node), Placeholder) if is_given(node) else type_of(node) in ("pickle", "unsaved")
+        return (
+            isinstance(live_value(node), Placeholder) if is_live_node(node) else type_of(node) in ("pickle", "unsaved")
+        )
 
     def holds_placeholder(self, node: Node) -> bool:
         kinds = ("unsaved",) if self.allow_pickle else ("unsaved", "pickle")
@@ -158,8 +160,8 @@ class Saved:
 
     def remedy(self, node: Node) -> str:
         """Say what would bring back the value of a placeholder."""
-        if is_given(node):
-            return str(getattr(given_value(node), "_explanation", ""))
+        if is_live_node(node):
+            return str(getattr(live_value(node), "_explanation", ""))
         pickled = not self.allow_pickle and any(found.get("type") == "pickle" for found in tagged_in(node))
         return "If you trust the file, pass allow_pickle=True." if pickled else self.store.remedy_for_unsaved
 
@@ -169,17 +171,17 @@ class Saved:
         pairs = zip(node["attributes"]["keys"], node["attributes"]["values"], strict=True)
         return {
             **node,
-            "attributes": given_dict({key: value for key, value in pairs if not self.holds_placeholder(value)}),
+            "attributes": dict_node_of({key: value for key, value in pairs if not self.holds_placeholder(value)}),
         }  # type: ignore[typeddict-item]
 
     def place(self, node: Any, device: torch.device, dtype: torch.dtype | None) -> None:
         """Have the tensors of a node read to `device`."""
         for index in datasets_in(node.get("values", {"dataset": node["dataset"]} if "dataset" in node else None)):
-            self.placement.wish(index, device, dtype if node["type"] == "tensor" else None)
+            self.placement.override_placement(index, device, dtype if node["type"] == "tensor" else None)
 
     def module_versions(self, node: Any, path: str) -> Any:
-        if is_given(node):
-            return private.module_versions(given_value(node))
+        if is_live_node(node):
+            return private.module_versions(live_value(node))
         versions = (
             (self.members({**node["attributes"], "type": "dict"}, path) or {}).get("_metadata")
             if "attributes" in node
@@ -189,12 +191,14 @@ class Saved:
 
     def as_state(self, node: Node) -> Node:
         """A stateful object that was given stands for its state dict."""
-        return given(given_value(node).state_dict()) if is_given(node) and is_stateful(given_value(node)) else node
+        return (
+            live_node(live_value(node).state_dict()) if is_live_node(node) and is_stateful(live_value(node)) else node
+        )
 
     def geometry(self, node: Any) -> Geometry | None:
         """Give None for what is neither a tensor nor an array."""
-        if is_given(node):
-            value = given_value(node)
+        if is_live_node(node):
+            value = live_value(node)
             is_array = isinstance(value, torch.Tensor | np.ndarray)
             return Geometry(tuple(value.shape), value.dtype, getattr(value, "is_meta", False)) if is_array else None
         kind = type_of(node)
@@ -212,15 +216,15 @@ class Saved:
         return None
 
     def is_sequence(self, node: Node) -> bool:
-        return isinstance(given_value(node), Sequence) if is_given(node) else type_of(node) in _SEQUENCES
+        return isinstance(live_value(node), Sequence) if is_live_node(node) else type_of(node) in _SEQUENCES
 
     def is_dict(self, node: Node) -> bool:
-        return isinstance(given_value(node), Mapping) if is_given(node) else type_of(node) in DICT_TYPES
+        return isinstance(live_value(node), Mapping) if is_live_node(node) else type_of(node) in DICT_TYPES
 
     def is_record(self, node: Node) -> bool:
         """Tell the containers whose members have names."""
-        if is_given(node):
-            return members_of(given_value(node)) is not None and not self.is_sequence(node)
+        if is_live_node(node):
+            return members_of(live_value(node)) is not None and not self.is_sequence(node)
         return type_of(node) in _RECORDS
 
     def is_packed(self, node: Node) -> bool:
@@ -228,7 +232,7 @@ class Saved:
 
     def is_flat(self, node: Any) -> bool:
         """Tell a sequence of nothing but scalars."""
-        items = given_value(node) if is_given(node) else node.get("items") if isinstance(node, dict) else node
+        items = live_value(node) if is_live_node(node) else node.get("items") if isinstance(node, dict) else node
         return isinstance(items, list | tuple) and SCALARS.issuperset(map(type, items))
 
     def leaves(self, node: Node, path: str) -> Iterator[str]:
@@ -242,9 +246,9 @@ class Saved:
     def members(self, node: Any, path: str) -> dict[Any, Node] | None:
         """Give a container's members by key, position or field; for anything else, None."""
         kind = type_of(node)
-        if is_given(node) or kind == "registered" or (kind in _SEQUENCES and "dataset" in node):
+        if is_live_node(node) or kind == "registered" or (kind in _SEQUENCES and "dataset" in node):
             live = members_of(self.peek(node, path))
-            return None if live is None else {key: given(member) for key, member in live.items()}
+            return None if live is None else {key: live_node(member) for key, member in live.items()}
         if kind in _SEQUENCES:
             return dict(enumerate(node if isinstance(node, list) else node["items" if "items" in node else "values"]))
         if kind in _RECORDS:
@@ -254,7 +258,7 @@ class Saved:
 
     def with_members(self, node: Any, members: dict[Any, Node]) -> Node:
         """Give the container of `node` with other members."""
-        keys, values = given_dict(members)["keys"], list(members.values())
+        keys, values = dict_node_of(members)["keys"], list(members.values())
         if isinstance(node, list):
             return values
         if type_of(node) == "named_tuple":
@@ -265,6 +269,6 @@ class Saved:
         """Describe a node for a message."""
         if (geometry := self.geometry(node)) is not None:
             return str(geometry)
-        if is_given(node) or not isinstance(node, dict):
-            return f"a {type(given_value(node) if is_given(node) else node).__name__}"
+        if is_live_node(node) or not isinstance(node, dict):
+            return f"a {type(live_value(node) if is_live_node(node) else node).__name__}"
         return f"a {node.get('class') or (node['name'] if node['type'] == 'registered' else node['type'])}"

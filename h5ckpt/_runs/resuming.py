@@ -12,7 +12,7 @@ from h5ckpt._format.records import parse_records
 from h5ckpt._format.shards import OWN_FILES
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load
-from h5ckpt._load.into import Into
+from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
 from h5ckpt._ranks import SOLO, Ranks
@@ -30,12 +30,12 @@ class Resuming:
         self, folder: RunFolder, ranks: Ranks | None, map_location: MapLocation, target: Any, options: dict[str, Any]
     ) -> None:
         self._began_at, self._folder = time.perf_counter(), folder
-        self._sharded, self._map_location, self._target = ranks is not None, map_location, target
+        self._map_location, self._target = map_location, target
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
         self._options = options
         self._ranks = ranks or SOLO
-        self._into = None if target is None else Into(**options, ranks=ranks)
+        self._into = None if target is None else LoadOptions(**options, ranks=ranks)
 
     def named(self, find: Callable[[], Step]) -> Any:
         step = self._ranks.all(find)[0]
@@ -47,10 +47,7 @@ class Resuming:
         file: Any = place
         if (into := self._into) is None:
             return load(file, self._map_location, verify=self._verify, **self._options)
-        rank = self._ranks.rank if self._sharded else None
-        keys = into.fill(
-            self._target, lambda: open_checkpoint(place, verify=self._verify, allow_pickle=into.allow_pickle, rank=rank)
-        )
+        keys = into.fill(self._target, place, self._verify)
         if not into.strict and keys.missing_keys:  # the caller gets no result to find them in
             warn(f"{place.name} lacks {listed(keys.missing_keys)}, so the target keeps what it had there.")
         return self._target

@@ -10,11 +10,12 @@ from torch import nn
 from h5ckpt._errors import listed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
-from h5ckpt._load.filling import Filling
 from h5ckpt._load.into import fill_from_state
 from h5ckpt._load.modules import plan_module
 from h5ckpt._load.optimizers import plan_optimizer
-from h5ckpt._load.saved import given, given_dict
+from h5ckpt._load.plan import Walk
+from h5ckpt._load.saved import dict_node_of, live_node
+from h5ckpt._load.walking import HANDLERS
 from h5ckpt._state import unwrapping
 from h5ckpt._tree.classes import is_stateful
 
@@ -81,41 +82,46 @@ class AppState:
         """Takes sharded or whole tensors, lazy ones included."""
         fill_from_state(self, _without_doubled_keys(state))
 
-    def _plan_filling(self, filling: Filling, node: Node, path: str) -> None:
-        if (saved := filling.mapping(node, path)) is None:
+    def _plan(self, walk: Walk, node: Node, path: str) -> None:
+        if (saved := walk.match.mapping(node, path)) is None:
             return
         members = self._members()
-        for name in filling.common_keys(members, saved, path):
+        for name in walk.match.common_keys(members, saved, path):
             part, where = members[name], join(path, name)
             member = (
-                filling.saved.as_state(filling.saved.opened(saved[name], where)) if is_stateful(part) else saved[name]
+                walk.plan.saved.as_state(walk.plan.saved.opened(saved[name], where))
+                if is_stateful(part)
+                else saved[name]
             )
             if isinstance(part, nn.Module) and unwrapping.is_flattened(part):
-                filling.plan(unwrapping.FlattenedModule(part), member, where)
+                unwrapping.FlattenedModule(part).plan(walk, member, where)
             elif isinstance(part, nn.Module):
-                plan_module(filling, part, member, where, unwrapping.namer(part))
+                plan_module(walk, part, member, where, unwrapping.namer(part))
             elif isinstance(part, torch.optim.Optimizer):
-                self._plan_optimizer(filling, part, member, where)
-            elif (value := filling.plan(part, member, where)) is not None:
-                filling.then(lambda name=name, value=value: setattr(self, name, value()))  # type: ignore[misc]
+                self._plan_optimizer(walk, part, member, where)
+            elif (value := walk.visit(part, member, where)) is not None:
+                walk.plan.steps.append(lambda name=name, value=value: setattr(self, name, value()))  # type: ignore[misc]
 
-    def _plan_optimizer(self, filling: Filling, optimizer: torch.optim.Optimizer, node: Node, path: str) -> None:
-        if (saved := filling.mapping(node, path)) is None:
+    def _plan_optimizer(self, walk: Walk, optimizer: torch.optim.Optimizer, node: Node, path: str) -> None:
+        if (saved := walk.match.mapping(node, path)) is None:
             return
-        by_name = filling.saved.members(saved.get("state"), path) or {}
-        if lost := [name for name in filling.saved.peek(saved.pop(WITH_STATE, []), path) if name not in by_name]:
+        by_name = walk.plan.saved.members(saved.get("state"), path) or {}
+        if lost := [name for name in walk.plan.saved.peek(saved.pop(WITH_STATE, []), path) if name not in by_name]:
             problem = (
                 f"the optimizer state of {listed(lost, 3)} was saved but not read, as dcp.load reads only keys that "
                 "the target has (use H5StorageReader or h5ckpt.distributed.load)"
             )
-            filling.report.mismatched.append((None, problem))
+            walk.plan.report.mismatched.append((None, problem))
         module = self._module_of(optimizer)
         names = None if module is None else unwrapping.parameter_names(optimizer, module)
-        plan_optimizer(filling, optimizer, given_dict({"state": given({}), **saved}), path, names)
+        plan_optimizer(walk, optimizer, dict_node_of({"state": live_node({}), **saved}), path, names)
+
+
+HANDLERS[AppState] = lambda walk, app, node, path: app._plan(walk, node, path)
 
 
 def _own_dicts(state: Any) -> Any:
-    """`dcp.load` writes into the dicts that it is given, which a scheduler shares with its state dict."""
+    """`dcp.load` writes into the dicts that it is live_node, which a scheduler shares with its state dict."""
     if not isinstance(state, dict):
         return state
     own = copy.copy(state)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from h5ckpt._format.nodes import Node
-from h5ckpt._load.filling import Filling
+from h5ckpt._load.plan import Walk
+from h5ckpt._load.walking import HANDLERS
 from h5ckpt._tensors import devices
 from h5ckpt._tree.classes import is_stateful
 
@@ -52,9 +53,13 @@ class PerRank(Generic[Value]):
         else:
             self.value = state
 
-    def _plan_filling(self, filling: Filling, node: Node, path: str) -> None:
-        if is_stateful(self.value):
-            filling.plan(self.value, node, path)
-        else:
-            value = filling.replacement(self.value, node, path)
-            filling.then(lambda: self.load_state_dict(value()))
+
+def _plan_per_rank(walk: Walk, target: PerRank[Any], node: Node, path: str) -> None:
+    if is_stateful(target.value):
+        walk.visit(target.value, node, path)
+    else:
+        value = walk.replacement(target.value, node, path)
+        walk.plan.steps.append(lambda: target.load_state_dict(value()))
+
+
+HANDLERS[PerRank] = _plan_per_rank

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from h5ckpt._format.nodes import Node
+from h5ckpt._load.plan import Walk
 from h5ckpt._tensors import private
 
 
@@ -95,10 +97,10 @@ class FlattenedModule:
 
         set_model_state_dict(self._module, state)
 
-    def _plan_filling(self, filling: Any, node: Any, path: str) -> None:
+    def plan(self, walk: Walk, node: Node, path: str) -> None:
         state = self.state_dict()
-        filling.plan(state, node, path)
-        filling.then(lambda: self.load_state_dict(state))
+        walk.visit(state, node, path)
+        walk.plan.steps.append(lambda: self.load_state_dict(state))
 
 
 class _NeverEmpty(defaultdict[Any, Any]):

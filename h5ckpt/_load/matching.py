@@ -1,0 +1,111 @@
+"""Compares one part of a target with the file, and reports what does not fit."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import torch
+from torch import nn
+
+from h5ckpt._format.names import join
+from h5ckpt._format.nodes import Node
+from h5ckpt._load.containers import has_weights, inner_objects, kind_of, members_of
+from h5ckpt._load.report import Report, Unmatched
+from h5ckpt._load.saved import SavedTree
+from h5ckpt._tensors.raw import is_freed
+from h5ckpt._tree.classes import is_stateful
+
+
+class Matcher:
+    def __init__(self, saved: SavedTree, report: Report, ignore: Sequence[str] = ()) -> None:
+        self._saved, self._report = saved, report
+        globs = [fnmatch.translate(unquote(glob).strip("/")) for glob in ignore]
+        literals = [re.escape(glob) + r"\Z" for glob in ignore]
+        self._ignored = re.compile("|".join(globs + literals)) if ignore else None
+        self.ignores_nothing = not ignore
+        self.missing_tensors: dict[str, torch.Tensor] = {}
+
+    def is_ignored(self, path: str) -> bool:
+        if self._ignored is None:
+            return False
+        return bool(self._ignored.match(path.removeprefix(self._report.key).lstrip("/")) or self._ignored.match(path))
+
+    def mapping(self, node: Node, path: str) -> dict[Any, Node] | None:
+        """Give the members of what must be a mapping."""
+        members = None if self._saved.is_sequence(node) else self._saved.members(node, path)
+        if members is None and self._saved.is_placeholder(node):
+            self._report.mismatch(path, "a mapping", f"a placeholder ({self._saved.remedy(node)})")
+        elif members is None:
+            self._report.mismatch(path, "a mapping", self._saved.kind(node))
+        return members
+
+    def common_keys(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> list[Any]:
+        """Report the other keys, but for those that are ignored."""
+        for key in target:
+            if key not in saved and not self._is_all_ignored(
+                leaves := functools.partial(_target_leaves, target[key], where := join(path, str(key))), where
+            ):
+                self._report.missing.append(Unmatched(where, leaves))
+                if isinstance(target[key], torch.Tensor):
+                    self.missing_tensors[where] = target[key]
+        for key in saved:
+            if key not in target and not self._is_all_ignored(
+                leaves := functools.partial(self._saved.leaves, saved[key], where := join(path, str(key))), where
+            ):
+                self._report.unexpected.append(Unmatched(where, leaves))
+        return [key for key in target if key in saved and not self.is_ignored(join(path, str(key)))]
+
+    def _is_all_ignored(self, leaves: Callable[[], Iterator[str]], path: str) -> bool:
+        return self._ignored is not None and (self.is_ignored(path) or all(map(self.is_ignored, leaves())))
+
+    def note_new(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> None:
+        paths = (join(path, str(key)) for key in target if key not in saved)
+        self._report.new += [path for path in paths if not self.is_ignored(path)]
+
+    def fits(self, target: Any, node: Node, path: str) -> bool:
+        saved, report, before = self._saved.geometry(node), self._report, len(self._report.mismatched)
+        if self._saved.is_placeholder(node):
+            self.keep(target, node, path)
+        elif saved is None or isinstance(target, np.ndarray) != isinstance(saved.dtype, np.dtype):
+            report.mismatch(path, kind_of(target), self._saved.kind(node))
+        elif nn.parameter.is_lazy(target):
+            pass
+        elif target.shape != saved.shape or not _can_cast(saved.dtype, target.dtype):
+            report.mismatch(path, kind_of(target), str(saved))
+        elif isinstance(target, np.ndarray):
+            if not target.flags.writeable:
+                report.mismatch(path, "a read-only array", str(saved))
+        elif saved.is_meta and not target.is_meta:
+            report.mismatch(path, kind_of(target), "on the meta device, without values,")
+        elif is_freed(target):
+            report.mismatch(path, "a tensor with freed storage (have its wrapper gather it first)", str(saved))
+        return len(report.mismatched) == before
+
+    def keep(self, current: Any, node: Node, path: str) -> None:
+        """The program's own object is worth more than a placeholder, unless it has weights that would be left stale."""
+        if has_weights(current):
+            self._report.mismatch(
+                path, f"{kind_of(current)} with weights", f"a placeholder ({self._saved.remedy(node)})"
+            )
+        else:
+            self._report.placeholders.append((path, self._saved.remedy(node)))
+
+
+def _can_cast(saved: Any, target: Any) -> bool:
+    if isinstance(target, np.dtype):
+        return np.can_cast(saved, target, "same_kind")
+    return saved is None or saved is target or torch.can_cast(saved, target)
+
+
+def _target_leaves(target: Any, path: str) -> Iterator[str]:
+    members = members_of(target.state_dict() if is_stateful(target) else target)
+    is_flat = isinstance(target, list | tuple) and not inner_objects(target)
+    if not members or is_flat or "param_groups" in members:
+        yield path
+        return
+    for key, member in members.items():
+        yield from _target_leaves(member, join(path, str(key)))
