@@ -9,11 +9,11 @@ import threading
 import pytest
 import torch
 from gpu_helpers import STAGINGS, on_gpu, training
-from h5ckpt._distributed.sampling import PendingSamples
 from helpers import MB, assert_same, weights
 
 import h5ckpt
 from h5ckpt._save import copying, overlap
+from h5ckpt._save.sampling import PendingSamples
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.payloads import tensor_payload
 
