@@ -191,7 +191,7 @@ class RunFolder:
         numbers = sorted(number for number in self._undecided if number <= newest)
         review = Review(self.catalog, self.known)
         verdict = self.retention.judge(numbers, review.contents)
-        while verdict.expendable and review.look_again(verdict.kept, verdict.expendable):
+        while review.look_again(verdict.kept, verdict.expendable):
             verdict = self.retention.judge(numbers, review.contents)
         self._undecided.difference_update(set(verdict.old_milestones) - review.in_doubt)
         self._announce_unranked(verdict)

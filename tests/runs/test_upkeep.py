@@ -126,3 +126,11 @@ def test_an_unfinished_first_save_is_no_step_and_goes_later(tmp_path):
         assert manager.load_latest() is None
         manager.save(2, 2)
     assert sorted(os.listdir(tmp_path)) == ["elsewhere", "step-2"]
+
+
+def test_a_best_step_that_was_replaced_by_a_worse_one_goes_at_the_next_save(tmp_path):
+    with CheckpointManager(tmp_path, **BEST) as manager:
+        manager.save(1, 1, {"loss": 0.1}).result()
+        h5ckpt.save(0, tmp_path / "step-1.h5", metadata={"metrics": {"loss": 0.9}})
+        manager.save(2, 2, {"loss": 0.5})
+        assert manager.steps() == [2]
