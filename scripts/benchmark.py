@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmarks import background, chart, files, footprint, frameworks, ranks, runs, stores
+from benchmarks import background, chart, files, footprint, frameworks, ranks, runs, stores, torch_compatible
 from benchmarks.harness import Bench, describe_machine
 
 SUITES = {
     "files": files.large_state,
+    "compatible": torch_compatible.beside_plain,
     "small": files.small_tensors,
     "scaling": footprint.scaling,
     "memory": footprint.memory,

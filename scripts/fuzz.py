@@ -1,6 +1,7 @@
 """Fuzz the parsers of the seal, the spec and the block table, with checksums recomputed so that inputs get past them.
 
-Every input must load or raise CheckpointError, quickly and within a cap on memory.
+Every input must load or raise CheckpointError, quickly and within a cap on memory. In a torch-compatible file, any
+change to the bytes that only zip readers see must fail `verify`.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import json
 import random
 import struct
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from xxhash import xxh3_64_intdigest as xxh3
 import h5ckpt
 from h5ckpt._cli.entries import entries_of, value_text
 from h5ckpt._errors import malformed
+from h5ckpt._format.zips import header_bytes
 from h5ckpt._io.files import locate
 from h5ckpt._load.opening import open_checkpoint
 
@@ -100,7 +103,7 @@ def mutate_words(words: list[int], chance: random.Random) -> list[int]:
 
 
 def make_seeds(scratch: Path) -> list[Seed]:
-    seeds = [Seed(file.read_bytes()) for file in sorted(GOLDEN.glob("*.h5"))]
+    seeds = [Seed(file.read_bytes()) for file in sorted([*GOLDEN.glob("*.h5"), *GOLDEN.glob("*.pt")])]
     quantized = torch.quantize_per_channel(torch.ones(2, 3), torch.ones(2), torch.zeros(2).long(), 0, torch.qint8)
     parameter = torch.nn.Parameter(torch.ones(40, 40))
     parameter.note = "attribute"
@@ -115,6 +118,8 @@ def make_seeds(scratch: Path) -> list[Seed]:
     for tree in (rare, {"w": torch.arange(3000.0).view(3, 10, 100)}):
         h5ckpt.save(tree, file := io.BytesIO(), compression="zstd", args=h5ckpt.SaveArgs(chunk_byte_size=3000))
         seeds.append(Seed(file.getvalue()))
+    h5ckpt.save([*rare, torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)], scratch / "rare.pt")
+    seeds.append(Seed((scratch / "rare.pt").read_bytes()))
     for file in (GOLDEN / "v1-sharded").glob("rank-*"):
         (scratch / file.name).write_bytes(file.read_bytes())
     return [*seeds, Seed((GOLDEN / "v1-sharded/index.h5").read_bytes(), scratch)]
@@ -138,6 +143,17 @@ def exercise(file: Any, chance: random.Random) -> None:
                 value_text(root.node)
 
 
+def change_archive(seed: Seed, chance: random.Random) -> None:
+    """Change a byte of a zip header or of the tail, which h5ckpt's own checksums do not cover."""
+    data = bytearray(seed.data)
+    member = chance.choice(zipfile.ZipFile(io.BytesIO(data)).infolist())
+    header = range(member.header_offset, member.header_offset + header_bytes(member.filename.partition("/")[2]))
+    at = chance.choice(chance.choice([header, range(data.index(b"archive/data.pkl", seed.words[5]), len(data))]))
+    data[at] ^= chance.randrange(1, 256)
+    h5ckpt.verify(io.BytesIO(data))
+    raise AssertionError(f"verify passed a torch-compatible file with a change at {at}")
+
+
 def main() -> None:
     numbers = fuzzing.begin(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
@@ -146,7 +162,12 @@ def main() -> None:
 
         def attempt(chance: random.Random) -> None:
             seed = chance.choice(seeds)
+            is_archive = seed.data.startswith(b"PK")
+            if is_archive and chance.random() < 0.3:
+                return change_archive(seed, chance)
             data = seed.mutant(chance, parts)
+            if is_archive and chance.random() < 0.5:  # only this makes the pickle again, from the changed spec
+                return h5ckpt.verify(io.BytesIO(data))
             if seed.folder is not None:
                 (seed.folder / "index.h5").write_bytes(data)
             exercise(seed.folder or io.BytesIO(data), chance)

@@ -1,39 +1,41 @@
 """Writes the formats of other libraries, naming whatever they cannot hold."""
 
-import io
 import json
 import warnings
-from collections.abc import Callable
-from contextlib import closing
-from typing import IO, Any
-
-import torch
+from dataclasses import replace
+from typing import Any
 
 from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
-from h5ckpt._errors import CheckpointError, listed
+from h5ckpt._errors import CheckpointError, PickleWarning, listed, malformed
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import key_text
-from h5ckpt._format.nodes import Node, bare, dict_node
+from h5ckpt._format.nodes import Node, bare, dict_node, tagged_in
 from h5ckpt._io.locations import Place
-from h5ckpt._io.sinks import Sink, WriteMode
+from h5ckpt._io.sinks import WriteMode
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.tree import build_tree
 from h5ckpt._runtime.progress import Advance, progress_bar
+from h5ckpt._save.encoding import PlanEncoder
+from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tree.payloads import PayloadStore
 from h5ckpt._write.files import FileWriter
 from h5ckpt._write.plan import Control, Destination, Plan, Tuning
 from h5ckpt._write.safetensors import as_safetensors
+from h5ckpt._write.torch_archive import TorchCompatible
+from h5ckpt._write.torch_pickle import TorchPickler, needs_recipe
 
 
 def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
     """Write "torch" or "safetensors", and give the size of the file."""
     view = Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
     if target == "torch":
-        return _commit(destination, _for_torch(view, allow_pickle), plan.nbytes)
-    names, metadata = _flat_names(view), _string_metadata(decode_plain(view.spec.metadata, view.name))
-    plan = as_safetensors(plan.select(dict_node(names)), metadata)
+        plan = _for_torch(plan, view, destination.name, allow_pickle)
+    else:
+        names, metadata = _flat_names(view), _string_metadata(decode_plain(view.spec.metadata, view.name))
+        plan = as_safetensors(plan.select(dict_node(names)), metadata)
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
         return FileWriter().write(plan, Destination(destination, WriteMode(), Tuning()), _Counting(advance)).nbytes
 
@@ -46,18 +48,32 @@ class _Counting(Control):
         self._advance(nbytes)
 
 
-def _for_torch(view: Checkpoint, allow_pickle: bool) -> Callable[[IO[bytes]], None]:
+def _for_torch(plan: Plan, view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
+    """Its tensors load on the CPU, so that the file opens on any machine without `map_location`."""
+    if any(needs_recipe(node) for node in tagged_in(plan.spec.tree) if "type" in node):
+        return _from_real_objects(view, file, allow_pickle)
+    for record in plan.spec.records:
+        record.device = record.device and "cpu"
+    with malformed(view.name, "the tree"):
+        TorchPickler(plan.spec.records, "numpy", lambda node: None).dump(plan.spec.tree)
+    return replace(plan, container=TorchCompatible())
+
+
+def _from_real_objects(view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
+    """Only its class knows how an object is pickled. Dense tensors stay lazy, and so are still streamed."""
     with warnings.catch_warnings(record=True) as losses:
         warnings.simplefilter("always")
-        tree = build_tree(view, "cpu", allow_pickle=allow_pickle, progress=shows_progress())
+        tree = build_tree(view, allow_pickle=allow_pickle)
     if ours := [str(loss.message) for loss in losses if str(loss.message).startswith(view.name)]:
         raise CheckpointError(
             "A torch.save file needs the real objects, so nothing was written. Leave these out with --select, or "
             "convert in Python, where their classes can be imported: " + " ".join(ours)
         )
-    if view.spec.metadata is not None:
-        complain(f"warning: a torch.save file cannot hold the metadata, {decode_plain(view.spec.metadata, view.name)}")
-    return lambda file: torch.save(tree, file)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* so it is pickled", PickleWarning)
+        plan = plan_of_file(PlanEncoder(), tree, file, SaveOptions(torch_compatible=True))
+    plan.spec.metadata = view.spec.metadata
+    return plan
 
 
 def _flat_names(view: Checkpoint) -> dict[str, Node]:
@@ -106,26 +122,3 @@ def _string_metadata(metadata: Any) -> dict[str, str]:
         str(key): value if isinstance(value, str) else json.dumps(value, default=str) for key, value in entries.items()
     }
     return {"format": "pt", **texts}  # Transformers looks for this
-
-
-class _SinkFile(io.RawIOBase):
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self.size = sink, 0
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        raw = memoryview(data).cast("B") if len(data) else b""
-        self._sink.write(self.size, raw)
-        self.size += len(raw)
-        return len(raw)
-
-
-def _commit(destination: Place, write: Callable[[Any], None], nbytes: int) -> int:
-    """Other formats get the same all-or-nothing commit as ours."""
-    with closing(destination.sink(WriteMode("buffered"))) as first, closing(first.open(nbytes, is_exact=False)) as sink:
-        file = _SinkFile(sink)
-        write(file)
-        sink.commit(file.size, lambda: None)
-    return file.size

@@ -27,6 +27,7 @@ from h5ckpt._save.encoding import encode_metadata
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.torch_compatible import refuse_torch_compatible
 from h5ckpt._tensors.datasets import is_step_count
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.encoding import Encoder, Reference
@@ -101,6 +102,7 @@ class DcpWriter(StorageWriter):
 
     def __init__(self, options: SaveOptions) -> None:
         self._folder: Place | None = None
+        refuse_torch_compatible("A folder that DCP saves", options)
         self._options = options
 
     @property

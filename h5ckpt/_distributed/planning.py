@@ -24,6 +24,7 @@ from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._save.sampling import PendingSamples
+from h5ckpt._save.torch_compatible import refuse_torch_compatible
 from h5ckpt._write.plan import Basis, Plan
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.shard_commit import WriteIndex
@@ -33,6 +34,7 @@ from h5ckpt._write.shard_index import ShardIndex
 def sharded_request(
     state: Any, folder: Place, options: SaveOptions, engine: Engine, group: Group = None, basis: Basis | None = None
 ) -> SaveRequest:
+    refuse_torch_compatible(folder.name, options)
     _, in_planning, in_background = engine.ranks(group)
     planner = _planners.get(in_planning) or _planners.setdefault(in_planning, ShardPlanner())
     return SaveRequest(state, folder, options, basis, lambda *args: planner.plan(in_planning, *args), in_background)

@@ -9,7 +9,7 @@ from typing import Any
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed, warn
 from h5ckpt._foreign.storages import ForeignStore
 from h5ckpt._format.names import names_for
-from h5ckpt._format.nodes import Node, Path, dict_node, relocated
+from h5ckpt._format.nodes import Node, Path, dict_node, relocated, type_of
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Location, Place, open_beside
 from h5ckpt._io.sources import Source
@@ -84,7 +84,7 @@ def open_index(location: Location, source: Source, open_shard: Callable[[Source]
     }
     first, store = next(iter(shards.values())), ForeignStore(datasets, [shard.store for shard in shards.values()])
     store.remedy_for_unsaved = first.store.remedy_for_unsaved
-    notes: list[Any] = [shard.spec.metadata for shard in shards.values() if shard.spec.metadata]
+    notes: list[Any] = [shard.spec.metadata for shard in shards.values() if type_of(shard.spec.metadata) == "dict"]
     metadata = (
         dict_node({key: text for note in notes for key, text in zip(note["keys"], note["values"], strict=True)})
         if notes

@@ -2,17 +2,36 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 from h5ckpt._format.blocks import checksum
-from h5ckpt._format.layout import Layout, spec_capacity
+from h5ckpt._format.layout import Layout, Reserved, spec_capacity
 from h5ckpt._format.seal import TABLE_COLUMNS, Seal
 from h5ckpt._format.spec import Spec
 
 Part = tuple[int, bytes]  # an offset in the file, and the bytes there
-# Gives the HDF5 layout of the records, with room for a spec of so many bytes.
-PlanLayout = Callable[[int], Layout]
+PlanLayout = Callable[[Reserved], Layout]
+Read = Callable[[int, int, int], bytes]  # takes a record, and where to start and stop among its bytes
+
+
+class Changed(Exception):
+    """The record with this number gave other bytes when it was read again."""
+
+
+class Margins(Protocol):
+    """What a format puts just before and after each record, to be written along with it."""
+
+    lead_bytes: dict[int, int]
+
+    def lead(self, index: int) -> bytes: ...
+
+    def note(self, index: int, start: int, data: memoryview) -> bool:
+        """Take a piece of a record, from any thread, and tell whether it was the last one."""
+
+    def trail(self, index: int) -> bytes:
+        """Known once all of the record has been noted. It takes `zips.DESCRIPTOR_BYTES`."""
 
 
 class Frame(ABC):
@@ -22,20 +41,26 @@ class Frame(ABC):
     offsets: dict[int, int]  # where the bytes of each record go; a tied record that is listed gets a copy
     head_offsets: list[int]  # where each part of the head starts, in order
     checksums: "BlockTable | None" = None  # for the writer to fill in before it asks for the head
+    margins: Margins | None = None
+    read_again: Collection[int] = ()  # the records that `tail` reads
 
     @abstractmethod
     def lay_out(self, plan_layout: PlanLayout) -> None: ...
 
     @abstractmethod
     def head(self) -> list[Part]:
-        """Give all that is not data."""
+        """Give all that lies before the data, or in gaps of it."""
+
+    def tail(self) -> Iterable[Part]:
+        """Give, in order, what follows the data, once that is written."""
+        return ()
 
 
 class Container(ABC):
     """A file format. It is plain data, so that it can be sent to the helper process."""
 
     @abstractmethod
-    def frame(self, spec: Spec, file: str) -> Frame:
+    def frame(self, spec: Spec, file: str, read: Read) -> Frame:
         """Raise if the format cannot hold the spec."""
 
 
@@ -85,12 +110,12 @@ class Hdf5Frame(Frame):
 
     def __init__(self, spec: Spec, file: str) -> None:
         self._spec_text = spec.to_bytes(file)
-        self.spec_capacity = spec_capacity(len(self._spec_text))
+        self.reserved = Reserved(spec_capacity(len(self._spec_text)))
         self.table = BlockTable(spec)
         self.checksums = self.table if spec.checksums else None
 
     def lay_out(self, plan_layout: PlanLayout) -> None:
-        self._layout = layout = plan_layout(self.spec_capacity)
+        self._layout = layout = plan_layout(self.reserved)
         self.size, self.offsets, self.head_offsets = layout.size, layout.offsets, layout.head_offsets
         for index, offset in layout.offsets.items():
             self.table.locate_whole(index, offset)
@@ -108,7 +133,7 @@ class Hdf5Frame(Frame):
             structure_checksum=checksum(b"".join(raw for _, raw in layout.extents)),
             extents=tuple((offset, len(raw)) for offset, raw in layout.extents),
         )
-        index = [(layout.spec_offset, text.ljust(self.spec_capacity)), (layout.table_offset, table)]
+        index = [(layout.spec_offset, text.ljust(self.reserved.spec_bytes)), (layout.table_offset, table)]
         return [part for part in (*layout.extents, *index, (layout.seal_offset, seal.to_bytes())) if part[1]]
 
 
@@ -116,7 +141,7 @@ class Hdf5Frame(Frame):
 class Hdf5(Container):
     """The format of spec/format.md."""
 
-    def frame(self, spec: Spec, file: str) -> Frame:
+    def frame(self, spec: Spec, file: str, read: Read) -> Frame:
         return Hdf5Frame(spec, file)
 
 

@@ -4,15 +4,12 @@ Planning the virtual datasets of a thousand ranks takes seconds. HDF5 keeps the 
 global heap, which ends in its own checksum, so only those objects have to be changed.
 """
 
-import ctypes
 import dataclasses
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-import h5py
-
-from h5ckpt._format.layout import Layout
+from h5ckpt._format.layout import Layout, metadata_checksum
 from h5ckpt._format.shards import PLACEHOLDER_SAVE
 from h5ckpt._format.virtual import Virtual
 
@@ -24,7 +21,7 @@ _CHECKSUM_BYTES = 4
 
 def with_save_id(layout: Layout, save_id: str) -> Layout | None:
     """Put `save_id` in the placeholder's place. Gives None if the heaps are not as expected."""
-    if (checksum := _heap_checksum()) is None:
+    if (checksum := metadata_checksum()) is None:
         return None
     old, new = (f"-{name}.h5\0".encode() for name in (PLACEHOLDER_SAVE, save_id))
     extents = []
@@ -64,14 +61,3 @@ def _heap_objects(raw: bytes) -> Iterator[tuple[int, int]]:
             yield at, at + nbytes
             at += nbytes + -nbytes % 8
         heap = raw.find(_HEAP_SIGNATURE, min(at, end) + (end == heap))
-
-
-@functools.cache
-def _heap_checksum() -> Callable[[bytes], bytes] | None:
-    """Give libhdf5's own lookup3 hash, where h5py's module leads to it."""
-    try:
-        lookup3 = ctypes.CDLL(h5py.h5.__file__).H5_checksum_lookup3
-    except (AttributeError, OSError):
-        return None
-    lookup3.argtypes, lookup3.restype = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_uint32], ctypes.c_uint32
-    return lambda raw: lookup3(raw, len(raw), 0).to_bytes(_CHECKSUM_BYTES, "little") if raw else b""

@@ -1,8 +1,10 @@
 """Has HDF5 plan a file in memory: where each dataset goes, and the metadata around them."""
 
+import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -13,12 +15,22 @@ from h5ckpt._format.codecs import H5PY_LOCK, Codec
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
 from h5ckpt._format.recorder import Recorder
 from h5ckpt._format.records import Record
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH
+from h5ckpt._format.seal import ROOMS_PATH, SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH, TAIL_PATH
 from h5ckpt._format.virtual import Virtual
+from h5ckpt._format.zips import ROOM_BYTES, USER_BLOCK_BYTES
 
 _ALIGN_FROM_BYTES = 1 << 16
+# In an archive, a header stands in the way of every dataset, so aligning one to a page wastes most of a page.
+_ALIGN_IN_ARCHIVE_FROM_BYTES = 8 << 20
 _CACHE_BYTES = 8 << 20
 _ZEROS = np.zeros(max(ITEMSIZE.values()), np.uint8)
+
+
+class Reserved(NamedTuple):
+    """The room that a file needs besides its records."""
+
+    spec_bytes: int
+    tail_bytes: int = 0  # only a file that is also a zip archive has a tail
 
 
 @dataclass(frozen=True)
@@ -64,11 +76,12 @@ class Planner:
     def __init__(
         self,
         records: Sequence[Record],
-        spec_bytes: int,
+        reserved: Reserved,
         codecs: Mapping[int, Codec],
         virtuals: Sequence[Virtual] = (),
     ) -> None:
-        self._records, self._spec_bytes, self._codecs, self._virtuals = records, spec_bytes, codecs, virtuals
+        self._records, self._codecs, self._virtuals = records, codecs, virtuals
+        self._spec_bytes, self._tail_bytes = reserved
         self._recorder = Recorder()
         self._spans: list[tuple[int, int]] = []
         self._groups: dict[str, h5g.GroupID] = {}
@@ -79,18 +92,28 @@ class Planner:
         self._space = functools.cache(_space_with_first_element_selected)
         self.offsets: dict[int, int] = {}
         name = f"h5ckpt layout {id(self)}".encode()
-        self._file = h5f.create(name, h5f.ACC_TRUNC, _timeless(h5p.FILE_CREATE), self._access(bool(codecs)))
+        self._file = h5f.create(name, h5f.ACC_TRUNC, self._creation(), self._access(bool(codecs)))
+
+    def _creation(self) -> h5p.PropFCID:
+        options = _timeless(h5p.FILE_CREATE)
+        if self._tail_bytes:
+            options.set_userblock(USER_BLOCK_BYTES)
+            # Freed space is never used again, so each room stays just before its dataset.
+            options.set_file_space_strategy(h5f.FSPACE_STRATEGY_NONE, False, 1)
+        return options
 
     def _access(self, compressed: bool) -> h5p.PropFAID:
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_fileobj_driver(h5fd.fileobj_driver, self._recorder)
         # Nothing newer than HDF5 1.10, whose tools fail on later formats. Its chunk index is small and never grows.
-        access.set_libver_bounds(h5f.LIBVER_V110 if compressed else h5f.LIBVER_V18, h5f.LIBVER_V110)
+        access.set_libver_bounds(h5f.LIBVER_V110 if compressed or self._tail_bytes else h5f.LIBVER_V18, h5f.LIBVER_V110)
         cache = access.get_mdc_config()
         cache.set_initial_size = True
         cache.initial_size = cache.min_size = _CACHE_BYTES  # each eviction is a write, and then a read, in Python
         access.set_mdc_config(cache)
-        if not compressed:  # padding between chunks would undo some of the saving
+        if self._tail_bytes:
+            access.set_alignment(1, ROOM_BYTES)
+        elif not compressed:  # padding between chunks would undo some of the saving
             access.set_alignment(_ALIGN_FROM_BYTES, PAGE_BYTES)
         return access
 
@@ -115,11 +138,45 @@ class Planner:
         for record in records:
             if record.link is not None:
                 self._link(record.path, records[record.link].path)
+        plain = [index for index in order if index not in codecs and records[index].nbytes]
+        tail = Record(TAIL_PATH, "uint8", (self._tail_bytes,))
+        if tail.nbytes:
+            self._create(tail, self._contiguous)
+            self._create_rooms([*(records[index] for index in plain), tail])
         h5f.flush(self._file)  # the heaps of large groups get their places only when written
         self._index_offsets += [self._allocate(*pair) for pair in index_datasets]
-        for index in order:
-            if index not in codecs and records[index].nbytes:
-                self.offsets[index] = self._allocate(self._open(records[index]), records[index])
+        for index in plain:
+            self.offsets[index] = self._place(records[index])
+        self._place(tail)
+
+    def _create_rooms(self, datasets: list[Record]) -> None:
+        """The chunks of this dataset take up the bytes between the others, where the archive has its headers."""
+        aligned = sum(record.nbytes >= _ALIGN_IN_ARCHIVE_FROM_BYTES for record in datasets)
+        most = 2 + len(datasets) + aligned * (PAGE_BYTES // ROOM_BYTES)
+        options = _dataset_options()
+        options.set_chunk((ROOM_BYTES,))
+        self._rooms = self._create(Record(ROOMS_PATH, "uint8", (most * ROOM_BYTES,)), options)
+        self._rooms_used = 1
+        with H5PY_LOCK:  # the first chunk makes HDF5 allocate the chunk index now
+            self._rooms.write_direct_chunk((0,), bytes(ROOM_BYTES))
+
+    def _add_room(self) -> int:
+        """Give the offset at which it ends."""
+        self._recorder.await_data(chunk := b"\xff" * ROOM_BYTES)
+        with H5PY_LOCK:
+            self._rooms.write_direct_chunk((self._rooms_used * ROOM_BYTES,), chunk)
+        self._rooms_used += 1
+        return self._placed(ROOM_BYTES) + ROOM_BYTES
+
+    def _place(self, record: Record) -> int:
+        if not self._tail_bytes:
+            return record.nbytes and self._allocate(self._open(record), record)
+        end = self._add_room()
+        while record.nbytes >= _ALIGN_IN_ARCHIVE_FROM_BYTES and end % PAGE_BYTES:
+            end = self._add_room()
+        if self._allocate(self._open(record), record) != end:
+            raise RuntimeError("libhdf5 did not put a dataset just after its room")
+        return end
 
     def place_chunk(self, index: int, number: int, skipped_filters: int, chunk: bytes) -> int:
         """Give the offset of a compressed block."""
@@ -134,7 +191,10 @@ class Planner:
     def finish(self) -> Layout:
         self.close()
         seal, spec, table = self._index_offsets
-        return Layout(self._recorder.size, seal, spec, table, self.offsets, self._recorder.extents(self._spans))
+        extents = self._recorder.extents(self._spans)
+        if self._tail_bytes:
+            extents[0] = extents[0][0], _without_time_of_writing(extents[0][1])
+        return Layout(self._recorder.size, seal, spec, table, self.offsets, extents)
 
     def close(self) -> None:
         self._chunked = None
@@ -190,6 +250,27 @@ class Planner:
         offset = self._recorder.data_offset()
         self._spans.append((offset, offset + nbytes))
         return offset
+
+
+@functools.cache
+def metadata_checksum() -> Callable[[bytes], bytes] | None:
+    """Give libhdf5's own lookup3 hash, where h5py's module leads to it."""
+    try:
+        lookup3 = ctypes.CDLL(h5py.h5.__file__).H5_checksum_lookup3
+    except (AttributeError, OSError):
+        return None
+    lookup3.argtypes, lookup3.restype = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_uint32], ctypes.c_uint32
+    return lambda raw: lookup3(raw, len(raw), 0).to_bytes(4, "little") if raw else b""
+
+
+def _without_time_of_writing(raw: bytes) -> bytes:
+    """No option keeps it out of the superblock's extension, and one state should always give the same file."""
+    start = int.from_bytes(raw[20:28], "little")
+    if raw[start : start + 6] != b"OHDR\x02\x20" or (checksum := metadata_checksum()) is None:
+        return raw
+    stop = start + 23 + raw[start + 22]
+    header = raw[start : start + 6] + bytes(16) + raw[start + 22 : stop]  # four times follow the signature and flags
+    return raw[:start] + header + checksum(header) + raw[stop + 4 :]
 
 
 def _space_with_first_element_selected(shape: tuple[int, ...]) -> h5s.SpaceID:

@@ -8,6 +8,7 @@ from h5ckpt._format.names import RESERVED_GROUP
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 SEAL_PATH, SPEC_PATH, TABLE_PATH = (f"{RESERVED_GROUP}/{name}" for name in ("seal", "spec", "blocks"))
+ROOMS_PATH, TAIL_PATH = (f"{RESERVED_GROUP}/zip/{name}" for name in ("rooms", "tail"))
 SEAL_BYTES = 1024
 SEAL_WITHIN_BYTES = 8192
 MAX_EXTENTS = 58

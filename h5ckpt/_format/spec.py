@@ -26,6 +26,7 @@ class Spec:
     metadata: Node = None
     checksums: bool = True
     shards: dict[str, Any] | None = None  # only in the index of a sharded checkpoint
+    torch: dict[str, Any] | None = None  # only in a torch-compatible file
 
     def first_rows(self) -> list[int]:
         """Give each record's first row in the block table, then the number of rows."""
@@ -49,6 +50,8 @@ class Spec:
         }
         if self.shards is not None:
             document["shards"] = self.shards
+        if self.torch is not None:
+            document["torch"] = self.torch
         spec = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False).encode("ascii")
         _check_limits(spec, file)  # what could not be loaded must not be saved
         return spec
@@ -123,4 +126,6 @@ def parse_spec(spec: bytes, file: str) -> Spec:
         if any(record.base for record in records) and not (document["checksums"] and "base" in document["requires"]):
             raise ValueError("it has a base, but does not say so or has no checksums")
         shards = document["shards"] if "shards" in document["requires"] else None
-        return Spec(document["tree"], records, document["metadata"], document["checksums"], shards)
+        return Spec(
+            document["tree"], records, document["metadata"], document["checksums"], shards, document.get("torch")
+        )

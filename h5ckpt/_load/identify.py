@@ -5,6 +5,7 @@ import re
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._foreign.hugging_face import MAX_INDEX_BYTES
 from h5ckpt._format.seal import HDF5_SIGNATURE, SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.zips import USER_BLOCK
 from h5ckpt._io.sources import Source
 
 _HEAD_BYTES = 1 << 16
@@ -29,7 +30,7 @@ def identify(source: Source) -> str:
     if head.startswith(HDF5_SIGNATURE):
         return "hdf5"
     if head.startswith(b"PK\x03\x04"):
-        return "torch"
+        return "hdf5" if _is_torch_compatible(source, head) else "torch"
     if (head[:1] == b"\x80" and _TORCH_LEGACY_MAGIC in head[:32]) or head.startswith(b"L%d" % _TORCH_LEGACY_NUMBER):
         return "torch"
     if head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head[:64]:
@@ -43,6 +44,14 @@ def identify(source: Source) -> str:
         if has_user_block or find_seal(head) is not None:  # with a seal, it is ours and its signature is damaged
             return "hdf5"
     raise _refusal(source, head)
+
+
+def _is_torch_compatible(source: Source, head: bytes) -> bool:
+    """A seal is not enough, as a tensor in a file of torch's own may hold the bytes of one of ours."""
+    seal = find_seal(head)
+    if head.startswith(USER_BLOCK):
+        return seal is not None or head[len(USER_BLOCK) :].startswith(HDF5_SIGNATURE)
+    return seal is not None and seal.file_size == source.size
 
 
 def _is_index_of_shards(source: Source, head: bytes) -> bool:

@@ -10,7 +10,7 @@ from h5ckpt._foreign import dcp
 from h5ckpt._foreign.cerebras.opening import open_cerebras
 from h5ckpt._foreign.hugging_face import open_index, weights_among
 from h5ckpt._foreign.safetensors import open_safetensors
-from h5ckpt._foreign.torch_files import Refused, TorchFile, open_torch_file
+from h5ckpt._foreign.torch_files import Refused, TorchFile, is_zip, open_torch_file
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
 from h5ckpt._format.nodes import type_of
 from h5ckpt._format.shards import INDEX_NAME
@@ -94,7 +94,7 @@ def open_identified(
         return open_cerebras(_cerebras_view(source))
 
     def open_part(part: Source) -> Checkpoint:
-        if (found := identify(part)) not in ("torch", "safetensors"):
+        if (found := identify(part)) not in ("torch", "safetensors") and not is_zip(part):  # or torch-compatible
             raise CheckpointError(f"{part.name} is neither a torch.save nor a safetensors file. Fetch it again.")
         return open_identified(location, part, found, verify=verify, allow_pickle=allow_pickle, may_be_lost=True)
 

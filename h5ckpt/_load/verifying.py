@@ -8,6 +8,7 @@ import numpy as np
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, malformed
 from h5ckpt._format.nodes import tagged_in
 from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._load.archive_check import ArchiveCheck
 from h5ckpt._load.arrays import ArrayReader, torch_decoder_for
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._stores.base import Checkpoint
@@ -41,7 +42,8 @@ class _Unread(ArrayReader):
 def verify_checkpoint(
     checkpoint: Checkpoint, progress: bool = False, share: slice = slice(None), findings: Findings | None = None
 ) -> None:
-    verify_store(checkpoint.store, progress, share, findings)
+    archive = ArchiveCheck.of(checkpoint)
+    verify_store(archive or checkpoint.store, progress, share, findings)
     nodes = [checkpoint.spec.metadata, checkpoint.spec.tree]
     with malformed(checkpoint.name, "the tree"):
         decoder = torch_decoder_for(nodes)
@@ -52,6 +54,8 @@ def verify_checkpoint(
         except CheckpointError as error:  # for any other, it is this program that cannot load it
             if isinstance(error, CorruptCheckpointError):
                 raise
+    if archive is not None:
+        archive.finish()
 
 
 def verify(

@@ -70,9 +70,12 @@ class SaveOptions:
     fsync: bool = True
     allow_pickle: bool = True
     progress: bool = False
+    torch_compatible: bool | None = None
 
     def __post_init__(self) -> None:
         codec_for(self.compression)
+        if not isinstance(self.torch_compatible, bool | None):
+            raise TypeError(f"torch_compatible must be True, False or None, not {self.torch_compatible!r}")
         rules = self.args if isinstance(self.args, Mapping) else {} if self.args is None else {"*": self.args}
         if not all(isinstance(glob, str) and isinstance(args, SaveArgs) for glob, args in rules.items()):
             raise TypeError(f"args must be a SaveArgs, or a mapping from tensor-path globs to them, not {self.args!r}")
@@ -88,6 +91,7 @@ class SaveKeywords(TypedDict, total=False):
     fsync: bool
     allow_pickle: bool
     progress: bool
+    torch_compatible: bool | None
 
 
 class StorageRules:

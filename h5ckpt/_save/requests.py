@@ -12,6 +12,7 @@ from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.frozen import FrozenTensors
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.staging import Stager
+from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._write.plan import Basis, Plan, Tuning
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.workers import Workers
@@ -35,7 +36,11 @@ class SaverResources:
 def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:
     location, plan, mode = request.location, request.state, resources.mode(request.options)
     if not isinstance(plan, Plan):
-        plan = signals.interruptibly(lambda: resources.encoder.plan(request.state, location.name, request.options))
+        plan = signals.interruptibly(
+            lambda: plan_of_file(
+                resources.encoder, request.state, location.name, request.options, request.basis is not None
+            )
+        )
     location.sink(mode)  # so that a wrong destination shows in the call
     plan.basis = request.basis
     replaces = location if isinstance(location, Place) else None

@@ -35,6 +35,7 @@ def save(
     fsync: bool = True,
     allow_pickle: bool = True,
     progress: bool = False,
+    torch_compatible: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> SaveResult:
     """Save any tree of tensors and Python values as one HDF5 file, and return once it is committed.
@@ -53,9 +54,11 @@ def save(
         fsync: Wait until the file is on the disk. Without it, a power cut can lose both old and new.
         allow_pickle: Pickle, with a warning, values that cannot be saved otherwise. If False, they raise.
         progress: Show a progress bar.
+        torch_compatible: Make the file a `torch.save` archive too, which `torch.load` opens without h5ckpt. None
+            means yes for .pt, .pth, .pth.tar, .bin and .ckpt. It rules out `compression` and `base`.
         storage_options: Passed to fsspec for a URI.
     """
-    options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress)
+    options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress, torch_compatible)
     return _default_engine.submit(_request(obj, file, base, storage_options, options), blocking=True).result()
 
 

@@ -22,7 +22,7 @@ class RNGState:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        python, numpy = random.getstate(), _without_arrays(np.random.get_state(legacy=False))
         return {"python": python, "numpy": numpy, "torch": torch.get_rng_state(), "cuda": devices.random_states()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -30,6 +30,13 @@ class RNGState:
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"].cpu())
         devices.set_random_states(state["cuda"])
+
+
+def _without_arrays(state: Any) -> Any:
+    """`torch.load` refuses NumPy's arrays with `weights_only`, and NumPy's generators take lists as well."""
+    if isinstance(state, dict):
+        return {name: _without_arrays(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 class PerRank(Generic[Value]):

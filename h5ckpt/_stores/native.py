@@ -36,13 +36,14 @@ class NativeStore(Store):
     ) -> None:
         self.name, self.records = source.name, spec.records
         self.job_bytes, self.threads = source.job_bytes, source.threads
-        self._source, self._table, self._view = source, table, view
+        self.source, self._table, self._view = source, table, view
         self._verifying = verify and spec.checksums
         source.has_checksums = self._verifying
         self.in_bases: dict[int, tuple[Store, int]] = {}  # the store and record that hold each reference's bytes
         self._through_hdf5: set[int] = set()
         self._untied: set[int] = set()
         self._open_datasets = threading.local()
+        self.is_intact = False  # its size and its HDF5 structure are as they were saved
         self.faults: dict[int, str] = {}
         self.structure_fault: str | None = None  # of a file that is read in spite of it
 
@@ -75,7 +76,7 @@ class NativeStore(Store):
         """Note the records that a file cut short has lost."""
         for index in range(len(self.records)):
             rows = self._table.rows(index)
-            if (rows[:, 0] + rows[:, 1] > self._source.size).any():
+            if (rows[:, 0] + rows[:, 1] > self.source.size).any():
                 self.faults[index] = "lies past the end of the file"
 
     def _dataset(self, index: int) -> h5d.DatasetID:
@@ -84,7 +85,7 @@ class NativeStore(Store):
         if last is not None and last[0] == index:
             return last[1]
         if self._view is None:
-            self._view = Hdf5View(self._source)
+            self._view = Hdf5View(self.source)
         record = self.records[index]
         dataset = self._view.dataset(record.path)
         with parsing():
@@ -121,7 +122,7 @@ class NativeStore(Store):
             for (offset, nbytes), (following, _) in zip(rows, [*rows[1:], (-1, 0)], strict=True):
                 start = offset if start is None else start
                 if offset + nbytes != following:
-                    yield Extent(self._source, start, offset + nbytes - start, not self.records[index].compression)
+                    yield Extent(self.source, start, offset + nbytes - start, not self.records[index].compression)
                     start = None
 
     def bases(self, index: int) -> dict[str, int]:
@@ -143,9 +144,9 @@ class NativeStore(Store):
                 is_whole = len(block.out) == block.nbytes == block.stored_bytes
                 straight = block.out if is_whole and not self.records[block.record].compression else None
                 wanted.append((block.offset, block.stored_bytes, straight, block))
-        for block, raw in read_merged(self._source, wanted):
+        for block, raw in read_merged(self.source, wanted):
             self._deliver(block, self._unpacked(block, raw))
-        if pieces and not self._verifying and self._source.changed_under_reads():
+        if pieces and not self._verifying and self.source.changed_under_reads():
             raise replaced(self.name, self.records[pieces[0].record].path)
 
     def _read_from_bases(self, pieces: Sequence[Piece]) -> list[Piece]:
@@ -219,7 +220,7 @@ class NativeStore(Store):
 
     def _unreadable(self, block: _Block, fault: str) -> CorruptCheckpointError:
         path = self.records[block.record].path
-        return replaced(self.name, path) if self._source.changed() else UnreadableRecord.of(self.name, path, fault)
+        return replaced(self.name, path) if self.source.changed() else UnreadableRecord.of(self.name, path, fault)
 
     def structure_faults(self) -> dict[str, str]:
         """Check that other HDF5 programs find the same bytes as the block table does."""
@@ -253,7 +254,7 @@ class NativeStore(Store):
             self._view.close()
         for base in {store for store, _ in self.in_bases.values()}:
             base.close()
-        self._source.close()
+        self.source.close()
 
 
 def _room_for(block: _Block) -> memoryview:

@@ -30,6 +30,7 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
     if seal is not None and _is_intact(source, seal):
         logger.debug("%s: h5ckpt format, read by offset", source.name)
         spec, store = _open_by_offset(source, seal, verify)
+        store.is_intact = True
     elif (opened := _open_changed(source, seal, verify, tolerant or not verify)) is not None:
         logger.debug("%s: h5ckpt format, changed since it was saved", source.name)
         spec, store = opened

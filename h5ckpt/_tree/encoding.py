@@ -66,7 +66,7 @@ class Encoder:
         kind = type(value)
         if (leaf := self._LEAVES.get(kind)) is not None:
             return leaf(self, value, path)
-        return self._nested(value, path, self._CONTAINERS.get(kind, Encoder._object))
+        return self._nested(value, path, self._CONTAINERS.get(kind, type(self)._object))
 
     def _nested(self, value: Any, path: Path, encode: Callable[[Any, Any, Path], Node]) -> Node:
         ancestors, outer_path = self._ancestors, self._named_path

@@ -45,6 +45,10 @@ class Gatherer:
         with self.copied(spans, places, nbytes, usual_bytes) as buffer:
             yield pieces_in(buffer, spans, places)
 
+    def read(self, index: int, start: int, stop: int) -> bytes:
+        with self.packed([Span(index, start, stop)], stop - start) as (piece,):
+            return bytes(piece.out)
+
     def checksums(self, indices: Sequence[int]) -> dict[int, list[int]]:
         """Give the checksum of each block of these records."""
         records = self._plan.spec.records

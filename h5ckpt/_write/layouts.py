@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from h5ckpt._format.index_layout import virtuals_with_save_id, with_save_id
-from h5ckpt._format.layout import Layout, Planner
+from h5ckpt._format.layout import Layout, Planner, Reserved
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.memory import collector_paused, require_free
 from h5ckpt._write.plan import Plan
@@ -15,10 +15,10 @@ _PLANNING_BYTES, _PLANNING_BYTES_PER_RECORD = 48 << 20, 2048
 
 
 @contextmanager
-def planning(plan: Plan, spec_bytes: int) -> Iterator[Planner]:
+def planning(plan: Plan, reserved: Reserved) -> Iterator[Planner]:
     # libhdf5 crashes where an allocation fails.
     require_free(_PLANNING_BYTES + _PLANNING_BYTES_PER_RECORD * len(plan.spec.records))
-    planner = Planner(plan.spec.records, spec_bytes, plan.codecs, plan.virtuals)
+    planner = Planner(plan.spec.records, reserved, plan.codecs, plan.virtuals)
     forks.close_in_child(planner)  # at a child's exit, libhdf5 would close it by calling into a Python that is gone
     with closing(planner):
         planner.place_datasets()
@@ -32,19 +32,19 @@ class Layouts:
         self._recent: list[tuple[tuple[object, ...], Layout]] = []
 
     @collector_paused
-    def of(self, plan: Plan, spec_bytes: int) -> Layout:
-        key = spec_bytes, plan.spec.records, plan.virtuals
+    def of(self, plan: Plan, reserved: Reserved) -> Layout:
+        key = reserved, plan.spec.records, plan.virtuals
         if (layout := next((layout for known, layout in self._recent if known == key), None)) is None:
-            layout = _planned(plan, spec_bytes)
+            layout = _planned(plan, reserved)
             self._recent = [(key, layout), *self._recent[: _LAYOUTS_KEPT - 1]]
         if plan.spec.shards is None:
             return layout
         save_id = plan.spec.shards["save"]  # an index names new files each time
         return with_save_id(layout, save_id) or _planned(
-            dataclasses.replace(plan, virtuals=virtuals_with_save_id(plan.virtuals, save_id)), spec_bytes
+            dataclasses.replace(plan, virtuals=virtuals_with_save_id(plan.virtuals, save_id)), reserved
         )
 
 
-def _planned(plan: Plan, spec_bytes: int) -> Layout:
-    with planning(plan, spec_bytes) as planner:
+def _planned(plan: Plan, reserved: Reserved) -> Layout:
+    with planning(plan, reserved) as planner:
         return planner.finish()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, cast
 
-from h5ckpt._format.containers import Container, Frame, Part, PlanLayout
+from h5ckpt._format.containers import Container, Frame, Part, PlanLayout, Read
 from h5ckpt._format.dtypes import ITEMSIZE, SAFETENSORS_DTYPES
 from h5ckpt._format.spec import Spec
 from h5ckpt._write.plan import Plan
@@ -23,7 +23,7 @@ def as_safetensors(plan: Plan, metadata: Mapping[str, str] | None) -> Plan:
 class Safetensors(Container):
     metadata: dict[str, str]
 
-    def frame(self, spec: Spec, file: str) -> Frame:
+    def frame(self, spec: Spec, file: str, read: Read) -> Frame:
         return _SafetensorsFrame(spec, self.metadata)
 
 

@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.blocks import PAGE_BYTES, checksum
-from h5ckpt._format.containers import BlockTable, Hdf5Frame
+from h5ckpt._format.containers import BlockTable, Changed, Hdf5Frame, Margins
 from h5ckpt._format.layout import Planner, file_order
+from h5ckpt._format.zips import DESCRIPTOR_BYTES
 from h5ckpt._io.sinks import MockSink, Sink
 from h5ckpt._runtime import system
 from h5ckpt._runtime.threads import InOrder, run_parallel
@@ -37,8 +39,8 @@ class Writer:
 
     def __init__(self, plan: Plan, file: str, tuning: Tuning, control: Control) -> None:
         self._plan, self._file, self._tuning, self._control = plan, file, tuning, control
-        self._records, self._frame = plan.spec.records, plan.container.frame(plan.spec, file)
-        self._gatherer = Gatherer(plan, tuning, control)
+        self._records, self._gatherer = plan.spec.records, Gatherer(plan, tuning, control)
+        self._frame = plan.container.frame(plan.spec, file, self._gatherer.read)
         self._is_hashed_first = False
         for index, fingerprint in plan.referenced.items():
             self._table.set_checksums(index, fingerprint.checksums)
@@ -50,22 +52,32 @@ class Writer:
 
     def write(self, sink: Sink, layouts: Layouts) -> int:
         """Open the sink and write everything, but do not commit. Gives the size of the file."""
+        try:
+            return self._write(sink, layouts)
+        except Changed as changed:
+            raise CheckpointError(
+                f"{self._file} was not saved: {self._records[changed.args[0]].path!r} changed while it was being "
+                "written. Keep other threads from changing it, or use async_save, which copies it first."
+            ) from None
+
+    def _write(self, sink: Sink, layouts: Layouts) -> int:
         frame, plan = self._frame, self._plan
         if plan.codecs:
             assert isinstance(frame, Hdf5Frame)
-            with planning(plan, frame.spec_capacity) as planner:
-                self.sink = sink.open(plan.nbytes + frame.spec_capacity + 1000 * len(self._records), is_exact=False)
+            with planning(plan, frame.reserved) as planner:
+                most_bytes = plan.nbytes + frame.reserved.spec_bytes + 1000 * len(self._records)
+                self.sink = sink.open(most_bytes, is_exact=False)
                 self._write_plain(planner.offsets, None, self.sink.write_aligned)
                 self._write_compressed(planner)
                 frame.lay_out(lambda _: planner.finish())
         else:
-            frame.lay_out(lambda capacity: layouts.of(plan, capacity))
+            frame.lay_out(lambda reserved: layouts.of(plan, reserved))
             self.sink = sink.open(frame.size, is_exact=True)
             if self.sink.is_sequential:
                 self._write_in_order()
                 return frame.size
             self._write_plain(frame.offsets, frame.head_offsets, self.sink.write_aligned)
-        for offset, raw in frame.head():
+        for offset, raw in chain(frame.tail(), frame.head()):
             self.sink.write(offset, raw)
         return frame.size
 
@@ -95,6 +107,8 @@ class Writer:
 
         self._write_plain(frame.offsets, frame.head_offsets, write_after_head)
         confirm_sources(self._plan.payloads.values())
+        for offset, raw in frame.tail():
+            write_after_head(offset, raw)
         write_after_head(frame.size, b"")
 
     def fingerprint(self, index: int) -> Fingerprint:
@@ -106,26 +120,23 @@ class Writer:
         for number, _, block in blocks_of(self._records[piece.record], piece):
             found = checksum(block)
             if table.exchange_checksum(piece.record, number, found) != found and self._is_hashed_first:
-                raise CheckpointError(
-                    f"{self._file} was not saved: {self._records[piece.record].path!r} changed while it was being "
-                    "written. Keep other threads from changing it, or use async_save, which copies it first."
-                )
+                raise Changed(piece.record)
 
     def _write_plain(
         self, offsets: dict[int, int], head_offsets: list[int] | None, write: Callable[[int, memoryview], None]
     ) -> None:
         buffer_bytes = self._tuning.buffer_bytes or _DEFAULT_BUFFER_BYTES
         total = sum(self._records[index].nbytes + PAGE_BYTES for index in offsets)
-        usual_bytes = min(buffer_bytes, total) + 2 * PAGE_BYTES
+        usual_bytes = min(buffer_bytes, total) + 3 * PAGE_BYTES
         # A container without ties writes a copy of the owner, whose payload must therefore outlast its first reading.
         owners = {index: link for index in offsets if (link := self._records[index].link) is not None}
-        read_again = set(owners.values())
+        read_again, margins = {*owners.values(), *self._frame.read_again}, self._frame.margins
 
         def work(segment: _Segment) -> None:
             shift = segment.offset % PAGE_BYTES  # direct I/O needs memory and file aligned alike
             places = [shift + offsets[index] + start - segment.offset for index, start, _ in segment.spans]
             sources = read_once = segment.spans
-            if owners:
+            if read_again:
                 sources = [Span(owners.get(index, index), start, stop) for index, start, stop in segment.spans]
                 read_once = [span for span in sources if span.record not in read_again]
             with self._gatherer.copied(sources, places, shift + segment.nbytes, usual_bytes) as buffer:
@@ -137,13 +148,43 @@ class Writer:
                     end = place + len(piece.out)
                     self._hash(piece)
                 buffer[end : shift + segment.nbytes] = bytes(shift + segment.nbytes - end)
+                finished = [] if margins is None else self._fill_margins(margins, buffer, segment.spans, places)
                 write(segment.offset, buffer[shift : shift + segment.nbytes])
+            for index, trail in finished:
+                write(offsets[index] + self._records[index].nbytes, memoryview(trail))
             self._control.advance(sum(stop - start for index, start, stop in segment.spans if index not in owners))
 
         spans = spans_of(self._records, sorted(offsets, key=offsets.__getitem__), buffer_bytes)
         threads = 1 if self.sink.is_sequential else self._gatherer.threads(min(8, max(4, system.usable_cores())))
-        run_parallel(work, _segments(spans, offsets, head_offsets, buffer_bytes), threads)
+        placed = ((span, offsets[span.record] + span.start, offsets[span.record] + span.stop) for span in spans)
+        if margins is not None:  # they leave no gaps, but for the trails that are written apart
+            placed, head_offsets = (self._with_margins(margins, *found) for found in placed), None
+        run_parallel(work, _segments(placed, head_offsets, buffer_bytes), threads)
         self.sink.end_aligned_writes()
+
+    def _with_margins(self, margins: Margins, span: Span, offset: int, end: int) -> tuple[Span, int, int]:
+        """A record of several spans has its trail written apart, by whichever thread is the last to hash it."""
+        if span.start:
+            return span, offset, end
+        is_whole = span.stop == self._records[span.record].nbytes
+        return span, offset - margins.lead_bytes[span.record], end + is_whole * DESCRIPTOR_BYTES
+
+    def _fill_margins(
+        self, margins: Margins, buffer: memoryview, spans: list[Span], places: list[int]
+    ) -> list[tuple[int, bytes]]:
+        """Gives the trails that are now known, but have no place in this buffer."""
+        apart = []
+        for (index, start, stop), place in zip(spans, places, strict=True):
+            end = place + stop - start
+            if not start:
+                buffer[place - margins.lead_bytes[index] : place] = margins.lead(index)
+            if not margins.note(index, start, buffer[place:end]):
+                continue
+            if stop - start == self._records[index].nbytes:
+                buffer[end : end + DESCRIPTOR_BYTES] = margins.trail(index)
+            else:
+                apart.append((index, margins.trail(index)))
+        return apart
 
     def _write_compressed(self, planner: Planner) -> None:
         codecs = self._plan.codecs
@@ -177,24 +218,23 @@ class Writer:
 
 
 def _segments(
-    spans: Iterator[Span], offsets: dict[int, int], head_offsets: list[int] | None, most_bytes: int
+    placed: Iterator[tuple[Span, int, int]], head_offsets: list[int] | None, most_bytes: int
 ) -> Iterator[_Segment]:
     """Group spans that are neighbours in the file. A segment takes in the gap after it, if no head will lie there."""
     group: list[Span] = []
     first = end = 0
-    for span in spans:
-        offset = offsets[span.record] + span.start
+    for span, offset, stop in placed:
         adjacent = offset == end or (
             head_offsets is not None
             and offset - end < PAGE_BYTES
             and bisect_left(head_offsets, end) == bisect_left(head_offsets, offset)
         )
-        if group and (not adjacent or offset + span.stop - span.start - first > most_bytes):
+        if group and (not adjacent or stop - first > most_bytes):
             yield _Segment(first, (offset if adjacent else end) - first, group)
             group = []
         if not group:
             first = offset
         group.append(span)
-        end = offset + span.stop - span.start
+        end = stop
     if group:
         yield _Segment(first, end - first, group)

@@ -189,7 +189,8 @@ def test_convert_names_what_it_cannot_do_and_writes_nothing(cli):
     assert "cannot be compressed" in cli("convert", "a.h5", "b.pt", "--compression", "zstd", status=2)
     assert os.listdir() == ["a.h5"]
     cli("convert", "a.h5", "b.pt", "--allow-pickle")
-    assert "<unsaved: fractions:Fraction>" in cli("ls", "b.pt")
+    assert "<pickle: fractions:Fraction>" in cli("ls", "b.pt")
+    assert type(torch.load("b.pt", weights_only=False)["odd"]).__name__ == "Fraction"
 
 
 def memory_of_commands(folder):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import datetime
 import enum
 import fractions
 import importlib
@@ -131,6 +132,16 @@ def write_sharded_run_v1(rank, path):
             manager.save(step, state)
 
 
+def torch_compatible_v1():
+    """`verify` makes the pickle again, so this file holds the pickler to its bytes."""
+    tensors, values = tensors_v1(), values_v1()
+    tensors["dtypes"] = {name: tensors["dtypes"][name] for name in ("bool", "bfloat16", "uint16", "float8_e5m2")}
+    del values["numpy"][1]  # NumPy unpickles an array in the machine's byte order
+    tensors["parameter"].note = "an attribute"
+    values["more"] = [np.dtype([("a", "i4", (2,))]), np.array([1, "a"], object), [0.5] * 4100, torch.sparse_coo]
+    return {**tensors, **values, **subclasses_v1(), "date": datetime.date(2020, 1, 2)}
+
+
 def on_two_ranks(write):
     return lambda path: run_ranks(2, write, path)
 
@@ -152,6 +163,7 @@ FILES = {
     "v1-based.h5": (based_v1, {"args": _SMALL_BLOCKS, "base": FOLDER / "v1-tensors.h5"}),
     "v1-run/step-3.h5": (run_step_v1, write_run_v1),
     "v1-sharded-run/step-3": (run_step_v1, on_two_ranks(write_sharded_run_v1)),
+    "v1-torch.pt": (torch_compatible_v1, {"args": _SMALL_BLOCKS}),
 }
 
 

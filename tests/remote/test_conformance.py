@@ -1,5 +1,6 @@
 """One suite for every kind of location."""
 
+import io
 import json
 import os
 import signal
@@ -367,3 +368,16 @@ def test_a_base_and_an_incremental_run(folder):
         assert reused == [False, True, True, False]
         assert_same(manager.load_latest("cpu"), (3, weights(1)))
     assert folder.names() == ["a.h5", "base.h5", "run/step-3.h5"]
+
+
+def test_a_torch_compatible_file_is_uploaded_part_by_part(bucket, monkeypatch):
+    held, write = [], uploading.UploadSink.write
+    monkeypatch.setattr(
+        uploading.UploadSink, "write", lambda sink, *args: held.append(len(sink._filling)) or write(sink, *args)
+    )
+    state = [torch.full((3 * MB // 2 + number,), float(number)) for number in range(10)]
+    with h5ckpt.Saver(io_threads=1, io_buffer_bytes=4 * MB) as saver:
+        saver.save(state, bucket("a.pt"), storage_options=bucket.options)
+    assert max(held) <= 3
+    h5ckpt.verify(bucket("a.pt"), storage_options=bucket.options)
+    assert_same(torch.load(io.BytesIO(bucket.system.cat_file(bucket("a.pt")))), state)
