@@ -273,7 +273,7 @@ class TorchPickler:
         if dtype.subdtype is not None:
             return _Call("numpy:dtype", ((self._numpy_dtype(dtype.base), dtype.shape),))
         if dtype.names is None or dtype.fields is None:
-            return _Call("numpy:dtype", (dtype.str,))
+            return _simple_dtype(dtype)
         fields = [dtype.fields[name] for name in dtype.names]
         formats, offsets = [self._numpy_dtype(field[0]) for field in fields], [field[1] for field in fields]
         members: Any = {"names": list(dtype.names), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
@@ -397,6 +397,17 @@ class TorchPickler:
         "pickle": lambda self, node: _Call("pickle:loads", (self._bytes(node),)),
         "unsaved": lambda self, node: f"<h5ckpt placeholder for {node['class']}>",
     }
+
+
+def _simple_dtype(dtype: np.dtype) -> _Call:
+    """Spell it as NumPy does, which is the only form that restricted unpicklers know."""
+    order, code = dtype.str[0], "O8" if dtype.hasobject else dtype.str[1:].partition("[")[0]
+    sizes = (dtype.itemsize, dtype.alignment) if dtype.kind in "SUV" else (-1, -1)
+    state: tuple[Any, ...] = (order, None, None, None, *sizes, {"O": 63, "U": 8}.get(dtype.kind, 0))
+    if dtype.kind not in "mM":
+        return _Call("numpy:dtype", (code, False, True), state=(3, *state))
+    unit, count = np.datetime_data(dtype)
+    return _Call("numpy:dtype", (code, False, True), state=(4, *state, (None, (unit.encode(), count, 1, 1))))
 
 
 def _pairs(node: Tagged) -> list[Any]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import warnings
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,9 @@ from trees.test_values import ARRAYS, VALUES
 
 import h5ckpt
 from h5ckpt import AppState, RNGState
+from h5ckpt._foreign.torch_files import open_torch_file
 from h5ckpt._io.files import locate
+from h5ckpt._load.tree import build_tree
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
@@ -202,6 +204,15 @@ def test_an_array_and_a_pickled_tensor_stay_tied(path):
     h5ckpt.save([array, array, weight, classes.Opaque(weight), torch.channels_last], path)
     first, second, weight, holder, form = torch.load(path, weights_only=False)
     assert first is second and weight.data_ptr() == holder.value.data_ptr() and form is torch.channels_last
+
+
+def test_the_restricted_unpickler_reads_the_archive(path):
+    """Releases that do not know these files take them for torch's own."""
+    names = ["plain", "bool", "text", "dates", "objects"]
+    tree = [[ARRAYS[name] for name in names], [VALUES[name] for name in ("containers", "paths", "times")], ties()]
+    h5ckpt.save(tree, path)
+    with closing(locate(path).open()) as source:
+        assert_same(build_tree(open_torch_file(source).checkpoint), tree)
 
 
 def test_a_cast_reaches_the_tensors_inside_objects(agrees, path):
