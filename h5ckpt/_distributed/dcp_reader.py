@@ -21,6 +21,7 @@ from h5ckpt._errors import CheckpointError, malformed
 from h5ckpt._format.blocks import box_slices
 from h5ckpt._format.nodes import Node, Tagged, dict_node, rewritten
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
+from h5ckpt._load.containers import matched_keys
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.tree import build_tree
 from h5ckpt._ranks import rank_and_size
@@ -132,7 +133,14 @@ class H5StorageReader(StorageReader):
     def _add_optimizer_state(self, target: Any, steps: tuple[Any, ...]) -> None:
         """Hand an `AppState` the state that its fresh optimizer had no keys for. It takes its shards from these."""
         saved, wanted = (functools.reduce(operator.getitem, steps, tree) for tree in (self._tree, target))
-        wanted["state"] = {**saved.get("state", {}), **wanted.get("state", {})}  # type: ignore[union-attr, index]
+        wanted.update(_with_absent_keys(wanted, saved))  # type: ignore[union-attr]
+
+
+def _with_absent_keys(wanted: Any, saved: Any) -> Any:
+    if not isinstance(wanted, dict) or not isinstance(saved, dict):
+        return wanted
+    saved = matched_keys(wanted, saved)
+    return {**saved, **{key: _with_absent_keys(value, saved.get(key)) for key, value in wanted.items()}}
 
 
 def _describe(item: Any) -> TensorStorageMetadata | BytesStorageMetadata:

@@ -43,6 +43,8 @@ def parts_to_save(tensor: Any, file: str, where: str) -> dict[Corner, torch.Tens
 
 
 class ShardEncoder(TorchEncoder):
+    _needs_whole_states = False  # the trees of the ranks are merged
+
     def __init__(self, local: LocalState, datasets: TensorDatasets, *, allow_pickle: bool) -> None:
         super().__init__(datasets, allow_pickle=allow_pickle)
         self._local, self._is_in_per_rank = local, False

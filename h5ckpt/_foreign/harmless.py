@@ -148,6 +148,13 @@ def _random(name: str, rebuild: Rebuilding, built: Built) -> Any:
     return registry.by_name[name].decode(rebuild.value(state))
 
 
+def _buffer(rebuild: Rebuilding, built: Built) -> Any:
+    data, position, attributes = built.state
+    if rebuild.value(attributes):
+        raise ValueError("an unusual state")
+    return registry.by_name["io.BytesIO"].decode((_bytes(rebuild, data), rebuild.value(position)))
+
+
 def _path(kind: type[pathlib.PurePath]) -> Rule:
     return _from_scalars(kind, (str,))
 
@@ -177,6 +184,7 @@ RULES: dict[str, Rule] = {
     "datetime.date": _moment(datetime.date),
     "datetime.datetime": _moment(datetime.datetime),
     "datetime.timedelta": _from_scalars(datetime.timedelta, (int,)),
+    "_io.BytesIO": _buffer,
     "random.Random": functools.partial(_random, "random.Random"),
     "numpy.dtype": _numpy_dtype,
     "numpy.core.multiarray._reconstruct": _array,

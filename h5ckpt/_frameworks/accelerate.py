@@ -28,6 +28,8 @@ from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._state.per_rank import RNGState
 from h5ckpt._tensors import devices
+from h5ckpt._tensors.offloading import with_offloaded_values
+from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer
 
 STATE_FILE = "state.h5"
 _STOCK_FILE = "random_states_0.pkl"
@@ -82,7 +84,9 @@ def save_state(
     folder = locate_place(_required(directory), storage_options)
     if is_numbered and any(ranks_of(None).all(lambda: _is_complete(folder))):
         raise ValueError(f"{folder.name} exists. Set accelerator.project_configuration.iteration to a later number.")
-    weights = [accelerator.get_state_dict(model, unwrap=False) for model in parts.models]
+    weights = [with_offloaded_values(model, accelerator.get_state_dict(model, unwrap=False)) for model in parts.models]
+    for optimizer in filter(local_optimizer, map(plain_optimizer, parts.optimizers)):
+        optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
     folder.make_folder(settings.fsync)  # hooks, and the caller, may put files of their own there at once
     for hook in parts.save_model_state_pre_hook.values():
         hook(parts.models, weights, folder.name)

@@ -22,16 +22,16 @@ class Claims:
     """Checks each number that a node gives for a dataset. No two nodes may give the same."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._live = store, set[int]()
+        self._store, self._given = store, set[int]()
 
     def owner_of(self, index: int, is_tensor: bool) -> int:
         records = self._store.records
         valid = type(index) is int and 0 <= index < len(records) and (records[index].device is not None) == is_tensor
-        if not valid or index in self._live or not (is_tensor or records[index].dtype in NUMPY_TYPES):
+        if not valid or index in self._given or not (is_tensor or records[index].dtype in NUMPY_TYPES):
             raise CorruptCheckpointError(
                 f"{self._store.name}: the tree refers wrongly to dataset {index!r:.40}. Use another copy of the file."
             )
-        self._live.add(index)
+        self._given.add(index)
         return self._store.owner(index)
 
 

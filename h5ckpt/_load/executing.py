@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._io.sources import FileReplaced
 from h5ckpt._load.plan import FillPlan
+from h5ckpt._load.report import PARTLY_WRITTEN
 from h5ckpt._runtime.progress import progress_bar
-
-PARTLY_WRITTEN = "The target is now partly written: restore it from another checkpoint before using it."
 
 
 def execute(plan: FillPlan, progress: bool = False) -> None:

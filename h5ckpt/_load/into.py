@@ -66,6 +66,7 @@ class LoadOptions:
             report.unexpected = [entry for entry in report.unexpected if entry.path in unexpected]
             ranks.all(lambda: report.refuse_misfits(self.strict))
             ranks.all(lambda: execute(plans[0], self.progress))
+            ranks.all(lambda: report.refuse_unread(self.strict))
         except BaseException:
             self.written.update(plans[0].report.matched if plans and plans[0].has_written else ())
             raise
@@ -106,6 +107,7 @@ def fill_from_state(target: Any, state: Any) -> None:
         Walker(plan).visit_root(target, live_node(state))
         report.refuse_misfits(strict=True)
         execute(plan)
+    report.refuse_unread(strict=True)
     report.warn(strict=True)
 
 

@@ -33,6 +33,7 @@ class TargetMemory:
     def __init__(self, saved: SavedTree, report: Report, device: torch.device | None = None) -> None:
         self._saved, self._report, self._device = saved, report, device
         self._filled: set[Hashable] = set()
+        self._cast_from: dict[int, Any] = {}
         self.unloaded_meta: list[tuple[str, torch.Tensor]] = []  # by path; a tie may still give them memory
         # Of tied targets the last one counts, as in `load_state_dict`.
         self._reads: dict[Hashable, tuple[torch.Tensor, Store, int]] = {}
@@ -56,9 +57,15 @@ class TargetMemory:
             self._meta[id(tensor)] = tensor
         return identity_of(tensor) in self._filled
 
-    def note_filled(self, target: torch.Tensor, path: str) -> None:
+    def note_filled(self, target: torch.Tensor, node: Node, path: str) -> None:
         self._report.matched.append(path)
         self._filled.add(identity_of(target))
+        if (saved := getattr(self._saved.geometry(node), "dtype", None)) is not target.dtype:
+            self._cast_from[id(target)] = saved
+
+    def cast_from(self, tensor: torch.Tensor) -> Any:
+        """If this load casts a tensor, give the dtype that it was saved in."""
+        return self._cast_from.get(id(tensor))
 
     def read_into(
         self, target: torch.Tensor | np.ndarray, node: Node, path: str, shape: tuple[int, ...] | None = None
@@ -73,7 +80,7 @@ class TargetMemory:
                 f"{path!r} is tied to another tensor in the target, but their saved values differ. "
                 f"Both now hold those of {path!r}."
             )
-        self.note_filled(target, path)
+        self.note_filled(target, node, path)
         if not getattr(self._saved.geometry(node), "is_meta", False):
             self._fill_tensor(target, node, path, shape)
 
@@ -112,7 +119,7 @@ class TargetMemory:
         if (record := self._record_of(node)) is not None and self.can_read(target, node):
             self._reads[identity_of(target)] = target, *record
         else:
-            self._copies.append(lambda: _copy(self._saved.peek(node, path), target))
+            self._copies.append(lambda: copy_own_parts(self._saved.peek(node, path), target))
 
     def _memory_for(self, meta: torch.Tensor, shape: tuple[int, ...] | None) -> torch.Tensor:
         if not is_ordinary(meta):
@@ -173,7 +180,8 @@ class TargetMemory:
 
 
 @torch.no_grad()
-def _copy(saved: torch.Tensor, target: torch.Tensor) -> None:
+def copy_own_parts(saved: torch.Tensor, target: torch.Tensor) -> None:
+    """Copy, also from a whole tensor to a sharded one."""
     if not is_sharded(target) or is_sharded(saved):
         target.copy_(saved)
         return

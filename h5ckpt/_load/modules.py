@@ -1,8 +1,10 @@
 """Fills a module. Its tensors are read in place, and then its own `load_state_dict` runs, hooks and all."""
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,84 +13,104 @@ from torch import nn
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
+from h5ckpt._load.report import Report
 from h5ckpt._load.saved import Deferred
+from h5ckpt._load.unread import restore_unread
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor
+from h5ckpt._tensors.offloading import Offloaded, offloaded_tensors
 from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tensors.wrappers import plain_module
 
 
 def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name: Callable[[str], str] = str) -> None:
     """`saved_name` gives, for a key or a prefix of the module's state dict, its name in the file."""
-    if (saved := walk.match.mapping(node, path)) is None:
+    plan, match, module = walk.plan, walk.match, plain_module(module)
+    if (saved := match.mapping(node, path)) is None:
         return
-    state = module.state_dict(keep_vars=True)
+    state, members = module.state_dict(keep_vars=True), _Members(module)
     own_keys = {saved_name(key): key for key in state}
     current = {name: state[key] for name, key in own_keys.items()}
-    members = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    # Quantization observers, for one, resize their buffers as they load.
-    resizable = {
-        id(buffer) for part in module.modules() if private.has_own_loader(part) for buffer in part.buffers(False)
-    }
-    only_copies, common = _only_copies(module), walk.match.common_keys(current, saved, path)
-    values: dict[str, Deferred] = {}
+    common = match.common_keys(current, saved, path)
+    loading = _Loading(module, plan.report, _versions(plan.saved.module_versions(node, path), module, saved_name))
     for name in common:
-        target, where = current[name], join(path, name)
-        member = walk.plan.saved.opened(saved[name], where)
-        if id(target) in members and (id(target) not in resizable or is_sharded(target)):
-            values[name] = _plan_member(walk, target, member, where, only_copies)
+        target, key, where = current[name], own_keys[name], join(path, name)
+        member, loading.paths[key] = plan.saved.opened(saved[name], where), where
+        if id(target) in members.offloaded:
+            _plan_offloaded(walk, target, members.offloaded[id(target)], member, where)
+            if target.is_meta:
+                continue
+        if id(target) in members.all and (id(target) not in members.resizable or is_sharded(target)):
+            loading.values[key] = _plan_member(walk, target, member, where, members.is_only_copied(target))
             continue
-        if id(target) in members and target.is_meta and (geometry := walk.plan.saved.geometry(member)):
-            walk.plan.memory.read_into(target, member, where, geometry.shape)
-        values[name] = walk.replacement(target, member, where)  # or extra state, which the module may keep
-    if current and not common and not all(walk.match.is_ignored(join(path, name)) for name in current):
-        walk.plan.report.untouched_modules.append(path)
+        if id(target) not in members.all:
+            loading.others.append(key)
+        elif target.is_meta and (geometry := plan.saved.geometry(member)):
+            plan.memory.read_into(target, member, where, geometry.shape)
+        loading.values[key] = walk.replacement(target, member, where)  # or extra state, which the module may keep
+    if current and not common and not all(match.is_ignored(join(path, name)) for name in current):
+        plan.report.untouched_modules.append(path)
     # Hooks may know old names for the keys.
-    for name in saved.keys() - current.keys() if not only_copies else ():
-        where = join(path, str(name))
-        if not walk.match.is_ignored(where) and not walk.plan.saved.holds_placeholder(saved[name]):
-            values[name] = (
-                _lazily(walk, saved[name], where)
-                if walk.plan.saved.geometry(saved[name])
-                else walk.plan.saved.deferred(saved[name], where)
-            )
-    versions = _versions(walk.plan.saved.module_versions(node, path), module, saved_name)
-    walk.plan.steps.append(
-        lambda: _load(module, {own_keys.get(name, name): later for name, later in values.items()}, versions)
-    )
+    for name in saved.keys() - current.keys() if members.has_loaders else ():
+        where, member = join(path, str(name)), saved[name]
+        if not match.is_ignored(where) and not plan.saved.holds_placeholder(member):
+            read = plan.saved.when_used if plan.saved.geometry(member) else plan.saved.deferred
+            loading.values[name] = read(member, where)
+    plan.steps.append(loading.run)
     if any(getattr(tensor, "is_meta", False) and not nn.parameter.is_lazy(tensor) for tensor in current.values()):
-        _note_unloaded_meta(walk, module, path, saved_name, set(common))
+        _note_unloaded_meta(walk, module, path, saved_name, set(common), members)
 
 
-def _plan_member(walk: Walk, target: torch.Tensor, node: Node, path: str, only_copies: bool) -> Deferred:
+class _Members:
+    """The ids of a module's parameters and buffers, by how they are loaded."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.all, self.offloaded = _ids_in(module), offloaded_tensors(module)
+        loaders = [part for part in module.modules() if private.has_own_loader(part) or private.has_load_hooks(part)]
+        # Quantization observers, for one, resize their buffers as they load.
+        self.resizable = {
+            id(buffer) for part in filter(private.has_own_loader, loaders) for buffer in part.buffers(False)
+        }
+        if (
+            torch.__future__.get_swap_module_params_on_conversion()
+            or type(module).load_state_dict is not nn.Module.load_state_dict
+        ):
+            loaders = [module]
+        self.has_loaders, self._seen_by_loaders = bool(loaders), set[int]().union(*map(_ids_in, loaders))
+
+    def is_only_copied(self, tensor: torch.Tensor) -> bool:
+        """Tell whether loading does nothing but copy to a tensor, so that its values may be in place beforehand."""
+        return id(tensor) not in self._seen_by_loaders
+
+
+def _ids_in(module: nn.Module) -> set[int]:
+    return {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+
+
+def _plan_member(walk: Walk, target: torch.Tensor, node: Node, path: str, is_only_copied: bool) -> Deferred:
     if not walk.match.fits(target, node, path):
         return lambda: target
-    is_unshaped = nn.parameter.is_lazy(target)
-    if not is_unshaped and (
-        is_sharded(target) or target.is_meta or (only_copies and walk.plan.memory.can_read(target, node))
-    ):
-        walk.plan.memory.read_into(target, node, path)
-        if only_copies or is_sharded(target):
-            return lambda: target
-    elif is_unshaped:
+    memory = walk.plan.memory
+    if nn.parameter.is_lazy(target):
         walk.plan.report.matched.append(path)
+    elif is_sharded(target) or target.is_meta or (is_only_copied and memory.can_read(target, node)):
+        memory.read_into(target, node, path)
+        if is_only_copied or is_sharded(target):
+            return lambda: target
     else:
-        walk.plan.memory.note_filled(target, path)
-    return _lazily(walk, node, path)
+        memory.note_filled(target, node, path)
+    return walk.plan.saved.when_used(node, path)
 
 
-def _lazily(walk: Walk, node: Node, path: str) -> Deferred:
-    """The module decides where this goes, and reading it only then spares a second copy of the model."""
-    return lambda: walk.plan.saved.peek(node, path)
-
-
-def _only_copies(module: nn.Module) -> bool:
-    """Tell whether loading does nothing but copy, so that the values may be in place before it runs."""
-    if (
-        torch.__future__.get_swap_module_params_on_conversion()
-        or type(module).load_state_dict is not nn.Module.load_state_dict
-    ):
-        return False
-    return not any(private.has_own_loader(part) or private.has_load_hooks(part) for part in module.modules())
+def _plan_offloaded(walk: Walk, tensor: torch.Tensor, places: list[Offloaded], node: Node, path: str) -> None:
+    for place in places:
+        room = place.room_for_new_values(tensor)
+        if not walk.match.fits(room, node, path):
+            break
+        walk.plan.memory.read_into(room, node, path)
+        walk.plan.memory.note_filled(tensor, node, path)
+        walk.plan.steps.append(functools.partial(place.set, room))
+    places.clear()  # a tied name needs no second room
 
 
 def _versions(saved: Mapping[str, Any] | None, module: nn.Module, saved_name: Callable[[str], str]) -> Any:
@@ -104,25 +126,45 @@ def _versions(saved: Mapping[str, Any] | None, module: nn.Module, saved_name: Ca
     return OrderedDict({**saved, **renamed})
 
 
-def _load(module: nn.Module, values: dict[str, Deferred], versions: Any) -> None:
-    state = OrderedDict((key, later()) for key, later in values.items())
-    if versions is not None:
-        private.set_module_versions(state, versions)
-    has_lazy = any(isinstance(value, LazyTensor) for value in state.values())
-    module.load_state_dict(state, strict=False)
-    for part in module.modules() if has_lazy else ():  # a loader may keep what it was given
-        vars(part).update(
-            {name: copy.deepcopy(value) for name, value in vars(part).items() if isinstance(value, LazyTensor)}
-        )
+@dataclass
+class _Loading:
+    """The call of a module's own `load_state_dict`."""
+
+    module: nn.Module
+    report: Report
+    versions: Any
+    values: dict[str, Deferred] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)  # of the keys that the module itself writes
+    others: list[str] = field(default_factory=list)  # those of them that are neither parameters nor buffers
+
+    def run(self) -> None:
+        module, state = self.module, OrderedDict((key, value()) for key, value in self.values.items())
+        if self.versions is not None:
+            private.set_module_versions(state, self.versions)
+        has_lazy = any(isinstance(value, LazyTensor) for value in state.values())
+        result = module.load_state_dict(copy.copy(state), strict=False)
+        for part in module.modules() if has_lazy else ():  # a loader may keep what it was given
+            vars(part).update(
+                {name: copy.deepcopy(value) for name, value in vars(part).items() if isinstance(value, LazyTensor)}
+            )
+        if unread := {key: state[key] for key in self._doubtful(getattr(result, "unexpected_keys", None))}:
+            self.report.unread += [self.paths[key] for key in restore_unread(module, unread)]
+
+    def _doubtful(self, unexpected: list[str] | None) -> list[str]:
+        """Give the keys that the module may not have read. Its hooks may have renamed those that it reports."""
+        named = [key for key in unexpected or () if key in self.paths and key in self.values]
+        if unexpected is not None and all(key in self.values for key in unexpected):
+            return named
+        return [*named, *(key for key in self.others if not key.endswith("_extra_state"))]
 
 
 def _note_unloaded_meta(
-    walk: Walk, module: nn.Module, path: str, saved_name: Callable[[str], str], loaded: set[str]
+    walk: Walk, module: nn.Module, path: str, saved_name: Callable[[str], str], loaded: set[str], members: _Members
 ) -> None:
     for prefix, part in module.named_modules():
         for slots in (*private.tensor_slots(part), vars(part)):
             for attribute, tensor in slots.items():
-                if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                if isinstance(tensor, torch.Tensor) and tensor.is_meta and id(tensor) not in members.offloaded:
                     name = saved_name(f"{prefix}.{attribute}".lstrip("."))
                     if name not in loaded and not walk.match.is_ignored(join(path, name)):
                         walk.plan.memory.unloaded_meta.append((join(path, name), tensor))

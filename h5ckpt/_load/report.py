@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, PickleWarning, listed, warn
 from h5ckpt._format.names import join
 
+PARTLY_WRITTEN = "The target is now partly written: restore it from another checkpoint before using it."
 _SAMPLES = 8
 _MOST_MISMATCHES = 20
 
@@ -34,12 +35,14 @@ class Report:
     unexpected: list[Unmatched] = field(default_factory=list)
     mismatched: list[tuple[str | None, str]] = field(default_factory=list)  # with its path, if ignoring it would help
     matched: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # what a module has not taken; known only after the load
     # None of these fails a strict load.
     new: list[str] = field(default_factory=list)  # plain values and options that the file lacks
     skipped: list[str] = field(default_factory=list)
     placeholders: list[tuple[str, str]] = field(default_factory=list)  # with a remedy
     without_memory: list[str] = field(default_factory=list)
     untouched_modules: list[str] = field(default_factory=list)
+    cut: dict[tuple[str, Any, Any], set[str]] = field(default_factory=dict)  # optimizer state, by its two dtypes
     warnings: list[str] = field(default_factory=list)
 
     def mismatch(self, path: str, expected: str, found: str) -> None:
@@ -47,9 +50,13 @@ class Report:
             (path, f"{path or 'the top level'!r} is {expected} in the target but {found} in the file")
         )
 
+    def note_cut(self, path: str, key: Any, saved: Any, dtype: Any) -> None:
+        self.cut.setdefault((path, saved, dtype), set()).add(str(key))
+
     def result(self) -> IncompatibleKeys:
         missing = [*(entry.path for entry in self.missing), *self.new, *self.without_memory]
-        return IncompatibleKeys(list(dict.fromkeys(missing)), [entry.path for entry in self.unexpected] + self.skipped)
+        unexpected = [*(entry.path for entry in self.unexpected), *self.skipped, *self.unread]
+        return IncompatibleKeys(list(dict.fromkeys(missing)), unexpected)
 
     def refuse_misfits(self, strict: bool) -> None:
         problems = [f"mismatched: {problem}" for _, problem in self.mismatched[:_MOST_MISMATCHES]]
@@ -61,6 +68,19 @@ class Report:
         if problems:
             lines = [f"{self.file} does not fit the target, which is unchanged:", *(f"  {line}" for line in problems)]
             raise CheckpointError("\n".join([*lines, " ".join(self._remedies(strict))]))
+
+    def refuse_unread(self, strict: bool) -> None:
+        if strict and self.unread:
+            remedy = "Give the module a _load_from_state_dict that reads them" + (
+                ", or pass strict=False to go on without them" * ("strict" in self.options)
+            )
+            raise CheckpointError(f"{self._unread_text()} {remedy}. {PARTLY_WRITTEN}")
+
+    def _unread_text(self) -> str:
+        return (
+            f"{self.file}: the target writes {listed(self.unread)} to its state dict but does not read them back, "
+            "so it keeps other values than the saved ones."
+        )
 
     def _remedies(self, strict: bool) -> list[str]:
         remedies = [move] if (move := self._move(strict)) else []
@@ -113,6 +133,14 @@ class Report:
             warn(
                 f"{self.file} cannot supply {listed(self.without_memory)}, which is still on the meta device. "
                 "Compute it again before using the model."
+            )
+        if self.unread:
+            warn(self._unread_text())
+        for (path, saved, dtype), keys in self.cut.items():
+            warn(
+                f"{self.file}: the optimizer state {listed(sorted(keys), 4)} in {path or 'the target'!r} is cast from "
+                f"{saved} to {dtype}, which the target needs, so the run does not resume exactly. To avoid that, "
+                "build the target with the dtypes that it had."
             )
         for warning in self.warnings:
             warn(f"{self.file}: {warning}")

@@ -125,6 +125,10 @@ class SavedTree:
         self._wanted.append((node, path))
         return lambda: self._values[number]
 
+    def when_used(self, node: Node, path: str) -> Deferred:
+        """For a tensor that its user will copy. Reading it only then spares a second copy of the model."""
+        return lambda: self.peek(node, path)
+
     def bytes_of_values(self) -> int:
         return sum(self.store.records[index].nbytes for index in self._datasets())
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from h5ckpt._format.nodes import Node, type_of
 from h5ckpt._load.containers import GENERATORS, copy_generator, kind_of, matched_keys
+from h5ckpt._load.optimizer_dtypes import keeping_dtypes
 from h5ckpt._load.plan import Walk
 from h5ckpt._load.saved import ABSENT, is_live_node, live_value
 from h5ckpt._tree import registry
 
 
-def plan_stateful(walk: Walk, target: Any, node: Node, path: str) -> None:
-    current = target.state_dict()
+def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any = ABSENT) -> None:
+    current = target.state_dict() if current is ABSENT else current
     if isinstance(current, Mapping):
         if (saved := walk.match.mapping(node, path)) is None:
             return
@@ -22,7 +23,13 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str) -> None:
             return
         walk.match.note_new(current, saved, path)
     state = walk.replacement(current, node, path)
-    walk.plan.steps.append(lambda: target.load_state_dict(state()))
+    plan = walk.plan
+
+    def load() -> None:
+        with keeping_dtypes(plan, target, path):
+            target.load_state_dict(state())
+
+    plan.steps.append(load)
 
 
 def plan_generator(walk: Walk, target: Any, node: Any, path: str) -> None:

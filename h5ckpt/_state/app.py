@@ -1,6 +1,7 @@
 """A model, its optimizer and the rest of a training state, keyed alike however the model is parallelised."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +15,16 @@ from h5ckpt._load.into import fill_from_state
 from h5ckpt._load.modules import plan_module
 from h5ckpt._load.optimizers import plan_optimizer
 from h5ckpt._load.plan import Walk
-from h5ckpt._load.saved import dict_node_of, live_node
+from h5ckpt._load.saved import dict_node_of, is_live_node, live_node, live_value
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._state import unwrapping
+from h5ckpt._tensors import private, wrappers
+from h5ckpt._tensors.states import state_of
 from h5ckpt._tree.classes import is_stateful
 
 # `dcp.load` loads only the keys that a target already has, and a fresh optimizer has no state. This key is
-# always there, so the loss shows, and H5StorageReader can make up for it.
+# always there, so the loss shows, and H5StorageReader can make up for it. It has the names with state; for a state
+# dict of its own shape, the number of tensors; and None for one rank's part of ZeRO's state.
 WITH_STATE = "parameters_with_state"
 
 
@@ -57,16 +61,31 @@ class AppState:
             **self._others,
         }
 
-    def _state_to_encode(self) -> dict[str, Any]:
-        """Give the state, with the stateful objects other than modules and optimizers still as they are."""
+    def _parts(self, whole: bool | None) -> dict[str, Any]:
+        """Give the state, with the stateful objects other than modules and optimizers still as they are.
+
+        A sharded save can then see which are per rank. With `whole=None`, ZeRO's state is whole if it can be.
+        """
         parts = self._members()
         for name, part in parts.items():
             if isinstance(part, nn.Module):
                 parts[name] = unwrapping.module_state(part)
             elif isinstance(part, torch.optim.Optimizer):
-                state = unwrapping.optimizer_state(part, self._module_of(part))
-                parts[name] = {**state, WITH_STATE: list(state["state"])}
+                parts[name] = self._optimizer_state(part, whole)
         return parts
+
+    def _optimizer_state(self, optimizer: torch.optim.Optimizer, whole: bool | None) -> Any:
+        try:
+            state = unwrapping.optimizer_state(optimizer, self._module_of(optimizer), whole is not False)
+        except wrappers.NotConsolidated:
+            if whole:
+                raise
+            return {**self._optimizer_state(optimizer, False), WITH_STATE: None}
+        if not wrappers.has_torch_layout(state, optimizer):
+            return {**_own_dicts(state), WITH_STATE: _count_tensors(state)} if isinstance(state, Mapping) else state
+        # Ranks must agree on plain values, and each knows only its own part of ZeRO's state.
+        is_part = whole is False and wrappers.local_optimizer(wrappers.plain_optimizer(optimizer)) is not None
+        return {**state, WITH_STATE: [] if is_part else list(state["state"])}
 
     def _module_of(self, optimizer: torch.optim.Optimizer) -> nn.Module | None:
         """Give a module that can name all of an optimizer's parameters."""
@@ -75,7 +94,7 @@ class AppState:
         return next((module for module in modules if optimized.issubset(map(id, module.parameters()))), None)
 
     def state_dict(self) -> dict[str, Any]:
-        parts = self._state_to_encode()
+        parts = self._parts(None)
         return {name: _own_dicts(part.state_dict()) if is_stateful(part) else part for name, part in parts.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -103,25 +122,55 @@ class AppState:
                 walk.plan.steps.append(lambda name=name, value=value: setattr(self, name, value()))  # type: ignore[misc]
 
     def _plan_optimizer(self, walk: Walk, optimizer: torch.optim.Optimizer, node: Node, path: str) -> None:
-        if (saved := walk.match.mapping(node, path)) is None:
-            return
-        by_name = walk.plan.saved.members(saved.get("state"), path) or {}
-        if lost := [name for name in walk.plan.saved.peek(saved.pop(WITH_STATE, []), path) if name not in by_name]:
-            problem = (
-                f"the optimizer state of {listed(lost, 3)} was saved but not read, as dcp.load reads only keys that "
-                "the target has (use H5StorageReader or h5ckpt.distributed.load)"
-            )
-            walk.plan.report.mismatched.append((None, problem))
-        module = self._module_of(optimizer)
+        module, tree = self._module_of(optimizer), walk.plan.saved
         names = None if module is None else unwrapping.parameter_names(optimizer, module)
-        plan_optimizer(walk, optimizer, dict_node_of({"state": live_node({}), **saved}), path, names)
+        if tree.is_dict(node) and WITH_STATE in (saved := tree.members(node, path) or {}):
+            with_state = tree.peek(saved.pop(WITH_STATE), path)
+            if isinstance(with_state, int):
+                is_short = is_live_node(node) and _count_tensors(live_value(node)) < with_state
+                _refuse_lost_state(walk, [path] * is_short)
+            else:
+                saved.setdefault("state", live_node({}))  # DCP drops empty dicts
+                read = tree.members(saved["state"], path) or {}
+                _refuse_lost_state(walk, [name for name in with_state or () if name not in read])
+                if with_state is None:
+                    _warn_of_other_ranks_state(walk, optimizer, unwrapping.parameter_names(optimizer, module), read)
+            node = dict_node_of(saved)
+        plan_optimizer(walk, optimizer, node, path, names)
 
 
 HANDLERS[AppState] = lambda walk, app, node, path: app._plan(walk, node, path)
+state_of.register(AppState, AppState._parts)
+
+
+def _count_tensors(state: Any) -> int:
+    return sum(isinstance(leaf, torch.Tensor) for leaf in private.tree_leaves(state))
+
+
+def _refuse_lost_state(walk: Walk, lost: list[str]) -> None:
+    if lost:
+        problem = (
+            f"the optimizer state of {listed(lost, 3)} was saved but not read, as dcp.load reads only keys that "
+            "the target has (use H5StorageReader or h5ckpt.distributed.load)"
+        )
+        walk.plan.report.mismatched.append((None, problem))
+
+
+def _warn_of_other_ranks_state(
+    walk: Walk, optimizer: torch.optim.Optimizer, names: list[list[str]], read: Mapping[Any, Any]
+) -> None:
+    optimizer = wrappers.plain_optimizer(optimizer)
+    here = set(map(id, wrappers.parameters_of(wrappers.local_optimizer(optimizer) or optimizer)))
+    pairs = zip(itertools.chain(*names), wrappers.parameters_of(optimizer), strict=True)
+    if lacking := [name for name, tensor in pairs if id(tensor) in here and tensor.requires_grad and name not in read]:
+        walk.plan.report.warnings.append(
+            f"there is no optimizer state for {listed(lacking, 3)}. If ZeRO had stepped them, it was saved from too "
+            "few ranks, or read by DCP's own reader. Use h5ckpt.distributed.save and load."
+        )
 
 
 def _own_dicts(state: Any) -> Any:
-    """`dcp.load` writes into the dicts that it is live_node, which a scheduler shares with its state dict."""
+    """`dcp.load` writes into the dicts that it is given, which a scheduler shares with its state dict."""
     if not isinstance(state, dict):
         return state
     own = copy.copy(state)

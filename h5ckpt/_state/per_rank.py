@@ -10,6 +10,7 @@ from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._tensors import devices
+from h5ckpt._tensors.states import state_of
 from h5ckpt._tree.classes import is_stateful
 
 Value = TypeVar("Value")
@@ -52,7 +53,7 @@ class PerRank(Generic[Value]):
         return f"PerRank({self.value!r})"
 
     def state_dict(self) -> Any:
-        return self.value.state_dict() if is_stateful(self.value) else self.value  # type: ignore[attr-defined]
+        return state_of(self.value, False) if is_stateful(self.value) else self.value
 
     def load_state_dict(self, state: Any) -> None:
         if is_stateful(self.value):

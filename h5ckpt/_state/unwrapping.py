@@ -1,4 +1,4 @@
-"""Names tensors as the plain model would, whatever nesting of DDP, compile and checkpoint wrappers holds them."""
+"""Names tensors as the plain model would, inside any nesting of DDP, compile, checkpoint and Fabric wrappers."""
 
 import functools
 import sys
@@ -12,7 +12,12 @@ from torch import nn
 
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
-from h5ckpt._tensors import private
+from h5ckpt._tensors import private, wrappers
+from h5ckpt._tensors.states import state_of
+
+# The names under which wrappers hold a module. State dicts leave out the first two.
+_UNSEEN = (private.CHECKPOINTED, wrappers.FABRIC_ORIGINAL)
+_WRAPPED = (*_UNSEEN, private.COMPILED, wrappers.FABRIC_FORWARD)
 
 
 def namer(root: nn.Module) -> Callable[[str], str]:
@@ -25,11 +30,11 @@ def namer(root: nn.Module) -> Callable[[str], str]:
         outer, _, last = name.rpartition(".")
         module, steps = find(outer)
         inner = {} if module is None else private.submodules(module)
-        while last not in inner and private.CHECKPOINTED in inner:  # this wrapper drops its name from state dicts
-            module = inner[private.CHECKPOINTED]
+        while last not in inner and (unseen := next(filter(inner.__contains__, _UNSEEN), None)):
+            module = inner[unseen]
             inner = private.submodules(module)
         is_ddp = last == "module" and isinstance(module, nn.parallel.DistributedDataParallel)
-        is_wrapped = last in inner and (is_ddp or last in (private.COMPILED, private.CHECKPOINTED))
+        is_wrapped = last in inner and (is_ddp or last in _WRAPPED)
         return inner.get(last), steps if is_wrapped else (*steps, last)
 
     return lambda name: ".".join(find(name)[1])
@@ -38,7 +43,7 @@ def namer(root: nn.Module) -> Callable[[str], str]:
 def module_state(module: nn.Module) -> dict[str, Any]:
     if is_flattened(module):
         return FlattenedModule(module).state_dict()
-    state, plain = module.state_dict(), namer(module)
+    state, plain = state_of(module, True), namer(module)
     unwrapped = OrderedDict((plain(key), value) for key, value in state.items())
     if (versions := private.module_versions(state)) is not None:  # the innermost comes last, and so counts
         private.set_module_versions(
@@ -50,7 +55,7 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 def parameter_names(optimizer: torch.optim.Optimizer, module: nn.Module | None) -> list[list[str]]:
     """Name the parameters of each group. Without one module that has them all, they go by position."""
     if module is not None and is_flattened(module):
-        return [group["params"] for group in optimizer_state(optimizer, module)["param_groups"]]
+        return [group["params"] for group in optimizer_state(optimizer, module, False)["param_groups"]]
     groups = [group["params"] for group in optimizer.param_groups]
     if module is None:
         names = {id(parameter): f"#{n}" for n, parameter in enumerate(p for group in groups for p in group)}
@@ -60,14 +65,17 @@ def parameter_names(optimizer: torch.optim.Optimizer, module: nn.Module | None) 
     return [[names[id(parameter)] for parameter in group] for group in groups]
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module | None) -> dict[str, Any]:
+def optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module | None, whole: bool) -> Any:
+    """State in torch's layout goes by the names of the parameters. Any other is given as it is."""
     if module is not None and is_flattened(module):
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
         with _never_stepped(optimizer):
             return get_optimizer_state_dict(module, optimizer)
-    state, names = optimizer.state_dict(), parameter_names(optimizer, module)
-    pairs = list(zip(state["param_groups"], names, strict=True))
+    state = state_of(wrappers.plain_optimizer(optimizer), whole)
+    if not wrappers.has_torch_layout(state, optimizer):
+        return state
+    pairs = list(zip(state["param_groups"], parameter_names(optimizer, module), strict=True))
     by_number = {number: name for group, own in pairs for number, name in zip(group["params"], own, strict=True)}
     return {
         **state,

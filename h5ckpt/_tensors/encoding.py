@@ -1,12 +1,13 @@
 """Encodes what needs torch: its constants, and dense, sparse, quantized, meta and subclassed tensors."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
-from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._errors import UnsupportedTypeError, warn_once
 from h5ckpt._format.nodes import Node, Path, Tagged
 from h5ckpt._format.records import MAX_RANK
 from h5ckpt._tensors import classes, private
@@ -14,6 +15,8 @@ from h5ckpt._tensors.classes import COMPRESSED_SPARSE_PARTS, constant_name
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of
 from h5ckpt._tensors.raw import is_strided
+from h5ckpt._tensors.states import state_of
+from h5ckpt._tensors.wrappers import NotConsolidated
 from h5ckpt._tree.classes import class_name
 from h5ckpt._tree.encoding import Encoder
 from h5ckpt._tree.scalars import encode_int
@@ -25,10 +28,12 @@ _PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
 
 class TorchEncoder(Encoder):
     _datasets: TensorDatasets
+    _needs_whole_states = True
 
     def __init__(self, datasets: TensorDatasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         super().__init__(datasets, allow_pickle=allow_pickle, quiet=quiet)
         self._first_seen: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+        self._meta_tensors, self._is_quiet = 0, quiet
 
     def _ordinary(self, tensor: torch.Tensor, path: Path) -> Node:
         """The quick way for nearly all tensors."""
@@ -40,6 +45,28 @@ class TorchEncoder(Encoder):
 
     def _unregistered(self, value: Any, path: Path) -> Node:
         return self._tensor(value, path) if isinstance(value, torch.Tensor) else super()._unregistered(value, path)
+
+    def _state_of(self, stateful: Any, path: Path) -> Any:
+        try:
+            return state_of(stateful, self._needs_whole_states)
+        except NotConsolidated:
+            raise UnsupportedTypeError(
+                f"{self._file}: {self._describe(path)} has a ZeroRedundancyOptimizer, of whose state this rank holds "
+                "only a part. Call h5ckpt.distributed.save(state, directory) on every rank. Or call "
+                "consolidate_state_dict() on every rank before each save, and save on rank 0."
+            ) from None
+
+    def _ordered_dict(self, value: OrderedDict[Any, Any], path: Path) -> Node:
+        before, node = self._meta_tensors, super()._ordered_dict(value, path)
+        # Only the module knows where offloaded weights are, and its state dict does not show that there are any.
+        may_be_offloaded = self._meta_tensors > before and "accelerate.hooks" in sys.modules
+        if may_be_offloaded and private.module_versions(value) is not None and not self._is_quiet:
+            warn_once(
+                self._file,
+                f"{self._describe(path)} has tensors on the meta device, which are saved without values. If "
+                "Accelerate has offloaded them, save the module itself rather than its state dict.",
+            )
+        return node
 
     def _instance(self, value: Any, path: Path) -> Node:
         hooks = classes.pytree_hooks(type(value))
@@ -88,6 +115,7 @@ class TorchEncoder(Encoder):
         if values.is_nested or values.dim() > MAX_RANK:
             return None
         if values.is_meta and values.layout is torch.strided:
+            self._meta_tensors += 1
             geometry: Tagged = {"shape": list(values.shape), "strides": list(values.stride())}
             return {"type": "meta", "dtype": constant_name(values.dtype), **geometry}
         if values.is_quantized:
@@ -147,6 +175,10 @@ class TorchEncoder(Encoder):
         **dict.fromkeys(
             classes.CONSTANT_TYPES, lambda self, value, path: {"type": "torch", "name": constant_name(value)}
         ),
+    }
+    _CONTAINERS: ClassVar[dict[type, Callable[[Any, Any, Path], Node]]] = {
+        **Encoder._CONTAINERS,
+        OrderedDict: _ordered_dict,
     }
 
 

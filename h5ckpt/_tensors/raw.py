@@ -1,6 +1,8 @@
 """Tensors as bytes."""
 
 import math
+import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,6 +65,16 @@ def allocate_transient(shape: tuple[int, ...], dtype: torch.dtype, channels_last
         return allocate(shape, dtype, CPU, channels_last)
     flat = torch.frombuffer(mapped(nbytes), dtype=dtype)
     return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(shape)
+
+
+def allocate_on_disk(shape: tuple[int, ...], dtype: torch.dtype, folder: str | None = None) -> torch.Tensor:
+    """Like `allocate`, on the pages of a nameless file, which the system may write out when memory is short."""
+    if not (count := math.prod(shape)):
+        return allocate(shape, dtype)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".h5ckpt-") as file:
+        if hasattr(os, "posix_fallocate"):  # a full disk must show now: a write to the mapping would get SIGBUS
+            os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
+        return torch.from_file(file.name, True, count, dtype=dtype, device=CPU).view(shape).detach()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

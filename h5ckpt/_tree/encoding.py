@@ -205,10 +205,7 @@ class Encoder:
         if subclasses.is_omegaconf(name):
             return self._subclass(value, subclasses.take_config_apart(value), path)
         if classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
-            # An `AppState` leaves its stateful members as they are, so that a sharded save sees which are per rank.
-            return self.encode(
-                value._state_to_encode() if hasattr(kind, "_state_to_encode") else value.state_dict(), path
-            )
+            return self.encode(self._state_of(value, path), path)
         if isinstance(value, np.generic):
             return scalars.encode_numpy_scalar(value) or self._pickled(value, path)
         if isinstance(value, np.dtype):
@@ -221,6 +218,9 @@ class Encoder:
             fields = dict(zip(value._fields, value, strict=True))
             return {"type": "named_tuple", "class": name, **self.members(fields, path)}
         return self._instance(value, path)
+
+    def _state_of(self, stateful: Any, path: Path) -> Any:
+        return stateful.state_dict()
 
     def _instance(self, value: Any, path: Path) -> Node:
         kind = type(value)

@@ -1,6 +1,7 @@
 """Types that the running program has taught h5ckpt to save."""
 
 import datetime
+import io
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -80,6 +81,19 @@ def _iso_text(moment: datetime.datetime) -> str:
     return moment.isoformat()
 
 
+def _buffer_parts(buffer: io.BytesIO) -> tuple[bytes, int]:
+    if buffer.closed or vars(buffer):
+        raise Unencodable
+    return buffer.getvalue(), buffer.tell()
+
+
+def _buffer(parts: tuple[bytes, int]) -> io.BytesIO:
+    buffer = io.BytesIO(parts[0])
+    buffer.seek(parts[1])
+    return buffer
+
+
+register_type(io.BytesIO, "io.BytesIO", _buffer_parts, _buffer)
 register_type(random.Random, "random.Random", random.Random.getstate, _python_generator)
 register_type(
     np.random.RandomState, "numpy.RandomState", lambda g: _known_numpy_state(g.get_state(legacy=False)), _random_state

@@ -1,0 +1,123 @@
+"""Undoes the harm of `Optimizer.load_state_dict`, which casts all state to its parameter's dtype.
+
+That cuts float32 masters of bfloat16 weights, and turns counters into floats. Hooks do the undoing, so that it also
+reaches the optimizers inside an object with a state dict of its own shape.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from h5ckpt._load.containers import inner_objects, matched_keys, members_of
+from h5ckpt._load.memory import copy_own_parts
+from h5ckpt._load.plan import FillPlan
+from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tensors.wrappers import local_optimizer, parameters_of, plain_optimizer
+
+# torch's own optimizers make these in float32, whatever the dtype of the parameter.
+_SCALARS = ("mu_product", "eta", "mu")
+
+
+def is_lossless(saved: torch.dtype, target: torch.dtype) -> bool:
+    return saved is target or not saved.is_floating_point or saved.itemsize < target.itemsize
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim")
+
+
+@contextmanager
+def keeping_dtypes(plan: FillPlan, target: Any, path: str, state: Any = None) -> Iterator[None]:
+    """Surrounds `target.load_state_dict`. Pass an optimizer's `state`, as a loader of its own may call no hooks."""
+    keepers = {id(found): _Keeper(plan, found, path) for found in _optimizers_in(target)}
+    if state is not None and id(target) in keepers:
+        keepers[id(target)].note(target, state)
+    with ExitStack() as hooks:
+        for keeper in keepers.values():
+            hooks.enter_context(keeper.optimizer.register_load_state_dict_pre_hook(keeper.note))
+            hooks.enter_context(keeper.optimizer.register_load_state_dict_post_hook(keeper.mend, prepend=True))
+        yield
+    for keeper in keepers.values():
+        keeper.mend(keeper.optimizer)
+
+
+def _optimizers_in(value: Any, depth: int = 0) -> Iterator[Optimizer]:
+    if isinstance(value, Optimizer):
+        value = plain_optimizer(value)
+        value = local_optimizer(value) or value
+        if "_optimizer_load_state_dict_pre_hooks" in vars(value):  # some subclasses never call Optimizer.__init__
+            yield value
+    elif isinstance(value, torch.Tensor | torch.nn.Module | type):
+        return
+    if depth < 3:
+        holder = value if members_of(value) is not None else getattr(value, "__dict__", None)
+        for member in inner_objects(holder):
+            yield from _optimizers_in(member, depth + 1)
+
+
+class _Keeper:
+    def __init__(self, plan: FillPlan, optimizer: Optimizer, path: str) -> None:
+        self._plan, self.optimizer, self._path = plan, optimizer, path
+        self._given: dict[torch.Tensor, dict[Any, Any]] = {}
+        self._held = {
+            (id(parameter), key): value.dtype
+            for parameter, entry in optimizer.state.items()
+            if isinstance(entry, Mapping)
+            for key, value in entry.items()
+            if isinstance(value, torch.Tensor)
+        }
+
+    def note(self, optimizer: Optimizer, state: Any) -> Any:
+        """Give the state dict with the optimizer's own kind of keys, and with state sharded like its parameter."""
+        ids = [number for group in state["param_groups"] for number in group["params"]]
+        parameters = dict(zip(ids, parameters_of(optimizer), strict=False))
+        entries = matched_keys(parameters, state["state"])
+        self._given = {}
+        for number, parameter in parameters.items():
+            if isinstance(entry := entries.get(number), dict):
+                entries[number] = {key: _sharded_like(parameter, value) for key, value in entry.items()}
+                self._given[parameter] = dict(entries[number])
+        return {**state, "state": entries}
+
+    def mend(self, optimizer: Optimizer) -> None:
+        while self._given:
+            parameter, given = self._given.popitem()
+            entry = optimizer.state.get(parameter) or {}
+            for key in given.keys() & entry.keys() - {"step"}:  # torch has sound rules for the step
+                entry[key] = self._kept(parameter, key, given[key], entry[key])
+
+    def _kept(self, parameter: torch.Tensor, key: Any, given: Any, loaded: Any) -> Any:
+        if isinstance(given, str):  # torch takes it for a sequence, and leaves the name of a generator
+            return given
+        if type(given) is type(loaded) is dict and given.keys() == loaded.keys():
+            return {name: self._kept(parameter, (key, name), given[name], loaded[name]) for name in given}
+        if type(given) is type(loaded) and type(given) in (list, tuple) and len(given) == len(loaded):
+            return type(given)(self._kept(parameter, key, *pair) for pair in zip(given, loaded, strict=True))
+        if not isinstance(given, torch.Tensor) or not isinstance(loaded, torch.Tensor):
+            return loaded
+        if loaded.dtype is not parameter.dtype or given.shape != loaded.shape:  # so torch's cast did not make it
+            return loaded
+        dtype = self._held.get((id(parameter), key)) or self._dtype_for_new(parameter, key, given.dtype)
+        if not is_lossless(given.dtype, dtype):
+            self._plan.report.note_cut(self._path, key, given.dtype, dtype)
+        return loaded if dtype is loaded.dtype else given.to(loaded.device, dtype)
+
+    def _dtype_for_new(self, parameter: torch.Tensor, key: Any, saved: torch.dtype) -> torch.dtype:
+        if not saved.is_floating_point:
+            return saved
+        if is_torchs_own(self.optimizer):  # they cannot step on any other dtypes
+            return torch.promote_types(saved, torch.float32) if key in _SCALARS else parameter.dtype
+        # State that had the dtype of its parameter, which this very load casts, goes along with it.
+        follows = is_lossless(saved, parameter.dtype) or self._plan.memory.cast_from(parameter) is saved
+        return parameter.dtype if follows else saved
+
+
+def _sharded_like(parameter: torch.Tensor, value: Any) -> Any:
+    is_whole = isinstance(value, torch.Tensor) and not is_sharded(value) and value.dim()
+    if not (is_whole and is_sharded(parameter) and value.shape == parameter.shape):
+        return value
+    copy_own_parts(value, sharded := torch.empty_like(parameter.detach(), dtype=value.dtype))
+    return sharded

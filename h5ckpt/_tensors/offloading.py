@@ -1,0 +1,81 @@
+"""The weights that Accelerate has offloaded. Their module has meta tensors, and a hook of it knows the values."""
+
+import math
+import os
+import sys
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_on_disk
+
+
+class Offloaded(NamedTuple):
+    """Where a hook finds one tensor."""
+
+    weights: Any  # a dict, or Accelerate's loader, which has a dict and an index of files
+    key: str
+
+    @property
+    def _in_memory(self) -> Any:
+        return getattr(self.weights, "state_dict", self.weights)
+
+    def values(self) -> torch.Tensor:
+        """Files are mapped, as such a model may not fit in memory."""
+        if self.key in self._in_memory:
+            return self._in_memory[self.key]
+        entry = self.weights.index[self.key]
+        if entry.get("safetensors_file") is not None:
+            return self._on_cpu()[self.key]
+        file, shape = os.path.join(self.weights.save_folder, f"{self.key}.dat"), entry["shape"]
+        return torch.from_file(file, False, math.prod(shape), dtype=TORCH_DTYPES[entry["dtype"]]).view(shape)
+
+    def _on_cpu(self) -> Any:
+        return type(self.weights)(save_folder=self.weights.save_folder, index={self.key: self.weights.index[self.key]})
+
+    def room_for_new_values(self, like: torch.Tensor) -> torch.Tensor:
+        """The files are never written, as they may be the model's own checkpoint, or serve another process too."""
+        if self.key in self._in_memory:
+            return self._in_memory[self.key]
+        return allocate_on_disk(tuple(like.shape), like.dtype, self.weights.save_folder)
+
+    def set(self, values: torch.Tensor) -> None:
+        if self._in_memory.get(self.key) is not values:
+            self._in_memory[self.key] = values
+
+
+def offloaded_tensors(module: nn.Module) -> dict[int, list[Offloaded]]:
+    """Give the places of a module's offloaded parameters and buffers, by their ids. Tied ones have several."""
+    found = defaultdict(list)
+    for part in module.modules() if "accelerate.hooks" in sys.modules else ():
+        for hook in _offloading_hooks(vars(part).get("_hf_hook")):
+            weights, prefix = hook.weights_map, ""
+            while hasattr(weights, "prefix"):
+                weights, prefix = weights.dataset, weights.prefix + prefix
+            tensors = list(part.named_parameters(recurse=hook.place_submodules, remove_duplicate=False))
+            if hook.offload_buffers:
+                tensors += part.named_buffers(recurse=hook.place_submodules, remove_duplicate=False)
+            for name, tensor in tensors:
+                found[id(tensor)].append(Offloaded(weights, prefix + name))
+    return found
+
+
+def _offloading_hooks(hook: Any) -> list[Any]:
+    inner = [found for part in getattr(hook, "hooks", ()) for found in _offloading_hooks(part)]
+    return [hook] if getattr(hook, "offload", False) is True and hasattr(hook, "weights_map") else inner
+
+
+def with_offloaded_values(module: nn.Module, state: Any) -> Any:
+    """Put the real values in place of the meta tensors of `state`, which is the module's state dict."""
+    if "accelerate.hooks" not in sys.modules or not isinstance(state, dict):
+        return state
+    if any(getattr(value, "is_meta", False) for value in state.values()) and (places := offloaded_tensors(module)):
+        values = {}
+        for key, tensor in module.state_dict(keep_vars=True).items():
+            if id(tensor) in places and tensor.is_meta and key in state:
+                if id(tensor) not in values:
+                    values[id(tensor)] = places[id(tensor)][0].values().detach()
+                state[key] = values[id(tensor)]
+    return state

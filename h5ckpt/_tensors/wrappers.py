@@ -1,0 +1,92 @@
+"""Looks inside what frameworks put around modules and optimizers, and inside `ZeroRedundancyOptimizer`."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+# Fabric's wrapper holds a module under both names, and gives the state dict of the second.
+FABRIC_FORWARD, FABRIC_ORIGINAL = "_forward_module", "_original_module"
+_OPTIMIZER_WRAPPERS = ("_FabricOptimizer", "LightningOptimizer", "AcceleratedOptimizer")
+
+
+class NotConsolidated(Exception):
+    """A whole state was asked for, and other ranks hold parts of it."""
+
+
+def is_named(value: object, *class_names: str) -> bool:
+    """Like `isinstance`, for classes that we do not import."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+
+
+def plain_module(module: nn.Module) -> nn.Module:
+    return getattr(module, FABRIC_ORIGINAL) if is_named(module, "_FabricModule") else module
+
+
+def plain_optimizer(optimizer: Any) -> Optimizer:
+    while is_named(optimizer, *_OPTIMIZER_WRAPPERS) and isinstance(optimizer.optimizer, Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def local_optimizer(optimizer: Any) -> Optimizer | None:
+    """For a `ZeroRedundancyOptimizer`, give the optimizer that has the state of this rank's parameters."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    local = getattr(optimizer, "optim", None) if isinstance(optimizer, zero) else None
+    return local if isinstance(local, Optimizer) else None
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def has_torch_layout(state: Any, optimizer: Optimizer) -> bool:
+    """Tell whether a state dict numbers the optimizer's parameters as torch's own optimizers do."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
+        return False
+    try:
+        sizes = [len(group["params"]) for group in state["param_groups"]]
+    except (KeyError, TypeError):
+        return False
+    return sizes == [len(group["params"]) for group in optimizer.param_groups]
+
+
+def optimizer_state(wrapped: Optimizer, whole: bool) -> Any:
+    """Give the state dict. Unless it must be `whole`, that of ZeRO has the state of this rank's parameters only."""
+    optimizer: Any = plain_optimizer(wrapped)
+    if (local := local_optimizer(optimizer)) is None:
+        return wrapped.state_dict()
+    numbered = enumerate(parameters_of(optimizer))
+    own = {number: local.state[parameter] for number, parameter in numbered if parameter in local.state}
+    if not whole or optimizer.world_size == 1:
+        return {**Optimizer.state_dict(optimizer), "state": own}
+    if is_named(wrapped, "_FabricOptimizer"):  # which consolidates
+        return wrapped.state_dict()
+    try:
+        state = wrapped.state_dict()
+    except RuntimeError as error:
+        raise NotConsolidated from error
+    # ZeRO keeps what it has consolidated for ever, however many steps follow.
+    others = [entry for number, entry in state["state"].items() if number not in own]
+    if 0 < _last_step(others) < _last_step(list(own.values())):
+        raise NotConsolidated
+    return state
+
+
+def _last_step(entries: list[Any]) -> float:
+    return max((float(entry.get("step", 0)) for entry in entries if entry), default=0)
+
+
+def load_optimizer_state(optimizer: Any, state: Any) -> None:
+    if (local := local_optimizer(optimizer)) is None:
+        optimizer.load_state_dict(state)
+        return
+    # ZeRO only adds to its local state, casts none of it, and keeps copies that later steps leave behind.
+    local.state.clear()
+    optimizer.load_state_dict(state)
+    optimizer.state.clear()
+    optimizer._all_state_dicts = []
+    local.load_state_dict(local.state_dict())

@@ -1,0 +1,58 @@
+"""The rule that every load keeps, as a check for any object with a state dict."""
+
+import copy
+import io
+import warnings
+from collections.abc import Mapping
+
+import torch
+from helpers import assert_same
+from torch.utils._pytree import tree_map
+
+import h5ckpt
+
+
+def comparable(state):
+    """Give a copy of a state with plain dicts and plain tensors, so that only keys, dtypes and values count."""
+    if isinstance(state, Mapping):
+        return {key: comparable(state[key]) for key in sorted(state, key=str)}
+    if type(state) in (list, tuple):
+        return type(state)(map(comparable, state))
+    if isinstance(state, io.BytesIO):
+        return state.getvalue(), state.tell()
+    if not isinstance(state, torch.Tensor):
+        return copy.deepcopy(state)
+    if hasattr(state, "__tensor_flatten__"):
+        return {name: comparable(getattr(state, name)) for name in state.__tensor_flatten__()[0]}
+    return state.dequantize() if state.is_quantized else state.detach().clone()
+
+
+def said_by(call):
+    """Give the warnings and the CheckpointError of a call."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            call()
+        except h5ckpt.CheckpointError as error:
+            return [str(error)]
+    return [str(warning.message) for warning in caught if "site-packages" not in warning.filename]
+
+
+def check_rule(source, target, path):
+    """After a strict load that says nothing, the target's state dict is the saved one. Gives what was said."""
+    expected = comparable(source.state_dict())
+    h5ckpt.save(source, path, fsync=False)
+    if not (said := said_by(lambda: h5ckpt.load_into(target, path))):
+        assert_same(comparable(target.state_dict()), expected)
+    return said
+
+
+def assert_restores(source, target, path):
+    assert check_rule(source, target, path) == []
+
+
+def scrambled(module):
+    """Give every parameter and buffer values that no fresh module has."""
+    with torch.no_grad():
+        tree_map(lambda tensor: tensor.add_(torch.rand(tensor.shape).add(1).to(tensor.dtype)), module.state_dict())
+    return module

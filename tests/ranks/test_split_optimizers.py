@@ -1,0 +1,101 @@
+"""Optimizers whose state is spread over the ranks."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import training  # noqa: F401
+from helpers import assert_same, run_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import h5ckpt
+from h5ckpt.distributed import H5StorageReader, H5StorageWriter, PerRank
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+
+def train(model, optimizer, steps):
+    for number in steps:
+        model.zero_grad()
+        model(torch.linspace(-1, number, 8)[None]).square().mean().backward()
+        optimizer.step()
+    return [getattr(tensor, "full_tensor", tensor.clone)().detach() for tensor in model.parameters()]
+
+
+class Nested(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = torch.optim.AdamW(parameters)
+        super().__init__(self.inner.param_groups[0]["params"], {})
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+def resume_on_every_route(rank, folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    warnings.simplefilter("error", UserWarning)
+
+    def zero(seed):
+        model = nn.parallel.DistributedDataParallel(network(seed))
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01 * (seed + 1))
+
+    def nested(seed):
+        model = fully_shard(network(seed), mesh=init_device_mesh("cpu", (2,)))
+        return model, Nested(model.parameters())
+
+    ours = h5ckpt.distributed.save, h5ckpt.distributed.load
+    through_dcp = (
+        lambda state, at: dcp.save(state, storage_writer=H5StorageWriter(at)),
+        lambda state, at: dcp.load(state, storage_reader=H5StorageReader(at)),
+    )
+    routes = {
+        "app": (zero, h5ckpt.AppState, *ours),
+        "list": (zero, lambda *parts: list(parts), *ours),
+        "per-rank": (zero, lambda model, optimizer: [model, PerRank(optimizer)], *ours),
+        "dcp": (zero, lambda *parts: {"app": h5ckpt.AppState(*parts)}, *through_dcp),
+        "nested": (nested, h5ckpt.AppState, *ours),
+    }
+    for name, (build, wrap, save, load) in routes.items():
+        train(*(first := build(0)), range(2))
+        save(wrap(*first), folder / name)
+        expected = train(*first, range(2, 4))
+        for steps_before in (0, 1):
+            train(*(second := build(1)), range(steps_before))
+            load(wrap(*second), folder / name)
+            assert_same(train(*second, range(2, 4)), expected, name)
+
+    model, optimizer = zero(0)
+    train(model, optimizer, range(2))
+    optimizer.consolidate_state_dict(0)
+    if rank == 0:
+        h5ckpt.save(h5ckpt.AppState(model, optimizer), folder / "whole.h5")
+    expected = train(model, optimizer, range(2, 4))
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="'optimizer'.*consolidate_state_dict"):  # on 0, it is stale
+        h5ckpt.save({"optimizer": optimizer}, folder / "part.h5")
+    h5ckpt.load_into(h5ckpt.AppState(model, optimizer), folder / "whole.h5")
+    assert len(optimizer.optim.state) == 2
+    assert_same(train(model, optimizer, range(2, 4)), expected)
+    h5ckpt.save(h5ckpt.AppState(model, optimizer).state_dict(), folder / f"part-{rank}.h5")
+    return [tensor.tolist() for tensor in expected]
+
+
+def test_zero_and_nested_optimizers_resume_exactly_also_without_ranks(tmp_path):
+    expected, _ = run_ranks(2, resume_on_every_route, tmp_path)
+    app = h5ckpt.AppState(model := network(1), torch.optim.AdamW(model.parameters()))
+    h5ckpt.load_into(app, tmp_path / "app")
+    assert [tensor.tolist() for tensor in train(model, app.optimizer, range(2, 4))] == expected
+    with pytest.warns(UserWarning, match="no optimizer state for.*too few ranks"):
+        h5ckpt.load_into(app, tmp_path / "part-0.h5")
