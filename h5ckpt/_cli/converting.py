@@ -44,6 +44,8 @@ def run(options: Namespace) -> int:
         raise ValueError(f"{destination.name}: the {target} format cannot be compressed. Leave out --compression.")
     if options.base and target != "h5ckpt":
         raise ValueError(f"{destination.name}: the {target} format cannot have a base. Leave out --base.")
+    if destination.is_folder() and not (target == "h5ckpt" and _is_in_place(destination, options)):
+        raise CheckpointError(f"{destination.name} is a folder, and convert writes one file. Name a file in it.")
     if not options.force and destination.exists():
         raise CheckpointError(f"{destination.name} exists. Pass --force to overwrite it.")
     settings = SaveOptions(options.compression, SaveArgs(dtype=_dtype(options.dtype)), progress=shows_progress())
@@ -74,10 +76,13 @@ def run(options: Namespace) -> int:
     return 0
 
 
+def _is_in_place(destination: Place, options: Namespace) -> bool:
+    return destination.identity == locate_place(options.source, options.storage_options).identity
+
+
 def _keeps_its_form(source: Checkpoint, destination: Place, options: Namespace) -> bool:
     """Tell whether a checkpoint is only to lose some entries, where it is."""
-    is_in_place = destination.identity == locate_place(options.source, options.storage_options).identity
-    if not is_in_place or source.format not in ("h5ckpt", "h5ckpt-sharded"):
+    if not _is_in_place(destination, options) or source.format not in ("h5ckpt", "h5ckpt-sharded"):
         return False
     if source.format == "h5ckpt":
         return bool(options.select) and not (options.dtype or options.base)

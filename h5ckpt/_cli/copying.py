@@ -13,11 +13,14 @@ from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load.identify import identify
 from h5ckpt._load.opening import open_identified
-from h5ckpt._runs.steps import STEP_NAME
+from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.steps import STEP_NAME, Step, named_step
 from h5ckpt._stores.copying import Copier, DestinationTaken
 from h5ckpt._stores.verifying import verify_store
 
 _ONLY_OURS = "Make one file of it with `h5ckpt convert`, or copy it with another tool and run `h5ckpt verify`."
+# How often a run is listed, if its trainer keeps pruning the newest step before that is copied.
+_MOST_LISTINGS = 3
 
 
 def run(options: Namespace) -> int:
@@ -36,17 +39,67 @@ def run(options: Namespace) -> int:
 
     copier = Copier(progress=shows_progress(), verify_foreign=verify_foreign)
     if (listing := run_at(source)) is None:
-        return _copy(copier, source, _name_for(source, destination, options.destination), options)
+        return _copy(copier, source, _name_for(source, destination, options.destination), options) or 0
     if not listing.steps:
         raise CheckpointError(f"{source.name} has no finished step to copy. `h5ckpt ls` shows what it holds.")
+    if source.identity == destination.identity:
+        raise ValueError(f"{destination.name} is {source.name} itself. Name another place.")
     if destination.exists() and not destination.is_folder():
         raise CheckpointError(f"{destination.name} is a file, and {source.name} is a run. Name a folder.")
-    steps = [step.place for step in reversed(listing.steps.values())]  # a copy that is cut off has the newest
-    status = max(_copy(copier, step, destination.child(step.basename), options, is_in_run=True) for step in steps)
-    others = listing.entries.keys() - {step.basename for step in steps}
+    if INDEX_NAME in destination.entries():
+        raise CheckpointError(f"{destination.name} is one checkpoint, and {source.name} is a run. Name another folder.")
+    status = _RunCopy(copier, source, destination, options).carry_out(listing)
+    others = listing.entries.keys() - {step.place.basename for step in listing.steps.values()}
     if left := sorted(name for name in others if not SHARED_FILE.fullmatch(name) and not name.startswith(".")):
         complain(f"warning: only finished steps are copied, so not {listed(left)}")
     return status
+
+
+class _RunCopy:
+    def __init__(self, copier: Copier, source: Place, destination: Place, options: Namespace) -> None:
+        self._copier, self._source, self._destination, self._options = copier, source, destination, options
+        self._theirs = RunFolder(destination).steps()
+        self._statuses: dict[int, int | None] = {}  # None for a step that was pruned meanwhile
+        self._taken: set[int] = set()
+
+    def carry_out(self, listing: Listing) -> int:
+        steps = listing.steps
+        common = [step for step in reversed(steps.values()) if step.number in self._theirs]
+        if common and all(self._is_refused(step) for step in common):
+            raise CheckpointError(
+                f"{self._destination.name} seems to be another run, as each step that both have differs, so nothing "
+                "was copied. Name a new folder."
+            )
+        for _ in range(_MOST_LISTINGS):
+            for step in reversed(steps.values()):  # a copy that is cut off has the newest
+                self._copy(step)
+            if steps and self._statuses[newest := max(steps)] is not None:
+                if (later := max(self._theirs, default=newest)) > newest:
+                    complain(f"warning: {self._destination.name} also has step {later}, which a resume would take")
+                return max(status or 0 for status in self._statuses.values())
+            steps = RunFolder(self._source).steps()
+        raise CheckpointError(
+            f"The newest step of {self._source.name} was removed before it could be copied. "
+            "Copy again when the run saves less often, or have it keep more steps."
+        )
+
+    def _is_refused(self, step: Step) -> bool:
+        self._copy(step)
+        return step.number in self._taken
+
+    def _copy(self, step: Step) -> None:
+        if step.number in self._statuses:
+            return
+        copy = named_step(self._destination, step.number, step.is_folder)
+        theirs = self._theirs.get(step.number, copy)
+        try:
+            if theirs.is_folder != copy.is_folder and not copy.is_committed():
+                raise DestinationTaken(f"{theirs.place.name} exists, and a resume could take it. Remove it first.")
+            self._statuses[step.number] = _copy(self._copier, step.place, copy.place, self._options, is_in_run=True)
+        except DestinationTaken as error:
+            complain(str(error))
+            self._statuses[step.number] = TROUBLE
+            self._taken.add(step.number)
 
 
 def _name_for(source: Place, destination: Place, as_typed: str) -> Place:
@@ -66,17 +119,17 @@ def _name_for(source: Place, destination: Place, as_typed: str) -> Place:
     return destination
 
 
-def _copy(copier: Copier, source: Place, destination: Place, options: Namespace, is_in_run: bool = False) -> int:
+def _copy(copier: Copier, source: Place, destination: Place, options: Namespace, is_in_run: bool = False) -> int | None:
+    """Give the exit status, or None for a step of a run that was pruned meanwhile."""
     if source.identity == destination.identity:
         raise ValueError(f"{destination.name} is {source.name} itself. Name another place.")
     before = copier.copied_bytes
     try:
         copier.copy(source, destination, replace=options.force)
     except DestinationTaken as error:
-        complain(f"{error} Pass --force to overwrite it.")
-        return TROUBLE
+        raise DestinationTaken(f"{error} Pass --force to overwrite it.") from error
     except FAILURES as error:
-        return 0 if is_in_run and was_pruned(source, error) else outcome_of(error)
+        return None if is_in_run and was_pruned(source, error) else outcome_of(error)
     copied = copier.copied_bytes - before
     say(f"{destination.name}: " + (f"copied, {size_text(copied)}" if copied else "there already"))
     return 0

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
 
-from h5ckpt._cli.output import FAILURES, outcome_of, say, shows_progress
+from h5ckpt._cli.output import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
 from h5ckpt._cli.runs import run_at, was_pruned
 from h5ckpt._foreign.dcp import METADATA_NAME
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
@@ -35,7 +35,10 @@ def run(options: Namespace) -> int:
         except FAILURES as error:
             statuses.append(outcome_of(error))
             continue
-        statuses += [_verify(found, options, findings, found is not place) for found in places]
+        outcomes = {_verify(found, options, findings, found is not place) for found in places}
+        if outcomes == {None}:
+            complain(f"Each checkpoint in {place.name} was removed before it could be verified. Try again.")
+        statuses.append(max((status for status in outcomes if status is not None), default=TROUBLE))
     return max(statuses)
 
 
@@ -61,7 +64,8 @@ def _checkpoints_in(folder: Place, depth: int) -> Iterator[Place]:
             yield folder.child(name)
 
 
-def _verify(place: Place, options: Namespace, findings: Findings, is_in_folder: bool) -> int:
+def _verify(place: Place, options: Namespace, findings: Findings, is_in_folder: bool) -> int | None:
+    """Give the exit status, or None for a checkpoint that was pruned meanwhile."""
     try:
         with identified(place) as found:
             # `training_args.bin` is one object, which can be checked without being built.
@@ -71,6 +75,6 @@ def _verify(place: Place, options: Namespace, findings: Findings, is_in_folder: 
         with closing(checkpoint.store):
             verify_checkpoint(checkpoint, shows_progress(), findings=findings)
     except FAILURES as error:
-        return 0 if is_in_folder and was_pruned(place, error) else outcome_of(error)
+        return None if is_in_folder and was_pruned(place, error) else outcome_of(error)
     say(f"{place.name}: " + ("OK" if checkpoint.spec.checksums else "readable, but it has no checksums to verify"))
     return 0

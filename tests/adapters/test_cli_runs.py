@@ -14,6 +14,7 @@ import torch
 from helpers import MB, assert_same, cli, damage, flip, in_process, linux, peak_growth, run_python, run_ranks, weights
 
 import h5ckpt
+from h5ckpt._cli import verifying
 from h5ckpt._io.files import locate_place
 from h5ckpt._io.sources import DescriptorSource
 from h5ckpt._stores.copying import Copier
@@ -197,6 +198,55 @@ def test_a_different_checkpoint_is_replaced_only_by_force(kind, capsys):
     assert_same(h5ckpt.load(f"fork/{first.name}", "cpu"), state(20))
 
 
+@pytest.mark.parametrize("kind", ["plain", "sharded"])
+def test_two_runs_are_not_mixed_unnoticed(kind, capsys):
+    make_run("run", kind, (1, 2, 3))
+    with h5ckpt.CheckpointManager("other") as manager:
+        manager.save(2, "theirs"), manager.save(9, "theirs")
+    before = files_in("other")
+    assert cli("copy", "run", "other") == 2 and "another run" in capsys.readouterr().err
+    assert files_in("other") == before
+    if kind == "sharded":
+        assert cli("copy", "run", "other", "--force") == 2 and "Remove it first" in capsys.readouterr().err
+        os.remove("other/step-2.h5")
+    assert cli("copy", "run", "other", "--force") == 0 and "also has step 9" in capsys.readouterr().err
+    assert files_in("other") == {**files_in("run"), "step-9.h5": before["step-9.h5"]}
+
+
+@pytest.mark.parametrize(("saves", "status", "copied"), [(2, 0, [3]), (3, 2, [])])
+def test_a_copy_follows_a_run_that_prunes_its_steps_meanwhile(saves, status, copied, monkeypatch):
+    later, copy = list(range(2, 2 + saves)), Copier.copy
+
+    def after_a_save(*args, **options):
+        if later:
+            manager.save(later.pop(0), {"w": torch.ones(9)}).result()
+        copy(*args, **options)
+
+    monkeypatch.setattr(Copier, "copy", after_a_save)
+    with h5ckpt.CheckpointManager("run", keep_last=1) as manager:
+        manager.save(1, {}).result()
+        assert cli("copy", "run", "backup") == status
+    assert h5ckpt.CheckpointManager("backup").steps() == copied
+
+
+@pytest.mark.parametrize(("pruned", "status"), [(1, 0), (2, 2)])
+def test_verify_passes_only_if_a_step_was_left_to_verify(pruned, status, monkeypatch):
+    steps, identified = make_run("run", "plain"), verifying.identified
+
+    def after_pruning(place):
+        for step in steps[:pruned]:
+            step.unlink(missing_ok=True)
+        return identified(place)
+
+    monkeypatch.setattr(verifying, "identified", after_pruning)
+    assert cli("verify", "run") == status
+
+
+def test_convert_into_a_folder_does_not_advise_force(capsys):
+    (step,) = make_run("run", "plain", [1])
+    assert cli("convert", step, "run") == 2 and "Name a file in it" in capsys.readouterr().err
+
+
 def test_files_without_checksums_are_compared_by_their_bytes():
     for seed in (1, 2):
         h5ckpt.save({"w": torch.full((9999,), seed)}, f"{seed}.h5", checksum=False)
@@ -261,6 +311,7 @@ def test_a_step_is_not_committed_after_its_shared_file_was_collected():
         ("nothing", "b", "No such file"),
         ("run", "run/", "itself"),
         ("run", "text", "Name a folder"),
+        ("run", "run/step-10", "is one checkpoint"),
         ("run/step-10", "text", "Name a folder"),
         ("run/step-10/index.h5", "b.h5", "Name its folder"),
         ("text", "b", "not an h5ckpt"),
