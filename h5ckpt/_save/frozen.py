@@ -9,9 +9,8 @@ import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._io.locations import Place
-from h5ckpt._ranks import rank_and_size
 from h5ckpt._save.sampling import PendingSamples
-from h5ckpt._save.watching import StorageWatch, existing_watch, start_watching
+from h5ckpt._save.watching import StorageWatch, existing_watch, may_miss_writes, start_watching
 from h5ckpt._tensors import private
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._write.plan import Basis, Plan, Reference, Written
@@ -110,8 +109,8 @@ class FrozenTensors:
         watches = {index: watch for index, storage in storages.items() if (watch := existing_watch(storage))}
         self._watches = list(watches.values())
         counts = {index: count for index, watch in watches.items() if (count := watch.stamp()) is not None}
-        # A collective leaves no trace but the values themselves. On a GPU, this waits for the work queued so far.
-        sampled = {index: frozen[index] for index in counts if rank_and_size()[1] > 1}
+        # On a GPU, taking samples waits for the work queued so far.
+        sampled = {index: frozen[index] for index in counts} if may_miss_writes() else {}
         samples = PendingSamples(plan.spec.records, sampled).as_of_now(None) if sampled else {}
         return {
             index: (watches[index], (count, _versions(frozen[index]), samples.get(index)))

@@ -80,6 +80,11 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def parameters_and_buffers(module: torch.nn.Module) -> tuple[Any, Any]:
+    """Give a module's own, by name. The public methods may be overridden, and look at all to find one."""
+    return module._parameters, module._buffers
+
+
 def uncoalesced_parts(sparse: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"indices": sparse._indices(), "values": sparse._values()}
 

@@ -9,7 +9,7 @@ from helpers import assert_same_tensors, run_ranks
 from torch import nn
 
 import h5ckpt
-from h5ckpt._save import frozen
+from h5ckpt._save import frozen, watching
 
 
 def open_run(folder, **options):
@@ -73,17 +73,64 @@ def test_a_state_of_data_whose_parameters_are_written_normally(tmp_path, is_buil
     check_saves(tmp_path, lambda: once if is_built_once else {"w": weight.data}, lambda: weight[3, 3].add_(1))
 
 
+def test_a_module_can_still_swap_its_tensors(tmp_path, request):
+    model = nn.Linear(100, 100).requires_grad_(False)
+    model.register_buffer("codes", torch.zeros(100, 100, dtype=torch.int32))
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+
+    def change():
+        model.to("cpu").load_state_dict({name: tensor + 1 for name, tensor in model.state_dict().items()})
+
+    check_saves(tmp_path, model.state_dict, change)
+
+
+def test_a_parameter_that_is_written_after_it_has_left_its_module(tmp_path):
+    model = nn.Linear(100, 100).requires_grad_(False)
+    weight = model.weight
+
+    def change():
+        model.weight = None
+        weight[3, 3].add_(1)
+
+    check_saves(tmp_path, lambda: {"w": weight.data}, change)
+
+
+def test_an_unrelated_module_with_methods_of_its_own(tmp_path):
+    class Odd(nn.Module):
+        def named_buffers(self):
+            return iter(())
+
+    state, _ = {"w": torch.zeros(100, 100)}, Odd()
+    check_saves(tmp_path, lambda: state, lambda: state["w"].add_(1))
+
+
+def test_a_tensor_that_other_processes_may_write(tmp_path):
+    state = {"w": torch.zeros(100, 100).share_memory_()}
+    check_saves(tmp_path, lambda: state, lambda: state["w"].data[3, 3].add_(1))  # which no counter here sees
+
+
+def test_a_tensor_that_a_replayed_graph_writes(tmp_path, monkeypatch):
+    state = {"teacher": torch.zeros(100, 100)}
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: state["teacher"].data.add_(1))
+    monkeypatch.setattr(watching, "_hooks", [])
+    monkeypatch.setattr(watching, "_has_replayed_graph", False)
+    check_saves(tmp_path, lambda: state, lambda: torch.cuda.CUDAGraph.replay(None))
+
+
 def save_around_a_broadcast(rank, folder):
     state = {"teacher": torch.zeros(100, 100)}
+    size = torch.distributed.get_world_size()
     with open_run(folder, sharded=True) as run:
         run.save(1, state).result(), run.save(2, state).result()
-        torch.distributed.all_gather_into_tensor(state["teacher"], torch.ones(50, 100))
+        torch.distributed.all_gather_into_tensor(state["teacher"], torch.ones(100 // size, 100))
         run.save(3, state)
         return run.load(3, "cpu")["teacher"].sum().item()
 
 
-def test_a_tensor_that_a_collective_writes(tmp_path):
-    assert run_ranks(2, save_around_a_broadcast, tmp_path) == [10_000] * 2
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_tensor_that_a_collective_writes(tmp_path, size):
+    assert run_ranks(size, save_around_a_broadcast, tmp_path) == [10_000] * size
 
 
 def test_a_frozen_backbone_is_not_read_beside_a_head_that_trains_and_is_not_kept_alive(tmp_path):
