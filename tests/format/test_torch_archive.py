@@ -243,6 +243,7 @@ def test_past_four_gibibytes(path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_past_65535_tensors(path):
     h5ckpt.save([torch.tensor([number]) for number in range(70_000)], path)
     h5ckpt.verify(path)

@@ -9,13 +9,12 @@ import sys
 import warnings
 from collections import defaultdict
 from contextlib import closing, suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import user_classes as classes
-from helpers import ALL_DTYPES, assert_same, random_tensor
+from helpers import ALL_DTYPES, ROOT, assert_same, random_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -47,7 +46,7 @@ h5ckpt.register_type(
 @pytest.fixture(scope="module")
 def agrees(tmp_path_factory):
     """Give a check that a file loads as torch's own would, which tells under how many options it compared them."""
-    theirs, program = tmp_path_factory.mktemp("stock") / "theirs.pt", Path(__file__).with_name("stock_torch.py")
+    theirs, program = tmp_path_factory.mktemp("stock") / "theirs.pt", ROOT / "tests/stock_torch.py"
     with subprocess.Popen([sys.executable, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as stock:
 
         def agrees(ours):

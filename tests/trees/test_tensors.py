@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import ALL_DTYPES, assert_same, random_tensor
 from torch import nn
+from user_classes import Scaled, Tagged
 
 import h5ckpt
 
@@ -156,38 +157,15 @@ def test_meta(trip):
     assert (type(loaded), loaded.is_meta, loaded.dtype, loaded.stride()) == (nn.Parameter, True, torch.half, (1, 2**20))
 
 
-class Scaled(torch.Tensor):
-    def __new__(cls, integers, scale):
-        return torch.Tensor._make_wrapper_subclass(cls, integers.shape, dtype=torch.float32)
-
-    def __init__(self, integers, scale):
-        self.integers, self.scale = integers, scale
-
-    def __tensor_flatten__(self):
-        return ["integers"], {"scale": self.scale}
-
-    @staticmethod
-    def __tensor_unflatten__(inner, context, size, stride):
-        return Scaled(inner["integers"], context["scale"])
-
-    @classmethod
-    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
-        raise NotImplementedError(operator)
-
-
 def test_a_wrapper_subclass_is_rebuilt_only_if_allowed(path, mode):
     h5ckpt.save({"w": Scaled(torch.arange(4), 0.5)}, path, allow_pickle=False)
-    with pytest.warns(UserWarning, match="'w' was saved as test_tensors:Scaled.*add_safe_globals"):
+    with pytest.warns(UserWarning, match="'w' was saved as user_classes:Scaled.*add_safe_globals"):
         assert_same(h5ckpt.load(path, mode)["w"], {"integers": torch.arange(4)})
     with torch.serialization.safe_globals([Scaled]):
         allowed = h5ckpt.load(path, mode)["w"]
     for loaded in (allowed, h5ckpt.load(path, mode, allow_pickle=True)["w"]):
         assert type(loaded) is Scaled
         assert_same(vars(loaded), {"integers": torch.arange(4), "scale": 0.5})
-
-
-class Tagged(torch.Tensor):
-    pass
 
 
 def test_a_plain_subclass_and_its_attributes(path, mode):
