@@ -11,7 +11,7 @@ from h5ckpt._io.files import locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import Source
-from h5ckpt._load.identify import identify
+from h5ckpt._load.identify import Format, identify
 from h5ckpt._load.opening import open_identified
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.steps import STEP_NAME, Step, named_step
@@ -31,7 +31,7 @@ def run(options: Namespace) -> int:
             raise ValueError(f"{place.name} is a pipe or a device, which cannot be read back. Name a file or a URI.")
 
     def verify_foreign(file: Source) -> bool:
-        if (kind := identify(file)) in ("dcp", "index"):
+        if (kind := identify(file)) in (Format.DCP, Format.INDEX):
             raise CheckpointError(f"{source.name} is only the index of a checkpoint. {_ONLY_OURS}")
         opened = open_identified(source, file, kind, verify=True, allow_pickle=False, tolerant=True, may_be_lost=True)
         verify_store(opened.store)

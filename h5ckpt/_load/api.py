@@ -13,6 +13,7 @@ from h5ckpt._format.renaming import Rename
 from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
+from h5ckpt._load.identify import Format
 from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import identified, open_identified, scan_torch_file
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
@@ -55,7 +56,7 @@ def load(
     with identified(location) as (location, source, kind):
         if torch_load_kwargs.get("pickle_module") is None and (odd := torch_load_kwargs.keys() - _TORCH_LOAD_KEYWORDS):
             raise TypeError(f"load() got an unexpected keyword argument {min(odd)!r} for {location.name}")
-        if kind == "torch":
+        if kind is Format.TORCH:
             with closing(source):
                 tree = _load_torch_file(source, map_location, verify, allow_pickle, progress, torch_load_kwargs)
         else:

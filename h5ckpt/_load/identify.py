@@ -1,5 +1,6 @@
 """Tells what a file is from its first bytes, and says so when it is not a checkpoint."""
 
+import enum
 import re
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
@@ -23,26 +24,34 @@ _OTHER_KINDS = {
 }
 
 
-def identify(source: Source) -> str:
-    """Give "hdf5", "torch", "dcp", "safetensors", or "index" for that of a model's shards. Raises for anything else."""
+class Format(enum.Enum):
+    HDF5 = "hdf5"
+    TORCH = "torch"
+    DCP = "dcp"
+    SAFETENSORS = "safetensors"
+    INDEX = "index"  # of a Hugging Face model's shards
+
+
+def identify(source: Source) -> Format:
+    """Raises for a file that is no checkpoint."""
     source.prefetch(_HEAD_BYTES)
     head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
     if head.startswith(HDF5_SIGNATURE):
-        return "hdf5"
+        return Format.HDF5
     if head.startswith(b"PK\x03\x04"):
-        return "hdf5" if _is_torch_compatible(source, head) else "torch"
+        return Format.HDF5 if _is_torch_compatible(source, head) else Format.TORCH
     if (head[:1] == b"\x80" and _TORCH_LEGACY_MAGIC in head[:32]) or head.startswith(b"L%d" % _TORCH_LEGACY_NUMBER):
-        return "torch"
+        return Format.TORCH
     if head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head[:64]:
-        return "dcp"
+        return Format.DCP
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < 1 << 32:
-        return "safetensors"
+        return Format.SAFETENSORS
     if _is_index_of_shards(source, head):
-        return "index"
+        return Format.INDEX
     if head[257:262] != b"ustar":
         has_user_block = any(head[offset : offset + 8] == HDF5_SIGNATURE for offset in (512, 1024, 2048, 4096, 8192))
         if has_user_block or find_seal(head) is not None:  # with a seal, it is ours and its signature is damaged
-            return "hdf5"
+            return Format.HDF5
     raise _refusal(source, head)
 
 

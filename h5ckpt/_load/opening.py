@@ -2,8 +2,9 @@
 
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, listed, logger
 from h5ckpt._foreign import dcp
@@ -16,7 +17,7 @@ from h5ckpt._format.nodes import type_of
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Source
-from h5ckpt._load.identify import identify
+from h5ckpt._load.identify import Format, identify
 from h5ckpt._runtime import claims
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.bases import attach_bases
@@ -26,7 +27,7 @@ from h5ckpt._stores.sharded import open_sharded
 
 
 @contextmanager
-def identified(location: Location) -> Iterator[tuple[Location, Source, str]]:
+def identified(location: Location) -> Iterator[tuple[Location, Source, Format]]:
     """Give the file that stands for `location`, its bytes and its kind. It is closed only if the body fails."""
     claims.wait_for(location.identity)
     try:
@@ -37,7 +38,7 @@ def identified(location: Location) -> Iterator[tuple[Location, Source, str]]:
         source = location.open()
     try:
         kind = identify(source)
-        logger.debug("%s: recognised as %s", source.name, kind)
+        logger.debug("%s: recognised as %s", source.name, kind.value)
         yield location, source, kind
     except BaseException:
         source.close()
@@ -74,40 +75,54 @@ def open_checkpoint(
         return open_identified(*found, verify=verify, allow_pickle=allow_pickle, tolerant=tolerant, rank=rank)
 
 
-def open_identified(
-    location: Location,
-    source: Source,
-    kind: str,
-    *,
-    verify: bool,
-    allow_pickle: bool,
-    tolerant: bool = False,
-    rank: int | None = None,
-    may_be_lost: bool = False,
-) -> Checkpoint:
-    if kind == "hdf5" and (checkpoint := open_native(source, verify=verify, tolerant=tolerant)) is not None:
-        if checkpoint.spec.shards is None:
-            attach_bases(checkpoint, location, verify=verify, tolerant=tolerant or not verify)
-            return checkpoint
-        return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant, rank=rank)
-    if kind == "hdf5":
+class _Options(NamedTuple):
+    verify: bool
+    allow_pickle: bool
+    tolerant: bool = False
+    rank: int | None = None
+    may_be_lost: bool = False  # a torch.save file may then hold nothing that we can rebuild
+
+
+def open_identified(location: Location, source: Source, kind: Format, **options: Any) -> Checkpoint:
+    return _OPENERS[kind](location, source, _Options(**options))
+
+
+def _open_hdf5(location: Location, source: Source, options: _Options) -> Checkpoint:
+    verify, tolerant = options.verify, options.tolerant
+    if (checkpoint := open_native(source, verify=verify, tolerant=tolerant)) is None:
         return open_cerebras(_cerebras_view(source))
+    if checkpoint.spec.shards is not None:
+        return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant, rank=options.rank)
+    attach_bases(checkpoint, location, verify=verify, tolerant=tolerant or not verify)
+    return checkpoint
 
-    def open_part(part: Source) -> Checkpoint:
-        if (found := identify(part)) not in ("torch", "safetensors") and not is_zip(part):  # or torch-compatible
-            raise CheckpointError(f"{part.name} is neither a torch.save nor a safetensors file. Fetch it again.")
-        return open_identified(location, part, found, verify=verify, allow_pickle=allow_pickle, may_be_lost=True)
 
-    if kind in ("dcp", "index"):
-        return (dcp.open_dcp if kind == "dcp" else open_index)(location, source, open_part)
-    if kind == "safetensors":
-        return open_safetensors(source)
-    found = scan_torch_file(source, verify=verify, allow_pickle=allow_pickle, may_be_lost=may_be_lost)
+def _open_torch(location: Location, source: Source, options: _Options) -> Checkpoint:
+    verify, allow_pickle = options.verify, options.allow_pickle
+    found = scan_torch_file(source, verify=verify, allow_pickle=allow_pickle, may_be_lost=options.may_be_lost)
     if found is not None:
         return found.checkpoint
     from h5ckpt._load.torch_files import open_through_torch
 
     return open_through_torch(source, verify=verify, allow_pickle=allow_pickle)
+
+
+def _part_opener(location: Location, options: _Options) -> Callable[[Source], Checkpoint]:
+    def open_part(part: Source) -> Checkpoint:
+        if (kind := identify(part)) not in (Format.TORCH, Format.SAFETENSORS) and not is_zip(part):  # torch-compatible
+            raise CheckpointError(f"{part.name} is neither a torch.save nor a safetensors file. Fetch it again.")
+        return _OPENERS[kind](location, part, _Options(options.verify, options.allow_pickle, may_be_lost=True))
+
+    return open_part
+
+
+_OPENERS: dict[Format, Callable[[Location, Source, _Options], Checkpoint]] = {
+    Format.HDF5: _open_hdf5,
+    Format.TORCH: _open_torch,
+    Format.SAFETENSORS: lambda location, source, options: open_safetensors(source),
+    Format.DCP: lambda location, source, options: dcp.open_dcp(location, source, _part_opener(location, options)),
+    Format.INDEX: lambda location, source, options: open_index(location, source, _part_opener(location, options)),
+}
 
 
 def scan_torch_file(
