@@ -7,6 +7,7 @@ import copy
 import pickle
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -26,6 +27,7 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 _PACKET_BYTES = 1024
 _LENGTH_BYTES = 8
 _FAILURES_SHOWN = 8
+_TAGS_PER_LANE = 1 << 20  # for the buffers of a broadcast
 
 
 class RankLost(CheckpointError):
@@ -147,6 +149,27 @@ class Ranks:
             self._connection().allreduce([counts]).wait()
         return [count > 0 for count in counts.tolist()]
 
+    @contextmanager
+    def broadcasting(self, buffers: Iterable[tuple[int, Iterable[int], memoryview]]) -> Iterator[None]:
+        """Have each buffer go from its source rank to the other ranks of its team, while the body runs.
+
+        Pass the buffers of this rank's teams, each as source, team and memory, in an order that all ranks share.
+        The transfers are completed even if the body raises, so that no rank is left waiting.
+        """
+        works, counts = [], Counter[int]()
+        with self._noticing_loss():
+            for source, team, buffer in buffers:
+                method = self._connection().send if source == self.rank else self._connection().recv
+                for peer in [rank for rank in team if rank != source] if source == self.rank else [source]:
+                    counts[peer] += 1
+                    works.append(method([_as_tensor(buffer)], peer, (self._tag + 1) * _TAGS_PER_LANE + counts[peer]))
+        try:
+            yield
+        finally:
+            with self._noticing_loss():
+                for work in works:
+                    work.wait()
+
     def _send(self, messages: Mapping[int, object]) -> None:
         packets: dict[int, list[torch.Tensor]] = {}  # by id, as many ranks often get the same message
         for message in messages.values():
@@ -194,7 +217,7 @@ class Ranks:
             raise RankLost(f"The ranks cannot agree, as a rank died or timed out ({error}).") from None
 
 
-def _as_tensor(raw: bytearray) -> torch.Tensor:
+def _as_tensor(raw: bytearray | memoryview) -> torch.Tensor:
     return torch.frombuffer(raw, dtype=torch.uint8)
 
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmarks import background, chart, files, footprint, frameworks, ranks, runs, stores, torch_compatible
+from benchmarks import background, chart, files, footprint, frameworks, ranks, restart, runs, stores, torch_compatible
 from benchmarks.harness import Bench, describe_machine
 
 SUITES = {
@@ -23,6 +23,7 @@ SUITES = {
     "history": runs.long_history,
     "frameworks": frameworks.blocked_time,
     "ranks": ranks.beside_dcp,
+    "restart": restart.from_a_capped_store,
     "index": ranks.index_planning,
 }
 

@@ -64,6 +64,7 @@ def load(
     key: str | None = None,
     strict: bool = True,
     skip_per_rank: bool = False,
+    read_once: bool | None = None,
     rename: Rename = None,
     ignore: str | Iterable[str] = (),
     device: str | int | torch.device | None = None,
@@ -80,8 +81,10 @@ def load(
     Args:
         skip_per_rank: If the number of ranks has changed, leave `PerRank` values and `RNGState` as they are
             rather than raise.
+        read_once: Have bytes that several ranks need read by one of them, and sent to the others. By default, yes for
+            object stores and no for file systems.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
     """
     place, ranks = locate_place(directory, storage_options), ranks_of(group)
-    options = LoadOptions(key, strict, rename, ignore, device, allow_pickle, progress, ranks, skip_per_rank)
+    options = LoadOptions(key, strict, rename, ignore, device, allow_pickle, progress, ranks, skip_per_rank, read_once)
     return options.fill(state, place, verify)

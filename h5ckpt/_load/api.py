@@ -11,14 +11,17 @@ import torch
 from h5ckpt._errors import logger, size_text
 from h5ckpt._format.renaming import Rename
 from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
 from h5ckpt._load.identify import Format
 from h5ckpt._load.into import LoadOptions
-from h5ckpt._load.opening import identified, open_identified, scan_torch_file
+from h5ckpt._load.opening import identified, open_checkpoint, open_identified, scan_torch_file
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
+from h5ckpt._load.read_once import reads_once
 from h5ckpt._load.report import IncompatibleKeys
-from h5ckpt._load.tree import build_tree
+from h5ckpt._load.tree import build_tree, build_tree_together
+from h5ckpt._ranks import Ranks
 from h5ckpt._runtime import memory
 
 # The last three are those that `torch.load` passes on to pickle.
@@ -96,6 +99,19 @@ def _load_torch_file(
         torch_files.warn_about_size(source)
     is_mapping = is_mapping or (bool(keywords.get("mmap")) and str(map_location) == "cpu")
     return build_tree(found.checkpoint, "mmap" if is_mapping else map_location, progress=progress, verify=verify)
+
+
+def load_on_ranks(
+    ranks: Ranks, place: Place, map_location: MapLocation, read_once: bool | None = None, **options: Any
+) -> Any:
+    """Like `load`, called by every rank. Tensors that are read in the call may then be read once for all."""
+    is_read_now = not (is_lazy(map_location) or is_mapped(map_location) or callable(map_location))
+    can_share = is_read_now and options.keys() <= {"verify", "allow_pickle", "progress"}
+    if not reads_once(ranks, read_once, place) or not all(ranks.all(lambda: can_share)):
+        return load(place, map_location, **options)  # type: ignore[arg-type]
+    ranks.all(lambda: check_map_location(map_location))
+    progress, allow_pickle = options.pop("progress", False), options.get("allow_pickle", False)
+    return build_tree_together(ranks, lambda: open_checkpoint(place, **options), map_location, allow_pickle, progress)
 
 
 def _log_memory(file: str, moment: str) -> None:

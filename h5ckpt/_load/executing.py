@@ -6,19 +6,42 @@ from contextlib import contextmanager
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._io.sources import FileReplaced
 from h5ckpt._load.plan import FillPlan
+from h5ckpt._load.read_once import read_together
 from h5ckpt._load.report import PARTLY_WRITTEN
-from h5ckpt._runtime.progress import progress_bar
+from h5ckpt._ranks import SOLO, Ranks
+from h5ckpt._runtime.progress import Advance, progress_bar
+from h5ckpt._tensors.reading import Fill, read_into
 
 
-def execute(plan: FillPlan, progress: bool = False) -> None:
-    fills = plan.memory.fills()
-    total = plan.saved.bytes_of_values() + sum(fill.target.nbytes for fill in fills) if progress else 0
+def execute(plan: FillPlan, ranks: Ranks = SOLO, read_once: bool = False, progress: bool = False) -> None:
+    """Every rank calls this, with its own plan. No target changes until all have their new values in hand."""
+    values: list[Fill] = []
+    in_place: list[Fill] = []
+
+    def read(fills: list[Fill], advance: Advance) -> None:
+        if read_once:
+            read_together(ranks, fills, advance)
+        else:
+            ranks.all(lambda: read_into(fills, advance))
+
+    def allocate() -> None:
+        values.extend(plan.saved.fills())
+        in_place.extend(plan.memory.fills())
+
+    def finish() -> None:
+        plan.memory.finish()
+        for step in plan.steps:
+            step()
+
+    ranks.all(allocate)
+    total = sum(fill.target.nbytes for fill in (*values, *in_place)) if progress else 0
     with progress_bar(progress, "Loading", total) as advance:
-        plan.saved.read_values(advance)
+        read(values, advance)
+        ranks.all(plan.saved.decode_values)
         with _writing(plan):
-            plan.memory.write(fills, advance)
-            for step in plan.steps:
-                step()
+            ranks.all(plan.memory.note_writes)
+            read(in_place, advance)
+            ranks.all(finish)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from h5ckpt._load.memory import TargetMemory
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import usable_device
 from h5ckpt._load.plan import FillPlan
+from h5ckpt._load.read_once import reads_once
 from h5ckpt._load.report import IncompatibleKeys, Report
 from h5ckpt._load.saved import SavedTree, live_node
 from h5ckpt._load.walking import Walker
@@ -41,6 +42,7 @@ class LoadOptions:
     # Only where every rank makes the call.
     ranks: Ranks | None = None
     skip_per_rank: bool = False
+    read_once: bool | None = None
 
     def __post_init__(self) -> None:
         check_rename(self.rename)
@@ -52,11 +54,12 @@ class LoadOptions:
 
     def fill(self, target: Any, location: Location, verify: bool = True) -> IncompatibleKeys:
         ranks, plans = self._ranks, list[FillPlan]()
+        read_once = reads_once(ranks, self.read_once, location)
 
         def make_plan() -> list[str]:
             rank = None if self.ranks is None else ranks.rank
             checkpoint = open_checkpoint(location, verify=verify, allow_pickle=self.allow_pickle, rank=rank)
-            plans.append(self._empty_plan(checkpoint))
+            plans.append(self._empty_plan(checkpoint, read_once))
             self._walk(plans[0], target, checkpoint.spec.tree)
             return [entry.path for entry in plans[0].report.unexpected]
 
@@ -65,7 +68,7 @@ class LoadOptions:
             unexpected, report = _unexpected_everywhere(ranks.all(make_plan)), plans[0].report
             report.unexpected = [entry for entry in report.unexpected if entry.path in unexpected]
             ranks.all(lambda: report.refuse_misfits(self.strict))
-            ranks.all(lambda: execute(plans[0], self.progress))
+            execute(plans[0], ranks, read_once, self.progress)
             ranks.all(lambda: report.refuse_unread(self.strict))
         except BaseException:
             self.written.update(plans[0].report.matched if plans and plans[0].has_written else ())
@@ -77,7 +80,7 @@ class LoadOptions:
         report.warn(self.strict)
         return report.result()
 
-    def _empty_plan(self, checkpoint: Checkpoint) -> FillPlan:
+    def _empty_plan(self, checkpoint: Checkpoint, read_once: bool) -> FillPlan:
         unused = {
             "rename": not self.rename,
             "ignore": not self._globs,
@@ -85,7 +88,7 @@ class LoadOptions:
             "skip_per_rank": self.ranks is not None,
         }
         report = Report(checkpoint.name, (self.key or "").strip("/"), frozenset(filter(unused.get, unused)))
-        saved = SavedTree(checkpoint.store, self.allow_pickle or checkpoint.is_trusted)
+        saved = SavedTree(checkpoint.store, self.allow_pickle or checkpoint.is_trusted, read_once)
         device = None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device")
         return FillPlan(saved, TargetMemory(saved, report, device), report)
 

@@ -12,12 +12,11 @@ from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, type_of
 from h5ckpt._load.report import Report
 from h5ckpt._load.saved import SavedTree, is_live_node, live_node, live_value
-from h5ckpt._runtime.progress import Advance
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import file_run
 from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last, is_ordinary, storage_key
-from h5ckpt._tensors.reading import Fill, fills_of, read_into
+from h5ckpt._tensors.reading import Fill, fills_of
 from h5ckpt._tensors.shards import is_sharded, local_parts
 
 
@@ -119,7 +118,8 @@ class TargetMemory:
         if (record := self._record_of(node)) is not None and self.can_read(target, node):
             self._reads[identity_of(target)] = target, *record
         else:
-            self._copies.append(lambda: copy_own_parts(self._saved.peek(node, path), target))
+            saved = self._saved.when_used(node, path)
+            self._copies.append(lambda: copy_own_parts(saved(), target))
 
     def _memory_for(self, meta: torch.Tensor, shape: tuple[int, ...] | None) -> torch.Tensor:
         if not is_ordinary(meta):
@@ -143,7 +143,8 @@ class TargetMemory:
         ):
             self._reads[id(target)] = torch.from_numpy(target), *record
         else:
-            self._copies.append(lambda: np.copyto(target, self._saved.peek(node, path)))
+            saved = self._saved.when_used(node, path)
+            self._copies.append(lambda: np.copyto(target, saved()))
 
     def _would_change_source(self, target: torch.Tensor, node: Node) -> bool:
         """Tell whether a tied tensor is already to get values that are known to be other ones."""
@@ -161,9 +162,11 @@ class TargetMemory:
                 found += fills_of(store, index, part, corner)
         return found
 
-    def write(self, fills: list[Fill], advance: Advance) -> None:
+    def note_writes(self) -> None:
         torch.autograd.graph.increment_version([target for target, *_ in self._reads.values()])
-        read_into(fills, advance)
+
+    def finish(self) -> None:
+        """Once the fills are read, copy the rest, and hand out the new memory."""
         for copy in self._copies:
             copy()
         # The very objects get the memory, so that ties, optimizers and hooks still refer to them.

@@ -6,12 +6,13 @@ reaches the optimizers inside an object with a state dict of its own shape.
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from h5ckpt._load.containers import inner_objects, matched_keys, members_of
+from h5ckpt._load.containers import inner_objects, matched_keys
 from h5ckpt._load.memory import copy_own_parts
 from h5ckpt._load.plan import FillPlan
 from h5ckpt._tensors.shards import is_sharded
@@ -19,6 +20,7 @@ from h5ckpt._tensors.wrappers import local_optimizer, parameters_of, plain_optim
 
 # torch's own optimizers make these in float32, whatever the dtype of the parameter.
 _SCALARS = ("mu_product", "eta", "mu")
+_SEARCH_DEPTH, _MOST_MEMBERS_SEARCHED = 3, 4096
 
 
 def is_lossless(saved: torch.dtype, target: torch.dtype) -> bool:
@@ -50,10 +52,11 @@ def _optimizers_in(value: Any, depth: int = 0) -> Iterator[Optimizer]:
         value = local_optimizer(value) or value
         if "_optimizer_load_state_dict_pre_hooks" in vars(value):  # some subclasses never call Optimizer.__init__
             yield value
-    elif isinstance(value, torch.Tensor | torch.nn.Module | type):
+    elif isinstance(value, torch.Tensor | torch.nn.Module | type | ModuleType):
         return
-    if depth < 3:
-        holder = value if members_of(value) is not None else getattr(value, "__dict__", None)
+    # A data loader is stateful too, and its data set must be neither read nor searched.
+    holder = value if type(value) in (dict, list, tuple) else getattr(value, "__dict__", ())
+    if depth < _SEARCH_DEPTH and len(holder) <= _MOST_MEMBERS_SEARCHED:
         for member in inner_objects(holder):
             yield from _optimizers_in(member, depth + 1)
 

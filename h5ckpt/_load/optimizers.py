@@ -38,7 +38,10 @@ def plan_optimizer(
 ) -> None:
     """With `names`, one list for each group, the file knows the parameters by those rather than by number."""
     plan, optimizer = walk.plan, plain_optimizer(optimizer)
-    current = optimizer_state(optimizer, whole=False)
+    try:
+        current = optimizer_state(optimizer, whole=False)
+    except RuntimeError:  # one that gathers its state from the ranks may have none to give yet
+        current = Optimizer.state_dict(optimizer)
     if not has_torch_layout(current, optimizer):
         plan_stateful(walk, optimizer, node, path, current)
         return

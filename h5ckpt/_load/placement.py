@@ -16,7 +16,7 @@ from h5ckpt._stores.base import Store, UnreadableRecord
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import lazy_tensor
 from h5ckpt._tensors.raw import CPU, allocate, dtype_of, on_storage
-from h5ckpt._tensors.reading import fills_of, read_into, read_tensor
+from h5ckpt._tensors.reading import Fill, fills_of, read_into, read_tensor
 
 MapLocation = str | int | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
@@ -57,10 +57,11 @@ class Placement:
     def __init__(self, store: Store, map_location: MapLocation, verifies_mapped: bool = True) -> None:
         self._verifies_mapped = verifies_mapped
         self.store, self._map_location, self._claims = store, map_location, Claims(store)
-        self._read: dict[int, torch.Tensor] = {}  # these four go by the owners of ties
+        self._read: dict[int, torch.Tensor] = {}  # these five go by the owners of ties
         self._backings: dict[int, Backing] = {}
         self._arrays: dict[int, np.ndarray] = {}
         self._overrides: dict[int, tuple[torch.device, torch.dtype | None]] = {}
+        self._rooms: dict[int, torch.Tensor] = {}
         self._ahead = ReadAhead(store)
         self._given_owners: set[int] = set()
         self._devices: dict[str, torch.device] = {}
@@ -68,6 +69,17 @@ class Placement:
     def override_placement(self, index: int, device: torch.device, dtype: torch.dtype | None) -> None:
         """Have one tensor go to another device than the rest, and perhaps be cast."""
         self._overrides[self.store.owner(index)] = device, dtype
+
+    def provide_room(self, index: int, make: Callable[[tuple[int, ...], torch.dtype], torch.Tensor]) -> None:
+        """Have one tensor read into host memory that `make` gives."""
+        if (owner := self.store.owner(index)) not in self._rooms:
+            record = self.store.records[owner]
+            self._rooms[owner] = make(record.shape, dtype_of(record, self.store.name))
+
+    def fills(self, owners: list[int]) -> list[Fill]:
+        """Allocate these records, for a caller that reads them itself before it decodes any."""
+        self._read.update({index: self._allocate(index) for index in owners})
+        return self._fills_of({index: self._read[index] for index in owners})
 
     def to_read_ahead(self, indices: Iterable[int]) -> list[int]:
         """Give the owners of those records that are not to be lazy."""
@@ -92,8 +104,11 @@ class Placement:
         self._read.update(targets)
 
     def _fill(self, targets: dict[int, torch.Tensor], advance: Advance = no_progress) -> None:
+        read_into(self._fills_of(targets), advance)
+
+    def _fills_of(self, targets: dict[int, torch.Tensor]) -> list[Fill]:
         real = ((index, target) for index, target in targets.items() if not target.is_meta)
-        read_into([fill for pair in real for fill in fills_of(self.store, *pair)], advance)
+        return [fill for pair in real for fill in fills_of(self.store, *pair)]
 
     def _readable(self, targets: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         """Leave out the damaged ones, which then raise when used, like any lazy tensor."""
@@ -105,6 +120,8 @@ class Placement:
         return targets
 
     def _allocate(self, index: int) -> torch.Tensor:
+        if index in self._rooms and index not in self._overrides:
+            return self._rooms[index]
         record = self.store.records[index]
         saved = record.device
         if saved is not None and saved not in self._devices:

@@ -5,7 +5,9 @@ Live objects, such as a state dict that was passed in or a value that was unpick
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,19 +19,20 @@ from h5ckpt._format.nodes import DICT_TYPES, TENSOR_TYPES, Node, Tagged, dataset
 from h5ckpt._load.arrays import Claims
 from h5ckpt._load.containers import SCALARS, members_of, with_members
 from h5ckpt._load.placement import Placement
-from h5ckpt._runtime.progress import Advance
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.classes import find_constant
 from h5ckpt._tensors.decoding import TorchDecoder
 from h5ckpt._tensors.lazy import LazyTensor
-from h5ckpt._tensors.raw import dtype_of
+from h5ckpt._tensors.raw import allocate, allocate_on_disk, dtype_of
+from h5ckpt._tensors.reading import Fill
 from h5ckpt._tree.classes import is_stateful
 from h5ckpt._tree.placeholder import Placeholder
 from h5ckpt._tree.scalars import decode_numpy_dtype
 
 Deferred = Callable[[], Any]
 
+_SPARE_BYTES = 32 << 20  # of memory for what is read ahead of a module's own loader
 _RECORDS = (*DICT_TYPES, "namespace", "simple_namespace", "dataclass", "pytree")
 _SEQUENCES = ("list", "tuple", "deque", "named_tuple")
 
@@ -92,8 +95,9 @@ class _ValueDecoder(TorchDecoder):
 
 
 class SavedTree:
-    def __init__(self, store: Store, allow_pickle: bool) -> None:
+    def __init__(self, store: Store, allow_pickle: bool, reads_ahead: bool = False) -> None:
         self.store, self.allow_pickle = store, allow_pickle
+        self._reads_ahead, self._spare_bytes = reads_ahead, _SPARE_BYTES
         self.placement = Placement(store, "cpu")  # of the values that take the place of the target's
         self._wanted: list[tuple[Node, str]] = []
         self._values: list[Any] = []
@@ -120,24 +124,36 @@ class SavedTree:
         return self._decoder(Placement(self.store, None)).decode_part(node, path)
 
     def deferred(self, node: Node, path: str) -> Deferred:
-        """Give what has the decoded value, with plain tensors, once `read_values` has run."""
+        """Give what has the decoded value, with plain tensors, once `decode_values` has run."""
         number = len(self._wanted)
         self._wanted.append((node, path))
         return lambda: self._values[number]
 
     def when_used(self, node: Node, path: str) -> Deferred:
-        """For a tensor that its user will copy. Reading it only then spares a second copy of the model."""
+        """For a tensor that its user will copy. Reading it only then spares a second copy of the model.
+
+        Ranks that read together cannot wait until then, so they keep it in a temporary file, if there is room.
+        """
+        if self._reads_ahead and not self.holds_placeholder(node):
+            with suppress(OSError), malformed(self.store.name, "the tree"):
+                for index in datasets_in(node):
+                    self.placement.provide_room(index, self._spare_room)
+                return self.deferred(node, path)
         return lambda: self.peek(node, path)
 
-    def bytes_of_values(self) -> int:
-        return sum(self.store.records[index].nbytes for index in self._datasets())
+    def _spare_room(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if (nbytes := math.prod(shape) * dtype.itemsize) > self._spare_bytes:
+            return allocate_on_disk(shape, dtype)
+        self._spare_bytes -= nbytes
+        return allocate(shape, dtype)
 
-    def _datasets(self) -> list[int]:
+    def fills(self) -> list[Fill]:
+        """Give the reads that the deferred values need."""
         with malformed(self.store.name, "the tree"):
-            return list({self.store.owner(index) for index in datasets_in([node for node, _ in self._wanted])})
+            owners = {self.store.owner(index) for index in datasets_in([node for node, _ in self._wanted])}
+        return self.placement.fills(sorted(owners))
 
-    def read_values(self, advance: Advance) -> None:
-        self.placement.read_ahead(self._datasets(), advance)
+    def decode_values(self) -> None:
         decoder = self._decoder(self.placement)
         for node, path in self._wanted:
             self._values.append(decoder.decode_part(node, path))

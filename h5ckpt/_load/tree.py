@@ -1,12 +1,16 @@
 """Builds the tree of an open checkpoint."""
 
+from collections.abc import Callable
 from typing import Any
 
 from h5ckpt._load.placement import MapLocation, Placement, is_lazy
+from h5ckpt._load.read_once import read_together
+from h5ckpt._ranks import Ranks
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.decoding import TorchDecoder
+from h5ckpt._tensors.reading import Fill
 
 
 @collector_paused
@@ -32,3 +36,29 @@ def build_tree(
     finally:
         if not is_lazy(map_location):
             store.close()
+
+
+def build_tree_together(
+    ranks: Ranks,
+    open_checkpoint: Callable[[], Checkpoint],
+    map_location: MapLocation,
+    allow_pickle: bool,
+    progress: bool,
+) -> Any:
+    """Every rank calls this, with a device or a dict of devices, and the job reads each byte once."""
+    opened: list[tuple[Checkpoint, Placement]] = []
+    fills: list[Fill] = []
+
+    def allocate() -> None:
+        checkpoint = open_checkpoint()
+        opened.append((checkpoint, placement := Placement(checkpoint.store, map_location)))
+        fills.extend(placement.fills(placement.to_read_ahead(range(len(checkpoint.store.records)))))
+
+    try:
+        ranks.all(allocate)
+        with progress_bar(progress, "Loading", sum(fill.target.nbytes for fill in fills)) as advance:
+            read_together(ranks, fills, advance)
+        return TorchDecoder(opened[0][1], allow_pickle=allow_pickle).decode_tree(opened[0][0].spec.tree)
+    finally:
+        for checkpoint, _ in opened:
+            checkpoint.store.close()

@@ -11,7 +11,7 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatE
 from h5ckpt._format.records import parse_records
 from h5ckpt._format.shards import OWN_FILES
 from h5ckpt._io.locations import Place
-from h5ckpt._load.api import load
+from h5ckpt._load.api import load_on_ranks
 from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
@@ -44,9 +44,8 @@ class Resuming:
         return loaded
 
     def _load(self, place: Place) -> Any:
-        file: Any = place
         if (into := self._into) is None:
-            return load(file, self._map_location, verify=self._verify, **self._options)
+            return load_on_ranks(self._ranks, place, self._map_location, verify=self._verify, **self._options)
         keys = into.fill(self._target, place, self._verify)
         if not into.strict and keys.missing_keys:  # the caller gets no result to find them in
             warn(f"{place.name} lacks {listed(keys.missing_keys)}, so the target keeps what it had there.")

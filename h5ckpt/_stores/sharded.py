@@ -133,9 +133,9 @@ class ChunkedStore(Store):
     def origins(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
         if View.whole(self.records[index].shape).box(corner, sizes).is_run:
             return super().origins(index, corner, sizes)  # then the reading threads open the files, side by side
-        return self._in_chunks(index, corner, sizes)
+        return self.in_chunks(index, corner, sizes)
 
-    def _in_chunks(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
+    def in_chunks(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
         rank = len(sizes)
         if index in self._whole:
             touched = self.chunks(index)
@@ -161,7 +161,7 @@ class ChunkedStore(Store):
                 nbytes = math.prod(sizes) * itemsize
                 box, out = out[:nbytes], out[nbytes:]
                 # A box is whole rows, so what it shares with a chunk is one run of that chunk.
-                for in_box, store, number, view in self._in_chunks(index, corner, sizes):
+                for in_box, store, number, view in self.in_chunks(index, corner, sizes):
                     place, count = View.whole(sizes).box(in_box, view.sizes), math.prod(view.sizes)
                     if place.is_run:
                         part = box[place.first * itemsize :][: count * itemsize]

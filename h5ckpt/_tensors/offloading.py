@@ -54,7 +54,9 @@ def offloaded_tensors(module: nn.Module) -> dict[int, list[Offloaded]]:
             weights, prefix = hook.weights_map, ""
             while hasattr(weights, "prefix"):
                 weights, prefix = weights.dataset, weights.prefix + prefix
-            tensors = list(part.named_parameters(recurse=hook.place_submodules, remove_duplicate=False))
+            tensors: list[tuple[str, torch.Tensor]] = list(
+                part.named_parameters(recurse=hook.place_submodules, remove_duplicate=False)
+            )
             if hook.offload_buffers:
                 tensors += part.named_buffers(recurse=hook.place_submodules, remove_duplicate=False)
             for name, tensor in tensors:

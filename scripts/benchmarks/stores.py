@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from unittest import mock
@@ -21,6 +23,7 @@ from h5ckpt._io.remote import sources, uploading
 LATENCY_SECONDS = 0.03
 BYTES_PER_SECOND = 100e6  # of each connection
 SLOW_BYTES_PER_SECOND = 10e6  # so that the connections set the pace, and not the cores that client and server share
+TOTAL_BYTES_PER_SECOND = 100e6  # of all connections to the bucket "capped" together
 
 
 class _S3(BaseHTTPRequestHandler):
@@ -34,9 +37,13 @@ class _S3(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, headers, reply = self._carry_out(unquote(address.path), parse_qs(address.query, True), body)
         sent = 0 if self.command == "HEAD" else len(reply)
-        self.server.sent_bytes.value += sent
+        with self.server.counting:
+            self.server.sent_bytes.value += sent
+            if address.path.startswith("/capped/") and sent:  # the replies queue for one link
+                self.server.busy_until = max(self.server.busy_until, began) + sent / TOTAL_BYTES_PER_SECOND
+            busy_until = self.server.busy_until
         rate = SLOW_BYTES_PER_SECOND if address.path.startswith("/slow/") else BYTES_PER_SECOND
-        time.sleep(max(0, began + LATENCY_SECONDS + (len(body) + sent) / rate - time.perf_counter()))
+        time.sleep(max(0, LATENCY_SECONDS + max(began + (len(body) + sent) / rate, busy_until) - time.perf_counter()))
         self.send_response_only(status)
         for name, value in {"Content-Length": len(reply), **headers}.items():
             self.send_header(name, value)
@@ -77,25 +84,30 @@ class _S3(BaseHTTPRequestHandler):
 def _serve(port: Any, sent_bytes: Any) -> None:
     ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer(("127.0.0.1", 0), _S3)
-    vars(server).update(objects={}, parts={}, sent_bytes=sent_bytes)
+    vars(server).update(objects={}, parts={}, sent_bytes=sent_bytes, counting=threading.Lock(), busy_until=0.0)
     port.put(server.server_port)
     server.serve_forever()
 
 
-def object_store(bench: Bench) -> None:
-    if not is_installed("s3fs"):
-        return
+@contextmanager
+def serving() -> Iterator[tuple[dict[str, str], Any]]:
+    """Give the storage options of a new server, and the count of the bytes that it has sent."""
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     context = multiprocessing.get_context("fork")
     port, sent_bytes = context.SimpleQueue(), context.RawValue("q", 0)
     server = context.Process(target=_serve, args=(port, sent_bytes), daemon=True)
     server.start()
     try:
-        options = {"endpoint_url": f"http://127.0.0.1:{port.get()}", "key": "dummy", "secret": "dummy"}
-        _measure(bench, options, sent_bytes)
-        _measure_requests_at_once(bench, options)
+        yield {"endpoint_url": f"http://127.0.0.1:{port.get()}", "key": "dummy", "secret": "dummy"}, sent_bytes
     finally:
         server.kill()
+
+
+def object_store(bench: Bench) -> None:
+    if is_installed("s3fs"):
+        with serving() as (options, sent_bytes):
+            _measure(bench, options, sent_bytes)
+            _measure_requests_at_once(bench, options)
 
 
 def _measure(bench: Bench, options: dict[str, str], sent_bytes: Any) -> None:
