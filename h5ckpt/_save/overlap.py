@@ -94,9 +94,14 @@ class Fence:
 def _install_hooks() -> None:
     resize = torch.UntypedStorage.resize_
 
-    def before_step(*_: object) -> None:
+    @private.never_compiled  # a compiled step would take our locks and waits for its own code
+    def cross_fences() -> None:
         for fence in _fences[:]:
             fence.cross()
+
+    def before_step(*_: object) -> None:
+        if _fences:
+            cross_fences()
 
     def resize_after_copies(storage: torch.UntypedStorage, size: int) -> object:
         for fence in _fences[:]:

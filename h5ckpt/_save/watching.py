@@ -135,8 +135,12 @@ def _watch_among(watches: Mapping[int, StorageWatch], value: Any) -> StorageWatc
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not _watches:
-        return
+    if _watches:
+        _mark_stepped(optimizer)
+
+
+@private.never_compiled
+def _mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     stepped = [parameter for parameter in parameters if parameter.requires_grad or parameter.grad is not None]
     if _marked.get(optimizer) != (ids := list(map(id, stepped))):
@@ -155,5 +159,5 @@ def _members_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor, bool]]
     """Give each name and tensor, and whether it is a buffer."""
     with suppress(AttributeError, RuntimeError):  # one that is still being built has none
         parameters, buffers = private.parameters_and_buffers(module)
-        return [(*item, False) for item in parameters.items()] + [(*item, True) for item in buffers.items()]
+        return [(name, tensor, name in buffers) for name, tensor in (*parameters.items(), *buffers.items())]
     return []

@@ -16,6 +16,8 @@ from torch.utils import _pytree
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+# Unlike `torch.compiler.disable`, this imports the compiler only at the first call.
+never_compiled: Callable[[Callable[..., None]], Callable[..., None]] = torch._disable_dynamo
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 # The names under which wrappers keep the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"

@@ -40,6 +40,13 @@ def test_every_name_is_tested_here_and_no_other_module_has_one():
     assert users == ["private.py"]
 
 
+def test_never_compiled():
+    seen = []
+    note = private.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
+    torch.compile(lambda tensor: note() or tensor + 1, backend="eager")(torch.ones(1))
+    assert seen == [False]
+
+
 def test_tensors():
     tensor = torch.ones(2, dtype=torch.complex64)
     assert private.version(tensor.add_(1)) == 1 and private.local_tensor(tensor) is tensor
