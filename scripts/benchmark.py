@@ -5,7 +5,19 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmarks import background, chart, files, footprint, frameworks, ranks, restart, runs, stores, torch_compatible
+from benchmarks import (
+    background,
+    chart,
+    files,
+    footprint,
+    frameworks,
+    ranks,
+    restart,
+    runs,
+    stores,
+    tiers,
+    torch_compatible,
+)
 from benchmarks.harness import Bench, describe_machine
 
 SUITES = {
@@ -21,6 +33,8 @@ SUITES = {
     "store": stores.object_store,
     "incremental": runs.incremental,
     "history": runs.long_history,
+    "tiers": tiers.slow_store,
+    "asking": tiers.asking_when_to_save,
     "frameworks": frameworks.blocked_time,
     "ranks": ranks.beside_dcp,
     "restart": restart.from_a_capped_store,

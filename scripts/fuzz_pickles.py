@@ -149,6 +149,7 @@ def main() -> None:
             calls.clear()
             assert not made, made
 
+    sys.dont_write_bytecode = True  # a first import would make a folder, and so trip the hook
     sys.addaudithook(watch)
     fuzzing.run(numbers, attempt, MEMORY_CAP_BYTES)
 

@@ -31,6 +31,7 @@ WAYS = {
     },
     "incremental": "trainer",
     "incremental, sharded": "trainer",
+    **dict.fromkeys([f"{way}, local directory" for way in ("manager", "manager, sharded", "incremental")], "trainer"),
     "async_save, helper, over the cap, kill trainer": "trainer",
     **{
         f"{way}, helper, two ranks, kill {victim}": victim
@@ -60,6 +61,7 @@ def prepare(way: str, place: Path) -> tuple[h5ckpt.Saver, h5ckpt.CheckpointManag
         max_staging_bytes=1 << 20 if "over the cap" in way else None,
     )
     options = {"keep_last": 2, "saver": saver, "incremental": "incremental" in way, "sharded": "sharded" in way}
+    options["local_directory"] = f"{place} (local)" if "local directory" in way else None
     return saver, h5ckpt.CheckpointManager(place, **options) if is_managed(way) else None
 
 
@@ -77,6 +79,21 @@ def keep_saving_as_rank(way: str, place: Path, first: int, committed: Any, stage
         future.add_done_callback(lambda done, step=step: done.exception() or setattr(committed, "value", step))
         if step % 3:  # every third save is still pending when the next begins
             future.exception()
+
+
+def keep_saving_locally(way: str, place: Path, first: int, committed: Any) -> None:
+    """`committed` is the last step that was reported as durable. A file beside the run has the last local one."""
+    manager, note = prepare(way, place)[1], Path(f"{place} (last local step)")
+    assert manager is not None
+    done, loaded = manager.load_latest("cpu") or (0, state(0))
+    assert done >= max(first - 1, int((note.exists() and note.read_text()) or 0)), "the resume lost a step"
+    torch.testing.assert_close(loaded, state(done), rtol=0, atol=0)
+    for step in itertools.count(done + 1):
+        manager.save(step, state(step)).result()
+        note.write_text(str(step))
+        if (durable := max(manager.steps(durable=True), default=0)) >= first:
+            committed.value = durable
+        time.sleep(0.02)
 
 
 def keep_saving(way: str, place: Path, first: int, committed: Any) -> None:
@@ -104,7 +121,7 @@ def is_managed(way: str) -> bool:
 def check(way: str, place: Path, committed: int) -> int:
     if is_managed(way):
         manager = h5ckpt.CheckpointManager(place)
-        assert not list(place.glob(".*")), "the manager left a dead writer's file"
+        assert not list(place.glob("*.h5ckpt-tmp")), "the manager left a dead writer's file"
         for step in manager.steps():
             torch.testing.assert_close(loaded := manager.load(step, "cpu"), state(step), rtol=0, atol=0)
     else:
@@ -183,7 +200,8 @@ def run_and_kill(context: Any, way: str, place: Path, first: int, chance: random
     """Give the last step that was reported as saved, and the least that must be there."""
     committed, staged = context.RawValue("q", 0), context.RawArray("q", 2)
     if "two ranks" not in way:
-        (trainer := context.Process(target=keep_saving, args=(way, place, first, committed))).start()
+        work = keep_saving_locally if "local directory" in way else keep_saving
+        (trainer := context.Process(target=work, args=(way, place, first, committed))).start()
         wait_until(lambda: committed.value)
         kill(WAYS[way], trainer, committed, chance.uniform(0, 0.08))
         return committed.value, committed.value

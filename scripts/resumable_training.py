@@ -11,9 +11,11 @@ import h5ckpt
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("directory")
+    parser.add_argument("directory", help="a folder or a URI, which outlasts this host")
+    parser.add_argument("--local-directory", help="a fast folder on this host, from which steps are copied on")
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--save-every", type=int, default=10)
+    parser.add_argument("--save-every", type=int, help="steps between saves")
+    parser.add_argument("--save-every-seconds", type=float, default=1.0)
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -22,8 +24,15 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": h5ckpt.RNGState()}
 
-    rules = {"keep_last": 2, "keep_best": ("loss", "min")}
-    with h5ckpt.CheckpointManager(options.directory, handle_preemption=True, **rules) as manager:
+    with h5ckpt.CheckpointManager(
+        options.directory,
+        local_directory=options.local_directory,
+        save_every_steps=options.save_every,
+        save_every_seconds=options.save_every_seconds,
+        keep_last=2,
+        keep_best=("loss", "min"),
+        handle_preemption=True,
+    ) as manager:
         done, _ = manager.load_latest(into=state) or (0, None)
         print(f"starting after step {done}", flush=True)
         for step in range(done + 1, options.steps + 1):
@@ -33,10 +42,9 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             scheduler.step()
-            stopping = manager.should_stop()
-            if stopping or step % options.save_every == 0:
+            if manager.should_save(step):
                 manager.save(step, state, {"loss": loss})
-            if stopping:
+            if manager.should_stop():
                 print(f"pre-empted after step {step}")
                 return
     weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())

@@ -32,12 +32,20 @@ from h5ckpt._write.shard_index import ShardIndex
 
 
 def sharded_request(
-    state: Any, folder: Place, options: SaveOptions, engine: Engine, group: Group = None, basis: Basis | None = None
+    state: Any,
+    folder: Place,
+    options: SaveOptions,
+    engine: Engine,
+    group: Group = None,
+    basis: Basis | None = None,
+    is_folder_shared: bool = True,
 ) -> SaveRequest:
     refuse_torch_compatible(folder.name, options)
     _, in_planning, in_background = engine.ranks(group)
     planner = _planners.get(in_planning) or _planners.setdefault(in_planning, ShardPlanner())
-    return SaveRequest(state, folder, options, basis, lambda *args: planner.plan(in_planning, *args), in_background)
+    return SaveRequest(
+        state, folder, options, basis, lambda *args: planner.plan(in_planning, is_folder_shared, *args), in_background
+    )
 
 
 @dataclasses.dataclass
@@ -76,7 +84,7 @@ class ShardPlanner:
         self._samples: PendingSamples | None = None
 
     @collector_paused
-    def plan(self, ranks: Ranks, request: SaveRequest, resources: SaverResources) -> SavePlan:
+    def plan(self, ranks: Ranks, is_folder_shared: bool, request: SaveRequest, resources: SaverResources) -> SavePlan:
         folder, options, local, rules = request.location, request.options, LocalState(), StorageRules(request.options)
         assert isinstance(folder, Place)
         with ranks.failing_together():
@@ -101,7 +109,11 @@ class ShardPlanner:
             (Output(folder.child(rank_file_name(answer.save_id, ranks.rank)), own),),
             resources.mode(options),
             resources.tuning,
-            (WriteIndex(folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds),),
+            (
+                WriteIndex(
+                    folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds, is_folder_shared
+                ),
+            ),
             replaces=None if ranks.rank else folder.child(INDEX_NAME),
             state_size=answer.state_size,
             save_id=answer.save_id,

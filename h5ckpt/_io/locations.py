@@ -4,6 +4,7 @@ import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from contextlib import closing
 from typing import IO, Any
 
 from h5ckpt._errors import CorruptCheckpointError
@@ -133,6 +134,12 @@ class FileObject(Location):
         usable = hasattr(self._stream, method) and not getattr(self._stream, "closed", False)
         if not usable or not getattr(self._stream, query, lambda: True)():
             raise io.UnsupportedOperation(f"{self.name} is not {query}. Open it with {mode!r}.")
+
+
+def write_small_file(place: Place, data: bytes, fsync: bool) -> None:
+    with closing(place.sink(WriteMode(fsync=fsync))) as first, closing(first.open(len(data), is_exact=True)) as sink:
+        sink.write(0, data)
+        sink.commit(len(data), lambda: None)
 
 
 def is_plain_name(name: object) -> bool:

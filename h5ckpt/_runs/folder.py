@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -155,6 +155,19 @@ class RunFolder:
         except PASSING_ERRORS as error:
             logger.warning("%s: step %d is saved, but pruning failed: %s", self.place.name, newest, error)
         if not self._saves_since_listing and self.pool.has_files:
+            self.collect()
+
+    def keep_only(self, kept: Collection[int], up_to: int) -> None:
+        """Prune by another's verdict. Folders without their commit file count too, as it may be on another host."""
+        try:
+            listing = self._list_again()
+            found = (step for step in (*listing.steps.values(), *listing.unfinished.values()) if step.number <= up_to)
+            self._remove(
+                [step for step in found if step.number not in kept and not self._is_pinned(step.number)], "pruned"
+            )
+        except PASSING_ERRORS as error:
+            logger.warning("%s: pruning failed: %s", self.place.name, error)
+        if self.pool.has_files:
             self.collect()
 
     def collect(self) -> None:

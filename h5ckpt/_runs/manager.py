@@ -2,11 +2,12 @@
 
 import dataclasses
 import errno
+import functools
 import numbers
 import operator
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 from types import TracebackType
 from typing import Any
@@ -15,22 +16,25 @@ import numpy as np
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._errors import CheckpointError, warn, warn_once
+from h5ckpt._distributed.planning import sharded_request
+from h5ckpt._errors import CheckpointError, check_count, warn, warn_once
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.pending import PendingStep
+from h5ckpt._runs.local_tier import LocalTier
+from h5ckpt._runs.pending import PendingStep, log_save
 from h5ckpt._runs.pool import check_comparable
 from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
+from h5ckpt._runs.schedule import Schedule
 from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, named_step
-from h5ckpt._runtime import claims
+from h5ckpt._runtime import claims, signals
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveKeywords, SaveOptions
-from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.requests import SaveHooks, SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._tensors.private import tree_map
@@ -44,6 +48,10 @@ class CheckpointManager:
 
     Args:
         directory: A path or an fsspec URI.
+        local_directory: A fast folder on each host. Saves commit there, and are copied to `directory` from there.
+        save_every_steps: Make `should_save` true at multiples of this.
+        save_every_seconds: Make `should_save` true once so long has passed since the last save began.
+        max_failures: How many saves in a row may fail with a warning before one raises.
         keep_last: Keep this many of the latest steps.
         keep_every: Keep steps that are multiples of this.
         keep_best: Keep the step with the best metric, as in `("loss", "min")`, or the best few: `("loss", "min", 3)`.
@@ -59,6 +67,10 @@ class CheckpointManager:
         self,
         directory: PathLike,
         *,
+        local_directory: PathLike | None = None,
+        save_every_steps: int | None = None,
+        save_every_seconds: float | None = None,
+        max_failures: int = 0,
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: KeepBest | None = None,
@@ -77,18 +89,31 @@ class CheckpointManager:
             check_comparable(self._options.checksum)
         if group is not None and not sharded:
             raise ValueError("group= names the ranks that save each step together. Pass sharded=True too.")
+        check_count("max_failures", max_failures, least=0)
+        self._schedule, self._max_failures, self._failures = (
+            Schedule(save_every_steps, save_every_seconds),
+            max_failures or 0,
+            0,
+        )
         self._incremental, self._sharded, self._group = incremental, sharded, group
         place = locate_place(directory, storage_options)
         self._folder = RunFolder(place, retention, prefers_folders=sharded, fsync=self._options.fsync)
         self._folder.take_over()
+        self._tier: LocalTier | None = None
+        if local_directory is not None:
+            self._tier = LocalTier(locate_place(local_directory), self._folder, sharded, self._options.fsync)
         self._engine, self._owns_engine = (Engine(), True) if saver is None else (engine_of(saver), False)
         self._pending: list[Step] = []
         self._has_saved = False
         self._announced_later: set[int] = set()
+        self._agreed_stop: bool | None = None  # by the last `should_save`, until `should_stop` gives it
         self._watch = PreemptionWatch() if handle_preemption else None
 
     def save(self, step: int, obj: Any, metrics: Metrics | None = None) -> Future[SaveResult]:
-        """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning."""
+        """Capture `obj`, and write it in the background. The future resolves after the commit and the pruning.
+
+        With a `local_directory`, that is the commit there.
+        """
         planning = self._engine.ranks(self._group).in_planning if self._sharded else SOLO
         with planning.failing_together():
             number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
@@ -99,27 +124,61 @@ class CheckpointManager:
             self._warn_of_later_step(number)
         metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
         options = dataclasses.replace(self._options, metadata=metadata)
-        new = named_step(self._folder.place, number, self._sharded)
-        tidies = not self._engine.is_mock and self._ranks.rank == 0
-        if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
-            self._engine.enqueue(self._folder.place, self._folder.collect if tidies else lambda: None)
-        self._has_saved, pending = True, PendingStep(self._folder, new, self._pending[:], self._incremental, tidies)
-        self._pending.append(new)
-        try:
-            if self._sharded:
-                from h5ckpt._distributed.planning import sharded_request
+        self._schedule.restart_clock()
+        run = self._folder if self._tier is None else self._tier.start(planning, self._group)
+        with signals.held():  # once the step is pinned, its save must reach the engine
+            return self._submit(named_step(run.place, number, self._sharded), run, obj, options, not planning.rank)
 
-                request = sharded_request(obj, new.place, options, self._engine, self._group, pending.basis)
-            else:
-                request = SaveRequest(obj, new.place, options, pending.basis)
-            then = None if self._engine.is_mock else lambda result: pending.note_commit(metadata, result)
-            future = self._engine.submit(request, then=then, orphan_check=pending.orphan_check)
-        except BaseException:
+    def _submit(self, new: Step, run: RunFolder, obj: Any, options: SaveOptions, is_first: bool) -> Future[SaveResult]:
+        tier, is_mock, number, metadata = self._tier, self._engine.is_mock, new.number, options.metadata
+        tidies = is_first and not is_mock and tier is None
+        if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
+            self._engine.enqueue(run.place, run.collect if tidies else lambda: None)
+        self._has_saved, pending = True, PendingStep(run, new, self._pending[:], self._incremental, tidies)
+        self._pending.append(new)
+
+        def after_commit(result: SaveResult) -> None:
+            self._failures, pending.is_committed = 0, True
+            if tier is None and not is_mock:
+                pending.note_commit(metadata, result)
+            elif tier is not None and not is_mock:
+                if is_first:
+                    log_save(run.place, f"step {number}", result)
+                tier.note_commit(new, metadata["metrics"])
+
+        def at_end() -> None:
             self._pending.remove(new)
             pending.end()
-            raise
-        future.add_done_callback(lambda _: self._end(pending, future))
-        return future
+
+        if self._sharded:
+            is_shared = tier is None or tier.is_shared
+            request = sharded_request(obj, new.place, options, self._engine, self._group, pending.basis, is_shared)
+        else:
+            request = SaveRequest(obj, new.place, options, pending.basis)
+        tolerates = functools.partial(self._note_failure, number) if self._max_failures or tier else None
+        return self._engine.submit(request, hooks=SaveHooks(after_commit, tolerates, at_end, pending.orphan_check))
+
+    def _note_failure(self, number: int, error: Exception) -> bool:
+        """Tell whether training may go on."""
+        self._failures += 1
+        if self._tier is not None:
+            self._tier.note_failure(error)
+        if is_tolerated := self._failures <= self._max_failures:
+            count = f"failure {self._failures} in a row, and max_failures is {self._max_failures}"
+            warn(f"Step {number} of {self._folder.place.name} was not saved. That is {count}. {error}")
+        return is_tolerated
+
+    def should_save(self, step: int) -> bool:
+        """Tell whether a save is due, or `should_stop()` is true. If `sharded`, every rank gets the same answer."""
+        schedule, watch = self._schedule, self._watch
+        if schedule.every_seconds is None and watch is None:
+            if schedule.every_steps is None:
+                raise RuntimeError("should_save() needs save_every_steps, save_every_seconds or handle_preemption")
+            return schedule.is_step_due(_checked_step(step))
+        ranks = self._ranks
+        is_time = not ranks.rank and not self._pending and schedule.is_time_up()
+        is_time, self._agreed_stop = ranks.any_of(is_time, watch is not None and watch.seen)
+        return schedule.is_step_due(_checked_step(step)) or is_time or self._agreed_stop
 
     def _end(self, pending: PendingStep, future: SaveFuture[SaveResult]) -> None:
         self._pending.remove(pending.step)
@@ -145,9 +204,20 @@ class CheckpointManager:
     def _ranks(self) -> Ranks:
         return self._engine.ranks(self._group).in_call if self._sharded else SOLO
 
-    def _wait(self) -> None:
+    def _wait(self, for_copies: bool = True) -> None:
         self._engine.wait()
         claims.wait_for(self._folder.place.identity, and_below=True)  # the saves of other managers
+        if self._tier is not None and for_copies:
+            self._tier.settle()
+
+    def _wait_until_durable(self) -> None:
+        self._wait()
+        if self._tier is not None and self._tier.mirror is not None:
+            self._tier.mirror.flush()
+
+    def _start_tier(self) -> None:
+        if self._tier is not None:
+            self._tier.start(self._engine.ranks(self._group).in_planning if self._sharded else SOLO, self._group)
 
     def _listing(self) -> Listing:
         self._wait()
@@ -155,14 +225,24 @@ class CheckpointManager:
 
     def _step(self, step: int) -> Step:
         self._wait()
-        if (found := self._folder.find(_checked_step(step))) is None:
+        found, tier = self._folder.find(number := _checked_step(step)), self._tier
+        if tier is not None:
+            found = tier.nearest_copy(tier.steps().get(number), found) or found
+        if found is None:
             problem = f"No step {step}; the latest are {self.steps()[-10:]}"
             raise FileNotFoundError(errno.ENOENT, problem, self._folder.place.name)
         return found
 
-    def steps(self) -> list[int]:
-        """Give the saved steps in order. Like every method that reads, this waits for pending saves."""
-        return list(self._listing().steps)
+    def steps(self, durable: bool = False) -> list[int]:
+        """Give the saved steps in order. Like every method that reads, this waits for pending saves.
+
+        With `durable`, leave out those that are only in `local_directory` as yet.
+        """
+        if durable or self._tier is None:
+            self._wait(for_copies=False)
+            return list(self._folder.steps())
+        self._wait()
+        return sorted({*self._tier.steps(), *self._folder.steps()})
 
     def path(self, step: int) -> str:
         """Give the path or URI of a saved step."""
@@ -182,25 +262,33 @@ class CheckpointManager:
         """Give the step with the best metric of `keep_best`, or None if no step has that metric."""
         if self._folder.retention.best is None:
             raise RuntimeError("best_step() needs a metric, as in CheckpointManager(..., keep_best=('loss', 'min'))")
-        self._wait()
+        self._wait_until_durable()
         return self._folder.best_step()
 
     def delete(self, step: int) -> None:
         """Remove a step whatever the rules say, and the shared files that only it needed."""
-        ranks = self._ranks
+        ranks, number = self._ranks, _checked_step(step)
 
-        def on_first_rank() -> None:
+        def check() -> None:
+            if self._tier is not None:
+                self._wait_until_durable()
             if ranks.rank == 0:
-                number = self._step(step).number
-                both = (named_step(self._folder.place, number, sharded) for sharded in (False, True))
-                self._folder.delete(found for found in both if found.is_committed())
+                self._step(number)
 
-        ranks.all(on_first_rank)
+        def remove_durable() -> None:
+            both = (named_step(self._folder.place, number, sharded) for sharded in (False, True))
+            self._folder.delete(found for found in both if found.is_committed())
+
+        self._start_tier()
+        ranks.all(check)
+        if (tier := self._tier) is not None:  # first, or a restarted job would copy it again
+            ranks.all(lambda: tier.delete(number))
+        ranks.all(lambda: None if ranks.rank else remove_durable())
 
     def load(self, step: int, map_location: MapLocation = None, *, into: Any = None, **options: Any) -> Any:
         """Load a step as `h5ckpt.load` does, or fill and return `into` as `load_into` or `distributed.load` does."""
         ranks = self._ranks if self._sharded and into is not None else None  # without a target, a rank may load alone
-        return Resuming(self._folder, ranks, map_location, into, options).named(lambda: self._step(step))
+        return Resuming(self._folder, self._tier, ranks, map_location, into, options).named(lambda: self._step(step))
 
     def load_latest(
         self, map_location: MapLocation = None, *, into: Any = None, **options: Any
@@ -211,26 +299,30 @@ class CheckpointManager:
         raises, so that a run never starts from zero unnoticed.
         """
         ranks = self._ranks if self._sharded else None
-        return Resuming(self._folder, ranks, map_location, into, options).latest(self._listing)
+        self._start_tier()
+        return Resuming(self._folder, self._tier, ranks, map_location, into, options).latest(self._listing)
 
     def should_stop(self) -> bool:
         """Tell whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
         watch = self._watch
         if watch is None:
             raise RuntimeError("should_stop() needs CheckpointManager(..., handle_preemption=True)")
-        return self._ranks.any_of(watch.seen)[0]
+        # After `should_save`, its answer stands. A signal that came since must not end the loop without a save.
+        agreed, self._agreed_stop = self._agreed_stop, None
+        return self._ranks.any_of(False, watch.seen)[1] if agreed is None else agreed
 
     def close(self) -> None:
-        """Finish the pending saves, and raise a failure that nobody has collected."""
-        try:
+        """Finish the pending saves and their copies, and raise a failure that nobody has collected."""
+        with ExitStack() as stack:
+            if self._watch is not None:
+                stack.callback(self._watch.close)
+            if self._tier is not None:
+                stack.callback(self._tier.close)
             if self._owns_engine:
                 self._engine.close()
             else:
                 self._engine.wait()
                 self._engine.raise_unseen_failure()
-        finally:
-            if self._watch is not None:
-                self._watch.close()
 
     def __enter__(self) -> "CheckpointManager":
         return self

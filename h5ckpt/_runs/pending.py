@@ -25,6 +25,7 @@ class PendingStep:
         known = frozenset([*folder.known, *(other.number for other in ahead), step.number])
         self.orphan_check = OrphanCheck(step, known, incremental)
         self.basis: Basis | None = None
+        self.is_committed = False
         if incremental:
             earlier = [*reversed(ahead), *folder.latest_up_to(step.number, EARLIER_STEPS_TRIED)]
             places = {other.number: named_step(folder.place, other.number, step.is_folder).place for other in earlier}
@@ -42,11 +43,11 @@ class PendingStep:
             log_save(self._folder.place, f"step {self.step.number}", result)
             self._folder.prune(self.step.number)
 
-    def end(self, has_failed: bool = False) -> None:
+    def end(self) -> None:
         self._folder.unpin(self.step)
         if self.basis is not None:
             self._folder.pool.end_save(self.basis)
-            if has_failed and self._tidies:  # its shared file may have been committed
+            if not self.is_committed and self._tidies:  # its shared file may have been committed
                 self._folder.collect()
 
 

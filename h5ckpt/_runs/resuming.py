@@ -3,9 +3,9 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
 from h5ckpt._format.records import parse_records
@@ -17,19 +17,39 @@ from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary, read_spec
 from h5ckpt._stores.verifying import verify_store
 
 _LIKE_A_STEP = re.compile(r"step[-_=]?[0-9]+", re.IGNORECASE)
 
 
+class Candidate(NamedTuple):
+    """One copy of a step."""
+
+    step: Step
+    version: Hashable  # before it is read
+    is_local: bool = False
+    has_durable_copy: bool = False
+
+    @property
+    def key(self) -> tuple[int, bool]:
+        return self.step.number, self.is_local
+
+
 class Resuming:
     """One call that loads. With `ranks`, every one of them makes it."""
 
     def __init__(
-        self, folder: RunFolder, ranks: Ranks | None, map_location: MapLocation, target: Any, options: dict[str, Any]
+        self,
+        folder: RunFolder,
+        tier: LocalTier | None,
+        ranks: Ranks | None,
+        map_location: MapLocation,
+        target: Any,
+        options: dict[str, Any],
     ) -> None:
-        self._began_at, self._folder = time.perf_counter(), folder
+        self._began_at, self._folder, self._tier = time.perf_counter(), folder, tier
         self._map_location, self._target = map_location, target
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
@@ -39,9 +59,13 @@ class Resuming:
 
     def named(self, find: Callable[[], Step]) -> Any:
         step = self._ranks.all(find)[0]
-        loaded = self._load(step.place)
+        is_near = self._tier is not None and not self._tier.is_durable(step)
+        loaded = self._load(self._place_of(Candidate(step, None, is_near)))
         self._log("loaded", step)
         return loaded
+
+    def _place_of(self, candidate: Candidate) -> Place:
+        return self._tier.place_of(candidate.step) if self._tier and candidate.is_local else candidate.step.place
 
     def _load(self, place: Place) -> Any:
         if (into := self._into) is None:
@@ -54,34 +78,39 @@ class Resuming:
     def latest(self, list_folder: Callable[[], Listing]) -> tuple[int, Any] | None:
         is_lazy_load = self._into is None and is_lazy(self._map_location)
         self._verify = self._verify or not is_lazy_load
-        reasons: dict[int, str] = {}
-        while (newest := self._on_first(lambda: self._newest(list_folder(), reasons))) is not None:
-            (step, version), loaded, failure = newest, None, None
+        reasons: dict[tuple[int, bool], str] = {}
+        while (found := self._on_first(lambda: self._newest(list_folder(), reasons))) is not None:
+            step, place, loaded, failure = found.step, self._place_of(found), None, None
             try:
                 if is_lazy_load:  # damage would show only when a tensor is used, too late to go back a step
-                    self._ranks.all(lambda: self._verify_share(step.place))  # noqa: B023
-                loaded = self._load(step.place)
+                    self._ranks.all(lambda: self._verify_share(place))  # noqa: B023
+                loaded = self._load(place)
             except Exception as error:  # of any kind, as the other ranks wait to hear of it
                 failure = error
             problems = [text for text in self._ranks.all(lambda: failure and (str(failure) or repr(failure))) if text]  # noqa: B023
             if not problems:
-                self._refuse_mixture(step.place)
+                self._refuse_mixture(place)
                 self._log("resumed from", step)
                 return step.number, loaded
-            is_damaged = any(self._ranks.all(lambda: _is_damage(failure, step.place)))  # noqa: B023
+            kinds = self._ranks.all(lambda: (_is_damage(failure, place), isinstance(failure, PASSING_ERRORS)))  # noqa: B023
+            is_damaged, is_unreadable = map(any, zip(*kinds, strict=True))
             now = self._on_first(lambda: self._newest(list_folder(), reasons, up_to=step.number))  # noqa: B023
-            if now is None or (now[0].number, now[1]) != (step.number, version):
+            if now is None or (now.key, now.version) != (found.key, found.version):
                 continue  # it was pruned or saved again while it was being read
-            if not is_damaged:
-                self._refuse_mixture(step.place, failure)
+            if not (is_damaged or (is_unreadable and found.has_durable_copy)):
+                self._refuse_mixture(place, failure)
                 raise failure or CheckpointError(problems[0])
-            self._folder.catalog.note_damage(step, version)
-            reasons[step.number] = problems[0]
+            reasons[found.key] = problems[0]
+            if found.has_durable_copy:
+                warn(f"Reading step {step.number} from {self._folder.place.name}. Its local copy failed: {problems[0]}")
+                continue
+            if not found.is_local:
+                self._folder.catalog.note_damage(step, found.version)
             warn(f"Skipping step {step.number}, which is damaged: {problems[0]}")
         if reasons:
             raise CorruptCheckpointError(
                 f"Every step in {self._folder.place.name} is damaged. Restore one from a copy, or move them away to "
-                "start from zero.\n" + "\n".join(f"Step {number}: {reason}" for number, reason in reasons.items())
+                "start from zero.\n" + "\n".join(f"Step {number}: {reason}" for (number, _), reason in reasons.items())
             )
         logger.info("%s: no step to resume from", self._folder.place.name)
         return None
@@ -91,24 +120,30 @@ class Resuming:
         return self._ranks.all(task)[0]
 
     def _newest(
-        self, listing: Listing, damaged: dict[int, str], up_to: int | None = None
-    ) -> tuple[Step, Hashable] | None:
-        """Give the step to try next, and its version before it is read."""
-        misnamed = _of_the_wrong_kind(self._folder.place, listing)
-        steps = {**misnamed, **listing.steps}
-        numbers = [number for number in steps.keys() - damaged.keys() if up_to is None or number <= up_to]
-        if not numbers:
-            if not steps and up_to is None:
-                _warn_of_lookalikes(self._folder.place, listing)
-            return None
-        step = steps[max(numbers)]
+        self, listing: Listing, failed: Collection[tuple[int, bool]], up_to: int | None = None
+    ) -> Candidate | None:
+        """Give the copy to try next. Of equal steps, the local one comes first."""
+        steps, tier = {**_of_the_wrong_kind(self._folder.place, listing), **listing.steps}, self._tier
+        local = {} if tier is None or self._ranks.rank else tier.steps()
+        for number in sorted((number for number in {*steps, *local} if up_to is None or number <= up_to), reverse=True):
+            durable = steps.get(number)
+            is_open = tier is not None and not self._ranks.rank and (number, True) not in failed
+            if is_open and tier and (near := tier.nearest_copy(local.get(number), durable)) is not None:
+                return Candidate(near, near.version(), is_local=True, has_durable_copy=durable is not None)
+            if durable is not None and (number, False) not in failed:
+                return self._durable_candidate(durable, listing, up_to)
+        if not steps and not local and up_to is None:
+            _warn_of_lookalikes(self._folder.place, listing)
+        return None
+
+    def _durable_candidate(self, step: Step, listing: Listing, up_to: int | None) -> Candidate:
         if step.number not in listing.steps and up_to is None:
             kinds, name = ("folder", "file") if step.is_folder else ("file", "folder"), f"step-{step.number}"
             warn(
                 f"{step.place.name} is a {kinds[0]}, but is named like a step that is a {kinds[1]}. It is tried for "
                 f"resuming, but is neither listed nor pruned. Rename it to {name if step.is_folder else name + '.h5'}."
             )
-        return step, step.version()
+        return Candidate(step, step.version())
 
     def _log(self, verb: str, step: Step) -> None:
         if self._ranks.rank == 0 and logger.isEnabledFor(logging.INFO):

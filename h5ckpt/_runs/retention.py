@@ -34,14 +34,14 @@ class Retention:
             shaped = isinstance(best, tuple | list) and len(best) in (2, 3)
             if not shaped or not isinstance(best[0], str) or best[1] not in ("min", "max") or None in best:
                 raise ValueError(f"keep_best must be (metric, 'min' or 'max'), optionally with a count, not {best!r}")
-            check_count("The count in keep_best", self._best_count)
+            check_count("The count in keep_best", self.best_count)
 
     @property
     def keeps_all(self) -> bool:
         return self.last is None and self.every is None and self.best is None
 
     @property
-    def _best_count(self) -> int:
+    def best_count(self) -> int:
         return self.best[2] if self.best is not None and len(self.best) == 3 else 1
 
     def score(self, metrics: Metrics) -> float | None:
@@ -60,7 +60,7 @@ class Retention:
         older = steps[: steps.index(latest[-1])] if latest else []
         metrics = {step: found.metrics for step in steps if self.best and (found := contents_of(step))}
         scores = ((self.score(values or {}), step) for step, values in metrics.items())
-        ranking = heapq.nsmallest(self._best_count, ((score, step) for score, step in scores if score is not None))
+        ranking = heapq.nsmallest(self.best_count, ((score, step) for score, step in scores if score is not None))
         best = [step for _, step in ranking]  # the earlier of two equal steps wins
         beaten = [step for step in older if step not in best]
         old = [step for step in beaten if not self.is_milestone(step) and contents_of(step)]

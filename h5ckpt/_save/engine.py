@@ -16,7 +16,7 @@ from h5ckpt._runtime import forks, signals
 from h5ckpt._runtime.claims import order_lock
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.queue import Queue, Task
-from h5ckpt._save.requests import SaveRequest, SaverResources
+from h5ckpt._save.requests import SaveHooks, SaveRequest, SaverResources
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.running import RunningSave
 from h5ckpt._save.staging import Stager
@@ -104,24 +104,31 @@ class Engine:
         *,
         blocking: bool = False,
         then: Callable[[SaveResult], None] | None = None,
-        orphan_check: Callable[[], None] | None = None,
+        hooks: SaveHooks | None = None,
     ) -> SaveFuture[SaveResult]:
         """Return once the caller's state is captured. If `blocking`, nothing is staged, and the future is done.
 
         Args:
             then: Runs on the queue's thread after the commit, before the future resolves.
-            orphan_check: Is pickled to the helper, which calls it before it commits for a trainer that has died.
+            hooks: For an owner that needs more than `then`.
         """
         with signals.held():
-            self._refuse_if_closed(request.location.name)
-            request = dataclasses.replace(request, location=request.location.pinned())
-            save, state, interrupt = RunningSave(request, self.resources, blocking, then), self._states.get(), None
+            hooks = hooks or (SaveHooks() if then is None else SaveHooks(then))
+            save, state, interrupt = (
+                RunningSave(request, self.resources, blocking, hooks),
+                self._states.get(),
+                None,
+            )
             try:
-                self._capture(save, request, blocking, orphan_check)
+                self._capture(save, request, blocking)
             except BaseException as error:
                 if not save.capture.is_started:
                     save.capture.note_copied()
-                if not save.is_collective:
+                # A failing disk may show in the call already. It counts like one that shows in the background.
+                is_tolerable = (
+                    hooks.tolerates is not None and isinstance(error, OSError) and not self._was_earlier(error)
+                )
+                if self._closed or not (save.is_collective or is_tolerable):
                     save.release()
                     raise
                 save.failure, interrupt = error, None if isinstance(error, Exception) else error
@@ -146,14 +153,16 @@ class Engine:
             self._states.get().queue.submit(chore := _Chore(place, task, then))
             self._states.get().unresolved.append(chore.future)
 
+    def _was_earlier(self, error: BaseException) -> bool:
+        return any(future.failure is error for future in self._states.get().failed)
+
     def _refuse_if_closed(self, name: str) -> None:
         if self._closed:
             raise CheckpointError(f"{name} was not saved: this Saver is closed. Make a new one.")
 
-    def _capture(
-        self, save: RunningSave, request: SaveRequest, blocking: bool, orphan_check: Callable[[], None] | None
-    ) -> None:
-        save.plan(request, orphan_check)
+    def _capture(self, save: RunningSave, request: SaveRequest, blocking: bool) -> None:
+        self._refuse_if_closed(request.location.name)
+        save.plan(dataclasses.replace(request, location=request.location.pinned()))
         if blocking:
             return save.leave_in_place(request.is_staged)
         self.resources.stager.take(save.capture)

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 _unsettled: dict["SaveFuture[Any]", None] = {}
 forks.in_child(_unsettled.clear)
 exiting = Latch()  # from then on nothing would wait for a thread, so callers wait for their own saves
+after_last_save: list[Callable[[], None]] = []  # called at exit
 
 
 class SaveFuture(Future[Result]):
@@ -91,7 +92,13 @@ def finish_before_exit() -> None:
             traceback.print_exception(error)
 
 
-atexit.register(finish_before_exit)
+def _at_exit() -> None:
+    finish_before_exit()
+    for finish in after_last_save:
+        finish()
+
+
+atexit.register(_at_exit)
 # This hook runs earlier, while uploads can still use thread pools, and also in forked workers, which skip atexit.
 with suppress(AttributeError, RuntimeError):
-    threading._register_atexit(finish_before_exit)  # type: ignore[attr-defined]
+    threading._register_atexit(_at_exit)  # type: ignore[attr-defined]

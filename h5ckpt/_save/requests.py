@@ -11,6 +11,7 @@ from h5ckpt._runtime import signals
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.frozen import FrozenTensors
 from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.result import SaveResult
 from h5ckpt._save.staging import Stager
 from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._write.plan import Basis, Plan, Tuning
@@ -31,6 +32,16 @@ class SaverResources:
 
     def mode(self, options: SaveOptions) -> WriteMode:
         return WriteMode(self.writer, options.fsync)
+
+
+@dataclass(frozen=True)
+class SaveHooks:
+    """What the owner of a save does around it. Each runs before the future resolves."""
+
+    after_commit: Callable[[SaveResult], None] = lambda result: None
+    tolerates: Callable[[Exception], bool] | None = None  # a failure, so that only the future holds it
+    at_end: Callable[[], None] = lambda: None  # whatever became of the save, even if its call raised
+    orphan_check: Callable[[], None] | None = None  # is pickled to the helper, and raises if an orphan must not commit
 
 
 def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:

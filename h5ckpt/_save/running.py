@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from h5ckpt._errors import SaveAborted, logger
 from h5ckpt._io.locations import Place
@@ -13,7 +13,7 @@ from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.frozen import FrozenSkips
 from h5ckpt._save.queue import Task
-from h5ckpt._save.requests import SaveRequest, SaverResources
+from h5ckpt._save.requests import SaveHooks, SaveRequest, SaverResources
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.staging import devices_of
 from h5ckpt._stores.base import Span
@@ -31,14 +31,14 @@ class RunningSave(Task, SaveControl):
         request: SaveRequest,
         resources: SaverResources,
         blocking: bool,
-        then: Callable[[SaveResult], None] | None,
+        hooks: SaveHooks,
     ) -> None:
         self._called_at, basis = time.perf_counter(), request.basis
         self.is_collective = request.ranks.size > 1  # other ranks count on it, so it runs whatever goes wrong here
         base = basis.earlier[0].identity if basis and basis.new_file is None else None
         super().__init__(request.location, base, cancellable=not self.is_collective)
         self._name, self._ranks, self._progress = request.location.name, request.ranks, request.options.progress
-        self._resources, self._blocking, self._then = resources, blocking, then
+        self._resources, self._blocking, self._hooks = resources, blocking, hooks
         self.capture, self._frozen = Capture(), FrozenSkips()
         self.failure: BaseException | None = None  # of a collective save, in the call
         self._save: SavePlan | None = None
@@ -50,9 +50,9 @@ class RunningSave(Task, SaveControl):
 
     # On the caller's thread
 
-    def plan(self, request: SaveRequest, orphan_check: Callable[[], None] | None) -> None:
+    def plan(self, request: SaveRequest) -> None:
         save = request.planner(request, self._resources)
-        if orphan_check is not None:
+        if (orphan_check := self._hooks.orphan_check) is not None:
             save = dataclasses.replace(save, orphan_checks=(*save.orphan_checks, orphan_check))
         self._save = save
         if self.is_collective:
@@ -112,7 +112,13 @@ class RunningSave(Task, SaveControl):
         waiting_at = time.perf_counter()
         self.capture.copied.wait()
         self._staging_seconds += time.perf_counter() - waiting_at
-        written = self._execute() if self._agreement is None else self._agreement.conclude(self._execute)
+        try:
+            written = self._execute() if self._agreement is None else self._agreement.conclude(self._execute)
+        except Exception as error:
+            self.claim.release()
+            if self._hooks.tolerates is not None and not self._is_aborted and self._hooks.tolerates(error):
+                self.future.settle()
+            raise
         if self._resources.writer != "mock":
             self.claim.note_commit()
             if (basis := self._planned().basis) is not None:
@@ -129,8 +135,7 @@ class RunningSave(Task, SaveControl):
         )
         logger.debug("saved %s", result)
         self.claim.release()
-        if self._then is not None:
-            self._then(result)
+        self._hooks.after_commit(result)
         return result
 
     def _execute(self) -> Written:
@@ -192,3 +197,8 @@ class RunningSave(Task, SaveControl):
         self._save = self._agreement = self.failure = None
         self._frozen = FrozenSkips()
         super().release()
+        hooks, self._hooks = self._hooks, SaveHooks()
+        try:
+            hooks.at_end()
+        except Exception:  # the queue must go on
+            logger.exception("%s: tidying up after its save failed", self._name)

@@ -159,5 +159,5 @@ def _members_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor, bool]]
     """Give each name and tensor, and whether it is a buffer."""
     with suppress(AttributeError, RuntimeError):  # one that is still being built has none
         parameters, buffers = private.parameters_and_buffers(module)
-        return [(name, tensor, name in buffers) for name, tensor in (*parameters.items(), *buffers.items())]
+        return [(name, tensor, name in buffers) for name, tensor in {**parameters, **buffers}.items()]
     return []

@@ -86,6 +86,12 @@ class Copier:
                 self._write(opened, destination, {})
         return {**bases, destination: destination.version()}
 
+    def copy_index(self, source: Place, destination: Place, *, replace: bool) -> None:
+        """Commit a sharded checkpoint whose rank files are at the destination already."""
+        with closing(source.open()) as opened:
+            if not self._is_there(opened, destination, replace):
+                self._write(opened, destination, {})
+
     def _is_there(self, source: Source, destination: Place, replace: bool) -> bool:
         try:
             found = destination.open()

@@ -201,7 +201,7 @@ class _Helper:
             try:
                 outcome = self._carry_out(ticket, order := ticket.get(), memory, is_its_turn)
             except Exception as error:
-                outcome = _portable(error)
+                outcome = portable_error(error)
                 if self._trainer.is_gone:
                     for commit in order.save.commits if order else ():
                         commit.abandon(is_agreed=False)
@@ -229,7 +229,7 @@ class _Helper:
         return written
 
 
-def _portable(error: Exception) -> Exception:
+def portable_error(error: Exception) -> Exception:
     """Give an error that survives pickling, and that says where it came from."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
@@ -240,9 +240,13 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-def main(fd: int, trainer_pid: int) -> None:
+def ignore_job_signals() -> None:
     for name in JOB_SIGNALS:  # they have been blocked since before this program began
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def main(fd: int, trainer_pid: int) -> None:
+    ignore_job_signals()
     trainer = _Trainer(socket.socket(fileno=fd), trainer_pid)
     logger.addHandler(_Forwarding(trainer))
     _Helper(trainer).serve()

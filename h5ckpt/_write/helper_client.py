@@ -23,18 +23,20 @@ from h5ckpt._write.saves import SaveControl, SavePlan
 from h5ckpt._write.tickets import Ticket
 
 _EXIT_SECONDS = 10
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from h5ckpt._write.helper import main; main(*map(int, sys.argv[1:3]))"
-)
+_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(*map(int, sys.argv[1:3]))"
+
+
+def can_start_helpers() -> bool:
+    return bool(system.linux and sys.executable) and not hasattr(sys, "frozen")
 
 
 class HelperProcess:
-    """One helper process, which ends when this object does."""
+    """A process that runs the `main` of a module, with a channel to it. It ends when this object does."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "h5ckpt._write.helper", kind: int = socket.SOCK_SEQPACKET) -> None:
         self.rights = system.file_rights()
         self.has_started = False
-        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, kind)
         self.channel.settimeout(None)
         forks.close_in_child(self.channel)
         paths = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
@@ -42,7 +44,7 @@ class HelperProcess:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in JOB_SIGNALS])
         try:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *paths, home],
+                [sys.executable, "-c", _PROGRAM.format(module), str(theirs.fileno()), str(os.getpid()), *paths, home],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -13,8 +13,7 @@ from itertools import dropwhile
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger
 from h5ckpt._format.shards import FAILURE_MARKER, INDEX_NAME, OWN_FILES, RANK_FILE, failure_marker_name, rank_file_name
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.locations import Place
-from h5ckpt._io.sinks import WriteMode
+from h5ckpt._io.locations import Place, write_small_file
 from h5ckpt._stores.opening import open_native
 from h5ckpt._write.plan import Written
 from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
@@ -33,6 +32,7 @@ class WriteIndex(Commit):
     world_size: int
     index: ShardIndex | None  # only on rank 0
     timeout_seconds: float = 0.0  # for ranks that cannot be asked
+    sees_all_files: bool = True  # otherwise each host has a disk of its own, and only the reports count
     older_files: Sequence[str] = ()
 
     def prepared(self) -> "WriteIndex":
@@ -57,9 +57,11 @@ class WriteIndex(Commit):
         if save.mode.writer == "mock":
             write(self._index_output(bases))
             return written
-        self.wait_for_ranks(
-            deadline if reports is None else time.monotonic() + LAG_SECONDS, control.check_before_commit
-        )
+        if self.sees_all_files:
+            deadline = deadline if reports is None else time.monotonic() + LAG_SECONDS
+            self.wait_for_ranks(deadline, control.check_before_commit)
+        elif reports is None:
+            raise CheckpointError(f"{self.folder.name} was not saved: a rank died, and its files are on another host.")
         if reports is None and basis is not None:
             bases = set[str]().union(*(_spec_of(self.folder.child(name)).bases() for name in self._rank_files()))
             if lost := [name for name in sorted(bases) if not basis.folder.child(name).exists()]:
@@ -106,14 +108,8 @@ class WriteIndex(Commit):
         elif is_agreed:
             remove_uncommitted(self.folder, [rank_file_name(self.save_id, self.rank)])
         else:  # rank 0 may be waiting, or may even be committing, so this rank's file stays
-            marker = self.folder.child(failure_marker_name(self.save_id, self.rank))
-            with (
-                suppress(OSError),
-                closing(marker.sink(WriteMode(fsync=False))) as first,
-                closing(first.open(1, is_exact=True)) as sink,
-            ):
-                sink.write(0, b"\n")
-                sink.commit(1, lambda: None)
+            with suppress(OSError):
+                write_small_file(self.folder.child(failure_marker_name(self.save_id, self.rank)), b"\n", fsync=False)
 
 
 def _spec_of(file: Place) -> Spec:

@@ -5,7 +5,6 @@ import itertools
 import pickle
 import re
 import signal
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +17,7 @@ from h5ckpt._tree.payloads import BytesPayload, PartlyStaged, Payload
 from h5ckpt._write import tickets
 from h5ckpt._write.executing import execute
 from h5ckpt._write.files import FileWriter
-from h5ckpt._write.helper_client import Handover, HelperClient, HelperDied, HelperProcess
+from h5ckpt._write.helper_client import Handover, HelperClient, HelperDied, HelperProcess, can_start_helpers
 from h5ckpt._write.plan import Written
 from h5ckpt._write.saves import Output, Plans, SaveControl, SavePlan
 from h5ckpt._write.tickets import Order, Ticket
@@ -40,7 +39,7 @@ class _Described(NamedTuple):
 
 class Workers:
     def __init__(self, choice: str) -> None:
-        self._choice = choice if system.linux and sys.executable and not hasattr(sys, "frozen") else "thread"
+        self._choice = choice if can_start_helpers() else "thread"
         self._helper: HelperProcess | None = None
         self._writer = FileWriter()
         self._numbers = itertools.count()

@@ -108,7 +108,7 @@ def _measure(
     bench.report(f"Time in the call, {label} loop", calls)
 
 
-def _pace(until: Callable[[], bool]) -> float:
+def pace_until(until: Callable[[], bool]) -> float:
     tensor, count, began = torch.ones(8), 0, time.perf_counter()
     while not until():
         for _ in range(200):
@@ -120,9 +120,9 @@ def _pace(until: Callable[[], bool]) -> float:
 def _pace_over_that_alone(until: Callable[[], bool]) -> float:
     """Takes the pace alone just afterwards, for as long."""
     began = time.perf_counter()
-    during = _pace(until)
+    during = pace_until(until)
     end = 2 * time.perf_counter() - began
-    return during / _pace(lambda: time.perf_counter() > end)
+    return during / pace_until(lambda: time.perf_counter() > end)
 
 
 def pace(bench: Bench) -> None:

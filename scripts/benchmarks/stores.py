@@ -24,6 +24,7 @@ LATENCY_SECONDS = 0.03
 BYTES_PER_SECOND = 100e6  # of each connection
 SLOW_BYTES_PER_SECOND = 10e6  # so that the connections set the pace, and not the cores that client and server share
 TOTAL_BYTES_PER_SECOND = 100e6  # of all connections to the bucket "capped" together
+_RATES = {"slow": SLOW_BYTES_PER_SECOND, "crawl": 3e6}  # by bucket
 
 
 class _S3(BaseHTTPRequestHandler):
@@ -42,7 +43,7 @@ class _S3(BaseHTTPRequestHandler):
             if address.path.startswith("/capped/") and sent:  # the replies queue for one link
                 self.server.busy_until = max(self.server.busy_until, began) + sent / TOTAL_BYTES_PER_SECOND
             busy_until = self.server.busy_until
-        rate = SLOW_BYTES_PER_SECOND if address.path.startswith("/slow/") else BYTES_PER_SECOND
+        rate = _RATES.get(address.path.split("/")[1], BYTES_PER_SECOND)
         time.sleep(max(0, LATENCY_SECONDS + max(began + (len(body) + sent) / rate, busy_until) - time.perf_counter()))
         self.send_response_only(status)
         for name, value in {"Content-Length": len(reply), **headers}.items():
@@ -64,6 +65,9 @@ class _S3(BaseHTTPRequestHandler):
         if self.command == "POST":
             objects[key] = [parts.pop(number) for number in sorted(parts)]
             return 200, {}, b"<Result></Result>"
+        if self.command == "DELETE":
+            objects.pop(key, None)
+            return 204, {}, b""
         if "prefix" in query:
             prefix = f"{key.rstrip('/')}/{query['prefix'][0]}"
             found = (

@@ -53,7 +53,7 @@ def test_average(tmp_path):
 
 @linux
 def test_a_short_kill_soak(tmp_path):
-    assert "21 kills, none lost" in run_script("kill_soak.py", "--kills", 21, "--directory", tmp_path)
+    assert "24 kills, none lost" in run_script("kill_soak.py", "--kills", 24, "--directory", tmp_path)
 
 
 @linux
@@ -70,6 +70,6 @@ def test_a_short_fuzz(script):
 
 @linux
 def test_the_benchmark_runs(tmp_path):
-    suites = "files", "compatible", "small", "scaling", "store", "incremental", "history", "index"
+    suites = "files", "compatible", "small", "scaling", "store", "incremental", "history", "index", "tiers"
     report = run_script("benchmark.py", *suites, "--tiny", "--repeats", 1, "--directory", tmp_path)
     assert all(title in report for title in ("Durable save", "Lazy open", "Ten times", "Save to S3", "Ten kept steps"))

@@ -1,0 +1,62 @@
+"""A sharded checkpoint of which this host has some files on a disk of its own."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+
+from h5ckpt._format.shards import RANK_FILE
+from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import Sink, WriteMode
+from h5ckpt._io.sources import Source
+
+
+class FolderWithLocalCopies(Place):
+    """For reading. A rank's file has its save's id in its name, so a local file of that name is a copy of it.
+
+    It also stands for the index within the folder, whose parent must lead back here.
+    """
+
+    def __init__(self, place: Place, copies: Place, folder: "FolderWithLocalCopies | None" = None) -> None:
+        self.name, self._place, self._copies, self._folder = place.name, place, copies, folder
+
+    def child(self, name: str) -> Place:
+        if not RANK_FILE.fullmatch(name):
+            return FolderWithLocalCopies(self._place.child(name), self._copies, self)
+        with suppress(OSError):  # a failing local disk is as good as an empty one
+            if self._copies.child(name).exists():
+                return self._copies.child(name)
+        return self._place.child(name)
+
+    def parent(self) -> Place:
+        return self._folder or self._place.parent()
+
+    @property
+    def identity(self) -> Hashable:
+        return self._place.identity
+
+    @property
+    def basename(self) -> str:
+        return self._place.basename
+
+    def open(self) -> Source:
+        return self._place.open()
+
+    def sink(self, mode: WriteMode) -> Sink:
+        return self._place.sink(mode)
+
+    def exists(self) -> bool:
+        return self._place.exists()
+
+    def is_folder(self) -> bool:
+        return self._place.is_folder()
+
+    def version(self) -> Hashable:
+        return self._place.version()
+
+    def modified(self) -> float:
+        return self._place.modified()
+
+    def entries(self) -> dict[str, int | None]:
+        return self._place.entries()
+
+    def remove(self) -> None:
+        self._place.remove()

@@ -1,0 +1,67 @@
+"""Which of the steps in a local folder are copied on, in which order, and which stay there. It does no I/O."""
+
+from dataclasses import dataclass
+
+from h5ckpt._runs.retention import Retention
+
+
+@dataclass(eq=False)
+class LocalStep:
+    """One save in the local folder. A step that is saved again is another."""
+
+    number: int
+    is_sharded: bool
+    score: float | None
+    holder: int = 0  # the rank whose disk has the file that commits it
+    is_inherited: bool = False  # from an earlier job, so it must not replace a durable step
+
+
+class Backlog:
+    def __init__(self, retention: Retention) -> None:
+        self._retention = retention
+        self._waiting: list[LocalStep] = []  # in the order of their commits
+        self.latest: list[int] = []  # the numbers of the last few commits, durable or not
+        self._best: list[tuple[float, int]] = []
+        self.copying: LocalStep | None = None
+
+    def add(self, step: LocalStep, is_durable: bool = False) -> None:
+        self._forget(step.number)
+        self.latest = [*self.latest, step.number][-(self._retention.last or 1) :]
+        if step.score is not None:
+            self._best = sorted([*self._best, (step.score, step.number)])[: self._retention.best_count]
+        # Of the steps that need no copy, the latest stay candidates in case a newer one turns out to be damaged.
+        self._waiting = [
+            old for old in self._waiting if self._must_be_copied(old) or (old.number in self.latest and not is_durable)
+        ]
+        self._waiting += [] if is_durable else [step]
+
+    def _forget(self, number: int) -> None:
+        self._waiting = [step for step in self._waiting if step.number != number]
+        self.latest = [other for other in self.latest if other != number]
+        self._best = [entry for entry in self._best if entry[1] != number]
+
+    def _must_be_copied(self, step: LocalStep) -> bool:
+        retention = self._retention
+        return retention.keeps_all or retention.is_milestone(step.number) or (step.score, step.number) in self._best
+
+    @property
+    def newest(self) -> int | None:
+        return self.latest[-1] if self.latest else None
+
+    def next(self, is_awaited: bool) -> LocalStep | None:
+        """The oldest goes first, so that the local disk does not fill up. A job that is ending needs the newest."""
+        wanted = [step for step in self._waiting if self._must_be_copied(step) or step is self._waiting[-1]]
+        return wanted[-1 if is_awaited else 0] if wanted else None
+
+    def note_durable(self, step: LocalStep) -> None:
+        if step in self._waiting:
+            position = self._waiting.index(step)
+            self._waiting[: position + 1] = filter(self._must_be_copied, self._waiting[:position])
+
+    def note_unusable(self, step: LocalStep) -> None:
+        if step in self._waiting:
+            self._forget(step.number)
+
+    def needed(self) -> frozenset[int]:
+        """Give the steps that may yet be copied, and so must stay in the local folder."""
+        return frozenset(step.number for step in (*self._waiting, self.copying) if step is not None)

@@ -1,0 +1,234 @@
+"""A run's fast local folder: where it is, which ranks share it, and when a step may be read from it."""
+
+import errno
+import os
+import re
+import secrets
+import sys
+import weakref
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+import xxhash
+
+from h5ckpt._errors import CheckpointError, listed, warn
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place, write_small_file
+from h5ckpt._io.overlay import FolderWithLocalCopies
+from h5ckpt._ranks import SOLO, ByGroup, Group, Ranks, rank_and_size
+from h5ckpt._runs.backlog import Backlog, LocalStep
+from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.mirror import Mirror
+from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, read_spec
+from h5ckpt._runs.uploading import Uploader, Uploads
+from h5ckpt._runtime import forks
+from h5ckpt._save import futures
+
+# In the durable place. Its random id tells this run from an earlier one of the same name.
+RUN_ID_FILE = ".h5ckpt-run"
+_RUN_ID = re.compile(rb"[0-9a-f]{12}")
+
+_open_mirrors: "weakref.WeakSet[Mirror]" = weakref.WeakSet()
+forks.in_child(_open_mirrors.clear)
+
+
+class LocalTier:
+    """The steps lie in a subfolder that is named for the durable place and its id, so no other run's are ever seen."""
+
+    def __init__(self, directory: Place, durable: RunFolder, sharded: bool, fsync: bool) -> None:
+        if not isinstance(directory, LocalPath):
+            raise ValueError(f"local_directory must be a path on this host, not {directory.name}.")
+        if f"{directory.identity}/".startswith(f"{durable.place.identity}/"):
+            raise ValueError(f"local_directory, {directory.name}, lies in the run's own folder. Name a faster disk.")
+        self._directory, self._durable, self._sharded, self._fsync = directory, durable, sharded, fsync
+        self._prefix = f"run-{xxhash.xxh32_hexdigest(ascii(durable.place.identity).encode())}-"
+        self._folder: RunFolder | None = None
+        self.mirror: Mirror | None = None
+        self.is_shared = True  # by all ranks
+        self.is_first_of_host = True
+        self._saved_here: set[int] = set()  # by this manager
+        if not sharded or rank_and_size()[0] == 0:
+            with suppress(OSError):  # a reader may lack the right, and a writer tries again
+                self._folder = self._named(self._run_id(create=True))
+
+    def _run_id(self, create: bool) -> str | None:
+        file = self._durable.place.child(RUN_ID_FILE)
+        with suppress(FileNotFoundError), closing(file.open()) as source:
+            if found := _RUN_ID.match(source.read(0, 12)):
+                return found[0].decode()
+        if not create:
+            return None
+        write_small_file(file, f"{(run_id := secrets.token_hex(6))}\n".encode(), self._fsync)
+        earlier = (self._directory.child(name) for name in self._directory.entries() if name.startswith(self._prefix))
+        if holding := [folder.name for folder in earlier if folder.entries()]:
+            warn(
+                f"{self._durable.place.name} starts as a new run, so the steps in {listed(holding, 3)}, of an earlier "
+                "run there, are not resumed. If its storage is not mounted, stop the job. Otherwise remove them, or "
+                "take them over with `h5ckpt copy`."
+            )
+        return run_id
+
+    def _named(self, run_id: str | None) -> RunFolder | None:
+        if run_id is None:
+            return None
+        return RunFolder(self._directory.child(self._prefix + run_id), prefers_folders=self._sharded, fsync=self._fsync)
+
+    @property
+    def folder(self) -> RunFolder | None:
+        """None as long as the run has no id, and so no local step."""
+        self._folder = self._folder or self._named(self._run_id(create=False))
+        return self._folder
+
+    def start(self, ranks: Ranks, group: Group) -> RunFolder:
+        """Every rank calls this. The first call takes up the steps that an earlier job had not yet copied."""
+        if self.mirror is None:
+            name = ranks.all(lambda: None if ranks.rank else self._own_name())[0]
+            assert name is not None
+            folder = RunFolder(self._directory.child(name), prefers_folders=self._sharded, fsync=self._fsync)
+            firsts = _first_ranks_of_hosts(folder.place, ranks, self._fsync)
+            self._folder, self.is_shared, self.is_first_of_host = folder, firsts == {0}, ranks.rank in firsts
+            backlog = ranks.reduce_scatter(
+                lambda: self._steps_here(folder, ranks.rank), lambda found: [self._backlog_of(found)] * ranks.size
+            )
+            uploads = Uploads(folder.place, self._durable.place, self._durable.retention, self._fsync)
+            own_ranks = ByGroup(Ranks).of(group) if ranks.size > 1 else Ranks()
+            uploader = Uploader(uploads) if self.is_first_of_host else None
+            self.mirror = Mirror(folder, self._durable.place.name, backlog, own_ranks, uploader)
+            _open_mirrors.add(self.mirror)
+            self.mirror.start()
+        assert self._folder is not None
+        return self._folder
+
+    def _own_name(self) -> str:
+        if self._folder is not None:
+            with suppress(OSError):  # training can start while the store is down
+                self._folder = self._named(self._run_id(create=True))
+        folder = self._folder or self._named(self._run_id(create=True))
+        assert folder is not None
+        return folder.place.basename
+
+    def _steps_here(self, folder: RunFolder, rank: int) -> list[LocalStep]:
+        if not self.is_first_of_host:
+            return []
+        folder.take_over()
+        found = []
+        for number, step in folder.known.items():
+            try:
+                score = self._durable.retention.score(step.contents().metrics or {})
+            except PASSING_ERRORS:
+                raise
+            except CheckpointError:  # its copy will say what is wrong
+                score = None
+            found.append(LocalStep(number, step.is_folder, score, rank, is_inherited=True))
+        return found
+
+    def _backlog_of(self, by_rank: list[list[LocalStep]]) -> Backlog:
+        """An older step that the durable place lacks was skipped or pruned, unless a rule says that it stays."""
+        backlog, durable = Backlog(self._durable.retention), self._durable.known
+        steps = {step.number: step for found in reversed(by_rank) for step in found}
+        for number in sorted({*steps, *list(durable)[-1:]}):
+            backlog.add(steps.get(number) or LocalStep(number, self._sharded, None), is_durable=number in durable)
+        return backlog
+
+    def note_commit(self, step: Step, metrics: Metrics) -> None:
+        assert self.mirror is not None and self._folder is not None
+        with self.mirror.lock:
+            self._folder.note_commit(step)
+            self._saved_here = {step.number, *self._saved_here.intersection(self._folder.known)}
+            self.mirror.note_commit(LocalStep(step.number, step.is_folder, self._durable.retention.score(metrics)))
+
+    def note_failure(self, error: BaseException) -> None:
+        """Another rank's error arrives as text."""
+        if self.mirror is not None and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            self.mirror.make_room()
+
+    def steps(self) -> dict[int, Step]:
+        """Give the local steps that every rank can read."""
+        return self.folder.steps() if self.is_shared and self.folder is not None else {}
+
+    def settle(self) -> None:
+        """Call before reading. A step that is spread over several hosts' disks can be read only once it is durable."""
+        if self.mirror is not None and not self.is_shared:
+            self.mirror.flush()
+
+    def _can_stand_for(self, local: Step, durable: Step | None) -> bool:
+        """Tell whether a local step is the save that counts, rather than another of the same number."""
+        return durable is None or local.number in self._saved_here or _is_same_save(local, durable)
+
+    def place_of(self, step: Step) -> Place:
+        """Give this rank's place for a step that rank 0 has found. Rank files of other hosts are fetched."""
+        assert self.folder is not None
+        here = self.folder.place.child(step.place.basename)
+        return FolderWithLocalCopies(step.place, here) if self.is_durable(step) else here
+
+    def is_durable(self, step: Step) -> bool:
+        return not step.place.parent().basename.startswith(self._prefix)
+
+    def nearest_copy(self, local: Step | None, durable: Step | None) -> Step | None:
+        """Give what `place_of` turns into a read from the local folder, if that can serve any of the step."""
+        if local is not None and self._can_stand_for(local, durable) and (durable is None or _has_all_files(local)):
+            return local
+        return durable if durable is not None and durable.is_folder and self.folder is not None else None
+
+    def delete(self, number: int) -> None:
+        if self.is_first_of_host and self.mirror is not None and self._folder is not None:
+            with self.mirror.lock:
+                listing = self._folder.listing()
+                self._folder.delete(filter(None, (listing.steps.get(number), listing.unfinished.get(number))))
+
+    def close(self) -> None:
+        if self.mirror is None and self._folder is not None and not (self._sharded and rank_and_size()[1] > 1):
+            self.start(SOLO, None)  # what an earlier job left is copied even if this one saved nothing
+        if self.mirror is not None:
+            _open_mirrors.discard(self.mirror)
+            self.mirror.close()
+
+
+def _first_ranks_of_hosts(folder: Place, ranks: Ranks, fsync: bool) -> set[int]:
+    """Ranks are of one host if they see each other's files. Host names would mislead in containers and on mounts."""
+    if ranks.size == 1:
+        return {0}
+    prefix = f".rank-{ranks.all(lambda: secrets.token_hex(4))[0]}-"
+    own = folder.child(f"{prefix}{ranks.rank}")
+    try:
+        ranks.all(lambda: write_small_file(own, b"\n", fsync))
+        return set(ranks.all(lambda: min(_numbers_after(prefix, [own.basename, *folder.entries()]))))
+    finally:
+        with suppress(OSError):
+            own.remove()
+
+
+def _numbers_after(prefix: str, names: Iterable[str]) -> list[int]:
+    return [int(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
+
+
+def _has_all_files(step: Step) -> bool:
+    with suppress(OSError, CheckpointError):
+        return not step.is_folder or step.place.entries().keys() >= set(step.contents().rank_files)
+    return False
+
+
+def _is_same_save(local: Step, durable: Step) -> bool:
+    """A seal covers the spec and the checksum of every block. An index also has its save's id."""
+    seals = []
+    for step in (local, durable):
+        passed_over = OSError if step is local else FileNotFoundError  # the durable copy serves in any case
+        with suppress(passed_over), closing(step.commit_file.open()) as source:
+            seals.append(find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)))
+    with suppress(OSError, CheckpointError):
+        is_equal = len(seals) == 2 and seals[0] is not None and seals[0] == seals[1]
+        return is_equal and (local.is_folder or read_spec(local.commit_file).checksums)
+    return False
+
+
+def _finish_before_exit() -> None:
+    for mirror in list(_open_mirrors):
+        _open_mirrors.discard(mirror)
+        try:
+            mirror.close()
+        except CheckpointError as error:
+            print(f"h5ckpt: {error}", file=sys.stderr)
+
+
+futures.after_last_save.append(_finish_before_exit)

@@ -1,0 +1,172 @@
+"""The work of copying steps to the durable place, in a process that leaves the trainer its GIL. Imports no torch."""
+
+import logging
+import os
+import pickle
+import socket
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, logger
+from h5ckpt._format.shards import INDEX_NAME
+from h5ckpt._io.locations import Place
+from h5ckpt._runs.backlog import LocalStep
+from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.retention import Retention
+from h5ckpt._runs.steps import named_step
+from h5ckpt._stores.copying import Copier, DestinationTaken
+from h5ckpt._write.helper import ignore_job_signals, portable_error
+from h5ckpt._write.helper_client import HelperProcess, can_start_helpers
+from h5ckpt._write.shard_commit import files_of_saves, remove_uncommitted
+
+# Copying gives way to training and its data loaders, but is not starved by them.
+_NICENESS = 5
+
+
+class UnusableStep(CheckpointError):
+    """The local copy can never be made durable, so trying again is of no use."""
+
+
+class Uploads:
+    """One host's part in each copy. The step is the same on all hosts, but each has only its own ranks' files."""
+
+    def __init__(self, local: Place, durable: Place, retention: Retention, fsync: bool) -> None:
+        self.local, self.durable, self._retention, self._fsync = local, durable, retention, fsync
+
+    def start(self, check: Callable[[], None]) -> None:
+        self._copier = Copier(fsync=self._fsync, check=check)
+        self._folder: RunFolder | None = None
+
+    def _places(self, step: LocalStep) -> tuple[Place, Place]:
+        local, durable = (named_step(run, step.number, step.is_sharded) for run in (self.local, self.durable))
+        return local.place, durable.place
+
+    def run(self, task: str, step: LocalStep, *arguments: Any) -> Any:
+        try:
+            return getattr(self, task)(step, *arguments)
+        except (CorruptCheckpointError, DestinationTaken) as error:
+            raise UnusableStep(str(error)) from None
+        except FileNotFoundError as error:
+            if not named_step(self.local, step.number, step.is_sharded).is_committed() and task != "copy_rank_files":
+                raise UnusableStep(f"it was removed ({error}).") from None
+            raise
+
+    def list_rank_files(self, step: LocalStep) -> Sequence[str]:
+        return named_step(self.local, step.number, True).contents().rank_files
+
+    def copy_rank_files(self, step: LocalStep, names: Sequence[str]) -> list[str]:
+        """Give the names of those that this host has."""
+        local, durable = self._places(step)
+        present = local.entries()
+        own = [name for name in names if name in present]
+        for name in own:
+            self._copier.copy_rank_file(local.child(name), durable.child(name))
+        return own
+
+    def commit(self, step: LocalStep, lacking: Sequence[str]) -> None:
+        """`lacking` are the rank files that no host has. They may have been copied before their host was lost."""
+        local, durable = self._places(step)
+        if not step.is_sharded:
+            return self._copier.copy(local, durable, replace=not step.is_inherited)
+        if lost := [name for name in lacking if not durable.child(name).exists()]:
+            raise UnusableStep(f"no host has {lost[0]}.")
+        self._copier.copy_index(local.child(INDEX_NAME), durable.child(INDEX_NAME), replace=not step.is_inherited)
+        remove_uncommitted(durable, files_of_saves(durable))
+
+    def prune(self, step: LocalStep) -> None:
+        if self._folder is None:
+            folder = RunFolder(self.durable, self._retention, prefers_folders=step.is_sharded, fsync=self._fsync)
+            try:
+                folder.take_over()
+            except OSError as error:
+                return logger.warning(
+                    "%s: step %d is copied, but pruning failed: %s", self.durable.name, step.number, error
+                )
+            self._folder = folder
+        self._folder.note_commit(named_step(self.durable, step.number, step.is_sharded))
+        self._folder.prune(step.number)
+
+
+class Uploader:
+    """Runs the tasks of `Uploads` one at a time: in a process of its own if that can reach the store, or else here."""
+
+    def __init__(self, uploads: Uploads) -> None:
+        self._uploads, self._is_closed = uploads, False
+        self._process: HelperProcess | None = None
+        self._is_apart = can_start_helpers() and uploads.durable.child(INDEX_NAME).is_reachable_from_other_processes()
+        self._pickled = pickle.dumps(uploads) if self._is_apart else b""
+        uploads.start(self._check)
+
+    def _check(self) -> None:
+        if self._is_closed:
+            raise CheckpointError("The manager was closed.")
+
+    def run(self, *call: Any) -> Any:
+        self._check()
+        if not self._is_apart:
+            return self._uploads.run(*call)
+        process = self._process = self._process or HelperProcess(__name__, socket.SOCK_STREAM)
+        settings = {"log_level": logger.getEffectiveLevel(), **self._uploads.durable.process_settings()}
+        try:
+            process.channel.sendall(pickle.dumps((self._pickled, settings, call)), socket.MSG_NOSIGNAL)
+            with process.channel.makefile("rb") as replies:
+                outcome, lines = pickle.load(replies)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self._process = None
+            process.stop()
+            self._is_apart = process.has_started or (process.process.returncode or -1) < 0  # or it cannot run here
+            raise CheckpointError(f"The copying process ended with status {process.process.returncode}.") from None
+        process.has_started = True
+        for level, line in lines:
+            logger.log(level, "%s", line)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        self._is_closed = True
+        if (process := self._process) is not None:
+            with suppress(OSError):
+                process.channel.shutdown(socket.SHUT_RDWR)  # also ends a wait for its reply
+            process.stop()
+
+
+class _Collecting(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append((record.levelno, record.getMessage()))
+
+
+def main(fd: int, trainer_pid: int) -> None:
+    """Unlike a helper, it stops with its trainer. A restarted job takes up the rest, and must be alone in that."""
+
+    def check() -> None:
+        with suppress(BlockingIOError), asking:
+            if os.getppid() != trainer_pid or not channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                raise CheckpointError("The trainer has ended.")
+
+    ignore_job_signals()
+    os.nice(_NICENESS)
+    channel, asking, log, uploads = socket.socket(fileno=fd), threading.Lock(), _Collecting(), None
+    logger.addHandler(log)
+    warnings.showwarning = lambda message, *_: logger.warning("%s", message)
+    with suppress(EOFError, OSError, pickle.UnpicklingError), channel.makefile("rb") as requests:
+        while True:
+            pickled, settings, call = pickle.load(requests)
+            try:
+                if uploads is None:
+                    (uploads := pickle.loads(pickled)).start(check)
+                logger.setLevel(settings["log_level"])
+                uploads.durable.adopt_settings(settings)
+                outcome = uploads.run(*call)
+            except Exception as error:
+                outcome = portable_error(error)
+            channel.sendall(pickle.dumps((outcome, log.lines)))
+            log.lines = []
+    os._exit(0)
