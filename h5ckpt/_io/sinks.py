@@ -41,7 +41,10 @@ class Sink(ABC):
     def write(self, offset: int, data: bytes | memoryview) -> None: ...
 
     def write_aligned(self, offset: int, data: memoryview) -> None:
-        """Write data whose address equals `offset` modulo the page size."""
+        """Write data whose address equals `offset` modulo the page size.
+
+        If it holds a whole page, the rest of its first and last page of memory may be overwritten.
+        """
         self.write(offset, data)
 
     def end_aligned_writes(self) -> None:

@@ -65,9 +65,11 @@ def mapped(nbytes: int) -> memoryview:
 
 def page_aligned(nbytes: int) -> memoryview:
     """Map a buffer for direct I/O or a GPU. A forked child finds it zeroed."""
-    view = mapped(nbytes)
+    # Whole huge pages let a write reach the disk in few requests, as each takes only so many pieces of memory.
+    huge = system.HUGE_PAGE_BYTES
+    view = mapped(nbytes if nbytes < huge else nbytes + -nbytes % huge + huge)
     system.hide_from_forks(address_of(view), len(view))
-    return view
+    return view if nbytes < huge else view[-address_of(view) % huge :][:nbytes]
 
 
 def require_free(nbytes: int) -> None:

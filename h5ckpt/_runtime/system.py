@@ -15,7 +15,7 @@ _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
 _SYNC_FILE_RANGE_WRITE = 2
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _READ_AHEAD_STEP = 1 << 20
 # What file systems answer for an operation that they do not offer.
 UNSUPPORTED = frozenset([errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP])
@@ -42,7 +42,10 @@ linux = _load_linux_libc()
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Make the first touch of fresh memory cheaper: page faults are most of an eager load."""
-    start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    start, stop = (
+        -(-address // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES,
+        (address + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES,
+    )
     if linux and start < stop:
         linux.madvise(start, stop - start, _MADV_HUGEPAGE)
 

@@ -125,7 +125,8 @@ class Writer:
     def _write_plain(
         self, offsets: dict[int, int], head_offsets: list[int] | None, write: Callable[[int, memoryview], None]
     ) -> None:
-        buffer_bytes = self._tuning.buffer_bytes or _DEFAULT_BUFFER_BYTES
+        # With the pages at its ends, a buffer must not spill into a further huge page, or request to the disk.
+        buffer_bytes = self._tuning.buffer_bytes or _DEFAULT_BUFFER_BYTES - 3 * PAGE_BYTES
         total = sum(self._records[index].nbytes + PAGE_BYTES for index in offsets)
         usual_bytes = min(buffer_bytes, total) + 3 * PAGE_BYTES
         # A container without ties writes a copy of the owner, whose payload must therefore outlast its first reading.

@@ -15,7 +15,7 @@ from h5ckpt._io.sinks import Check, DescriptorSink, SequentialSink, Sink, WriteM
 from h5ckpt._io.sources import BINARY, Source, open_path
 from h5ckpt._io.temporaries import temporary_name
 from h5ckpt._runtime import system
-from h5ckpt._runtime.memory import page_aligned
+from h5ckpt._runtime.memory import address_of, page_aligned, view_at
 
 # Below this the page cache takes the whole file faster than the disk answers our requests.
 _AUTO_DIRECT_FROM_BYTES = 32 << 20
@@ -95,14 +95,20 @@ class AtomicFileSink(DescriptorSink):
             return
         head = min(-offset % PAGE_BYTES, len(data))
         tail = head + (len(data) - head) // PAGE_BYTES * PAGE_BYTES
-        self._write_part_of_page(offset, data[:head])
-        self._write_part_of_page(offset + tail, data[tail:])
-        self.write(offset + head, data[head:tail])
-
-    def _write_part_of_page(self, offset: int, data: memoryview) -> None:
-        """Collect a page that neighbouring writes share, since direct I/O takes only whole ones."""
-        if not len(data):
+        first, last = self._share_page(offset, data[:head]), self._share_page(offset + tail, data[tail:])
+        if tail == head:
+            for at, page in ((offset, first), (offset + tail, last)):
+                self.write(at - at % PAGE_BYTES, page)
             return
+        # A write of one page would cost the disk about as much as a large one, so finished pages go with the rest.
+        whole = view_at(address_of(data) + head - len(first), len(first) + tail - head + len(last))
+        whole[: len(first)], whole[len(whole) - len(last) :] = first, last
+        self.write(offset + head - len(first), whole)
+
+    def _share_page(self, offset: int, data: memoryview) -> bytes | memoryview:
+        """Collect a page that neighbouring writes share, since direct I/O takes only whole ones. Gives it once full."""
+        if not len(data):
+            return b""
         number, within = divmod(offset, PAGE_BYTES)
         with self._sharing:
             page, filled = (
@@ -111,8 +117,8 @@ class AtomicFileSink(DescriptorSink):
             page[within : within + len(data)] = data
             if filled + len(data) < PAGE_BYTES:
                 self._shared_pages[number] = page, filled + len(data)
-                return
-        self.write(number * PAGE_BYTES, page)
+                return b""
+        return page
 
     def end_aligned_writes(self) -> None:
         self._stop_direct()
