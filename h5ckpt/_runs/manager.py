@@ -32,7 +32,6 @@ from h5ckpt._runs.schedule import Schedule
 from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, named_step
 from h5ckpt._runtime import claims, signals
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveHooks, SaveRequest
 from h5ckpt._save.result import SaveResult
@@ -179,10 +178,6 @@ class CheckpointManager:
         is_time = not ranks.rank and not self._pending and schedule.is_time_up()
         is_time, self._agreed_stop = ranks.any_of(is_time, watch is not None and watch.seen)
         return schedule.is_step_due(_checked_step(step)) or is_time or self._agreed_stop
-
-    def _end(self, pending: PendingStep, future: SaveFuture[SaveResult]) -> None:
-        self._pending.remove(pending.step)
-        pending.end(has_failed=future.failure is not None)
 
     def _warn_of_later_step(self, number: int) -> None:
         pending, has_failed_to_load = self._pending[:], self._folder.catalog.has_failed_to_load
