@@ -241,7 +241,16 @@ def _in_files(fills: list[Fill]) -> list[Fill]:
         ]
 
     chunked = [number for number, fill in enumerate(fills) if isinstance(fill.store, ChunkedStore)]
-    run_parallel(resolve, chunked, fills[0].store.threads if fills else 1)
+    # The chunks of a whole tensor may lie in many files, which one thread would open one after another.
+    parts = {
+        (store, chunk.rank)
+        for store, index, target, *_ in fills
+        if isinstance(store, ChunkedStore) and target.shape == store.records[index].shape
+        for chunk in store.chunks(index)
+    }
+    threads = fills[0].store.threads if fills else 1
+    run_parallel(lambda part: part[0].part(part[1]), parts, threads)
+    run_parallel(resolve, chunked, threads)
     return list(itertools.chain(*found))
 
 

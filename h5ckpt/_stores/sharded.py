@@ -40,6 +40,7 @@ class RankFiles:
         self._held: dict[int, Source] = {}
         self._open: dict[int, Checkpoint] = {}
         self._lock = forks.PerProcess(threading.Lock)
+        self._opening = forks.PerProcess(dict[int, Any])
 
     def name(self, rank: int) -> str:
         return rank_file_name(self._save_id, rank)
@@ -61,6 +62,10 @@ class RankFiles:
     def get(self, rank: int) -> Checkpoint:
         if (found := self._open.get(rank)) is not None:
             return found
+        with self._opening.get().setdefault(rank, threading.RLock()):  # or each reading thread would fetch its spec
+            return self._open.get(rank) or self._open_file(rank)
+
+    def _open_file(self, rank: int) -> Checkpoint:
         if not 0 <= rank < self.world_size:
             raise CorruptCheckpointError(f"{self.folder.name}: its index names no rank's file. Use another copy.")
         source = self._held.get(rank) or self._source(rank)

@@ -44,7 +44,7 @@ def _as_rank(rank: int, bench: Bench, options: dict[str, str], sent_bytes: Any) 
 def _compare(bench: Bench, layout: str, model: torch.nn.Module, options: dict[str, str], sent_bytes: Any) -> None:
     app, name = h5ckpt.AppState(model, torch.optim.AdamW(model.parameters())), layout[0]
     for parameter in model.parameters():
-        parameter.grad = torch.rand_like(parameter)
+        parameter.grad = parameter.detach().sin()
     app.optimizer.step()
     h5ckpt.distributed.save(app, bench.folder / name, fsync=False)
     for file in (bench.folder / name).iterdir() if dist.get_rank() == 0 else ():
