@@ -159,10 +159,11 @@ class Ranks:
         works, counts = [], Counter[int]()
         with self._noticing_loss():
             for source, team, buffer in buffers:
-                method = self._connection().send if source == self.rank else self._connection().recv
+                method = "send" if source == self.rank else "recv"
                 for peer in [rank for rank in team if rank != source] if source == self.rank else [source]:
                     counts[peer] += 1
-                    works.append(method([_as_tensor(buffer)], peer, (self._tag + 1) * _TAGS_PER_LANE + counts[peer]))
+                    tag = (self._tag + 1) * _TAGS_PER_LANE + counts[peer]
+                    works.append(getattr(self._connection(), method)([_as_tensor(buffer)], peer, tag))
         try:
             yield
         finally:

@@ -1,10 +1,12 @@
 """`read_once`, on four real ranks."""
 
+import datetime
 import errno
 import functools
 import os
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import MB, assert_same, damage, linux, peak_growth, run_ranks
+from helpers import MB, assert_same, damage, in_process, linux, peak_growth, run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -141,6 +143,26 @@ def check_all(rank, folder):
 def test_the_job_reads_each_byte_once_and_fails_together(tmp_path):
     run_ranks(4, check_all, tmp_path)
     shutil.rmtree(tmp_path)
+
+
+def die_or_raise(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", datetime.timedelta(seconds=40), 3, rank)
+    read_once.BUCKET_BYTES, preadv = 3 * MB, os.preadv
+    os.preadv = lambda fd, buffers, offset: (
+        os._exit(1) if rank == 1 and offset > 4 * MB else preadv(fd, buffers, offset)
+    )
+    with pytest.raises(h5ckpt.CheckpointError, match="a rank died") as caught:
+        h5ckpt.distributed.load(torch.zeros(3 * MB), folder / "a.h5", read_once=True)
+    return str(caught.value)
+
+
+def test_a_rank_that_dies_between_rounds_hangs_no_other(tmp_path):
+    h5ckpt.save(torch.ones(3 * MB), tmp_path / "a.h5")
+    with ThreadPoolExecutor(3) as pool:
+        futures = [pool.submit(in_process, die_or_raise, rank, tmp_path) for rank in range(3)]
+    assert isinstance(futures[1].exception(), EOFError)
+    assert all("partly written" in futures[rank].result() for rank in (0, 2))
 
 
 def test_it_is_the_default_for_object_stores_only(tmp_path):

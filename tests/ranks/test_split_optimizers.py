@@ -1,5 +1,7 @@
 """Optimizers whose state is spread over the ranks."""
 
+import importlib.util
+import os
 import warnings
 
 import pytest
@@ -43,6 +45,26 @@ class Nested(torch.optim.Optimizer):
         self.inner.load_state_dict(state["inner"])
 
 
+def accelerator_with(model, optimizer):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare_model(model.module, device_placement=False, evaluation_mode=True)
+    accelerator.prepare_optimizer(optimizer, device_placement=False)
+    assert accelerator.num_processes == 2
+    return accelerator
+
+
+def save_with_manager(state, folder):
+    with h5ckpt.CheckpointManager(folder, sharded=True) as manager:
+        manager.save(1, state)
+
+
+def load_with_manager(state, folder):
+    with h5ckpt.CheckpointManager(folder, sharded=True) as manager:
+        manager.load_latest(into=state, read_once=True)
+
+
 def resume_on_every_route(rank, folder):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -62,12 +84,21 @@ def resume_on_every_route(rank, folder):
         lambda state, at: dcp.load(state, storage_reader=H5StorageReader(at)),
     )
     routes = {
+        "manager": (zero, h5ckpt.AppState, save_with_manager, load_with_manager),
         "app": (zero, h5ckpt.AppState, *ours),
         "list": (zero, lambda *parts: list(parts), *ours),
         "per-rank": (zero, lambda model, optimizer: [model, PerRank(optimizer)], *ours),
         "dcp": (zero, lambda *parts: {"app": h5ckpt.AppState(*parts)}, *through_dcp),
         "nested": (nested, h5ckpt.AppState, *ours),
     }
+    if importlib.util.find_spec("accelerate"):
+        from h5ckpt.accelerate import load_state, save_state
+
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1"
+        )
+        os.environ.update(MASTER_ADDR="127.0.0.1")
+        routes["accelerate"] = zero, accelerator_with, lambda *both: save_state(*both).result(), load_state
     for name, (build, wrap, save, load) in routes.items():
         train(*(first := build(0)), range(2))
         save(wrap(*first), folder / name)
