@@ -38,6 +38,7 @@ def _as_rank(rank: int, bench: Bench) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     dist.init_process_group("gloo", f"file://{bench.folder}/rendezvous", rank=rank, world_size=RANKS)
+    torch.manual_seed(0)  # replicas are equal
     mesh, at, training = init_device_mesh("cpu", (RANKS,)), bench.folder.joinpath, Training(bench)
     # FSDP2 shards every parameter and its optimizer state by rows. Under DDP, every rank holds all.
     replicated = training.tensors()

@@ -53,7 +53,7 @@ def slow_store(bench: Bench) -> None:
             pace = statistics.mean(paces) / alone
             print(f"| {name} | {pace:.2f} | {len(copied) - 1} of {saves} | {most / nbytes:.1f} |")
         bench.report("Training blocked by a save", blocked)
-        with h5ckpt.CheckpointManager(**tiered) as manager:
+        with h5ckpt.CheckpointManager(**tiered, keep_last=2) as manager:
             sent_bytes.value = 0
             manager.load_latest(into=state)
         print(f"\nA resume from the local folder fetches {sent_bytes.value / nbytes:.3%} of the step from the store.")
