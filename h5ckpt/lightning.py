@@ -16,7 +16,6 @@ _register_type(_AttributeDict, "lightning.AttributeDict", dict, _AttributeDict)
 
 class H5CheckpointIO(_plugin.BackgroundIO, _CheckpointIO):
     __doc__ = _plugin.BackgroundIO.__doc__
-    _internals = _plugin.Internals("lightning.pytorch")
 
 
-load_from_checkpoint = _plugin.Loader(H5CheckpointIO._internals).load_from_checkpoint
+load_from_checkpoint = _plugin.adapt("lightning.pytorch").load_from_checkpoint

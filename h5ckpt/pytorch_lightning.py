@@ -12,7 +12,6 @@ __all__ = ["H5CheckpointIO", "load_from_checkpoint"]
 
 class H5CheckpointIO(_plugin.BackgroundIO, _CheckpointIO):
     __doc__ = _plugin.BackgroundIO.__doc__
-    _internals = _plugin.Internals("pytorch_lightning")
 
 
-load_from_checkpoint = _plugin.Loader(H5CheckpointIO._internals).load_from_checkpoint
+load_from_checkpoint = _plugin.adapt("pytorch_lightning").load_from_checkpoint

@@ -4,13 +4,17 @@ import os
 import re
 import shutil
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
-from accelerate import Accelerator
+from accelerate import Accelerator, checkpointing
 from accelerate.data_loader import SeedableRandomSampler
+from accelerate.utils import SAFE_WEIGHTS_NAME
 from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError, warn, warn_once
+from h5ckpt._frameworks import unfinished
+from h5ckpt._frameworks.folders import DRAFTS, Draft
 from h5ckpt._frameworks.parallelism import unhandled_parallelism
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
@@ -26,13 +30,16 @@ from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
+from h5ckpt._save.torch_compatible import asks_for_compression
 from h5ckpt._state.per_rank import RNGState
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.offloading import with_offloaded_values
 from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer
+from h5ckpt._write.folder_commit import RenameFolder
 
 STATE_FILE = "state.h5"
 _STOCK_FILE = "random_states_0.pkl"
+_LARGE_STATES = "optimizer*.bin", "custom_checkpoint_*.pkl"
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
 
@@ -65,23 +72,32 @@ def save_state(
 ) -> "Future[SaveResult | None]":
     """Capture all that `accelerator.save_state` saves, and write it in the background. Every rank must call this.
 
-    Only the main process writes, so on the others the future is done at once, with None.
+    Only the main process writes in the background, so on the others the future is done at once, with None.
 
     Args:
         directory: Gets the file `state.h5`. With `automatic_checkpoint_naming`, the accelerator chooses it.
         saver: Whose settings and staging memory to use. By default, the shared one.
-        options: The keywords of `h5ckpt.save`.
+        options: The keywords of `h5ckpt.save`. With `torch_compatible=True` the folder gets the stock files in place
+            of `state.h5`, so the accelerator's own `load_state` reads it.
     """
     parts, project, settings = Registered.of(accelerator), accelerator.project_configuration, SaveOptions(**options)
     future: Future[Any] = Future()
     future.set_result(None)
-    if unhandled := unhandled_parallelism(accelerator, parts.models):
+    unhandled = unhandled_parallelism(accelerator, parts.models)
+    if settings.torch_compatible and project.save_on_each_node:
+        unhandled = unhandled or "save_on_each_node with torch_compatible=True"
+    if unhandled:
         warn_once("save_state", f"h5ckpt does not handle {unhandled}, so the accelerator's own method saves.")
         accelerator.save_state(directory and os.fspath(directory))
         return future
     if is_numbered := project.automatic_checkpoint_naming:
         directory = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
     folder = locate_place(_required(directory), storage_options)
+    if settings.torch_compatible and (not isinstance(folder, LocalPath) or asks_for_compression(settings)):
+        raise ValueError(
+            f"{folder.name} was not saved: Accelerate reads only local folders without compression. "
+            "Save one of those, or leave out torch_compatible."
+        )
     if is_numbered and any(ranks_of(None).all(lambda: _is_complete(folder))):
         raise ValueError(f"{folder.name} exists. Set accelerator.project_configuration.iteration to a later number.")
     weights = [with_offloaded_values(model, accelerator.get_state_dict(model, unwrap=False)) for model in parts.models]
@@ -90,20 +106,70 @@ def save_state(
     folder.make_folder(settings.fsync)  # hooks, and the caller, may put files of their own there at once
     for hook in parts.save_model_state_pre_hook.values():
         hook(parts.models, weights, folder.name)
-    # Gathered now, so that the process group may be destroyed while the file is being written.
-    ranks = ranks_of(None).all(lambda: _own_state(accelerator, parts))
-    if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
-        tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
-        number, limit = project.iteration, project.total_limit if is_numbered else None
+    number, limit = project.iteration, project.total_limit if is_numbered else None
 
-        def after_commit(result: SaveResult) -> None:
-            log_save(folder.parent(), folder.basename, result)
-            if limit is not None:  # the accelerator's own method prunes before it saves
-                RunFolder(folder.parent(), Retention(max(1, limit)), naming=_naming, fsync=settings.fsync).prune(number)
+    def after_commit(result: SaveResult) -> None:
+        log_save(folder.parent(), folder.basename, result)
+        if limit is not None:  # the accelerator's own method prunes before it saves
+            RunFolder(folder.parent(), Retention(max(1, limit)), naming=_naming, fsync=settings.fsync).prune(number)
 
-        future = engine_of(saver).submit(SaveRequest(tree, folder.child(STATE_FILE), settings), then=after_commit)
+    def submit() -> None:
+        nonlocal future
+        if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
+            future = saving = engine_of(saver).submit(request, then=after_commit)
+            unfinished.announce(saving)
+
+    make_request = _stock_layout if settings.torch_compatible else _one_file
+    request = make_request(accelerator, parts, weights, folder, settings)
+    ranks_of(None).all(submit)  # so that no rank goes on to load before it can know of this save
     project.iteration += 1
     return future
+
+
+def _one_file(
+    accelerator: Accelerator, parts: Registered, weights: list[Any], folder: Place, options: SaveOptions
+) -> SaveRequest:
+    # Gathered now, so that the process group may be destroyed while the file is being written.
+    ranks = ranks_of(None).all(lambda: _own_state(accelerator, parts))
+    tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
+    return SaveRequest(tree, folder.child(STATE_FILE), options)
+
+
+def _stock_layout(
+    accelerator: Accelerator, parts: Registered, weights: list[Any], folder: Place, options: SaveOptions
+) -> SaveRequest:
+    """Accelerate's own code makes the checkpoint, in a draft whose large files are left to us."""
+    draft, ranks = Draft(_commit_of(folder), options), ranks_of(None)
+
+    def clear() -> None:
+        if accelerator.is_main_process:
+            claims.wait_for(folder.identity)
+            draft.clear()
+
+    def write() -> None:
+        draft.folder.mkdir(parents=True, exist_ok=True)
+        with draft.taking_writes(states=_LARGE_STATES):
+            others = parts.optimizers, parts.schedulers, parts.dataloaders
+            own = accelerator.process_index, accelerator.step, accelerator.scaler
+            checkpointing.save_accelerator_state(str(draft.folder), weights, *others, *own)
+            for index, registered in enumerate(parts.custom_objects):
+                checkpointing.save_custom_state(registered, str(draft.folder), index)
+
+    if _wait_before_loading not in parts.load_model_state_pre_hook.values():
+        accelerator.register_load_state_pre_hook(_wait_before_loading)
+    ranks.all(clear)
+    ranks.all(write)
+    return draft.request()
+
+
+def _commit_of(folder: Place) -> RenameFolder:
+    # The accelerator's own `load_state` does without random states, but not without the weights.
+    final = Path(cast(LocalPath, folder).path)
+    return RenameFolder(final / DRAFTS / "state", final, (_STOCK_FILE, STATE_FILE, SAFE_WEIGHTS_NAME))
+
+
+def _wait_before_loading(models: list[Any], folder: str) -> None:
+    unfinished.wait()
 
 
 def load_state(
@@ -123,6 +189,7 @@ def load_state(
     directory = os.path.join(accelerator.project_dir, "checkpoints") if is_latest else _required(directory)
     folder = locate_place(directory, storage_options)
     ranks_of(None).all(lambda: claims.wait_for(folder.identity, and_below=True))
+    ranks_of(None).all(lambda: _finish_moves(folder, is_latest) if accelerator.is_main_process else None)
     if is_latest:
         steps = RunFolder(folder, naming=_naming).steps()
         folder = steps[max(steps)].place if steps else folder
@@ -149,6 +216,13 @@ def load_state(
     accelerator.step = ranks[0]["step"]
     if accelerator.process_index < len(ranks):
         _restore_own_state(accelerator, parts, ranks[accelerator.process_index])
+
+
+def _finish_moves(folder: Place, is_run: bool) -> None:
+    if isinstance(folder, LocalPath):
+        names = [name for name in folder.entries() if _NUMBERED.fullmatch(name)] if is_run else []
+        for checkpoint in [folder, *map(folder.child, names)]:
+            _commit_of(checkpoint).finish_if_cut_short()
 
 
 def _by_position(lists: dict[str, list[Any]]) -> dict[str, Any]:

@@ -1,27 +1,37 @@
 """The Lightning plugin, for both of its packages: `lightning.pytorch` and `pytorch_lightning`."""
 
 import copy
+import errno
 import inspect
-import sys
+import io
+import pickle
+import warnings
 from collections.abc import Hashable
+from contextlib import closing, suppress
+from dataclasses import replace
 from importlib import import_module
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._errors import logger, reworded
+from h5ckpt._errors import PickleWarning, logger, reworded, warn
+from h5ckpt._foreign.torch_files import is_zip
+from h5ckpt._frameworks import lightning_hooks as hooks
+from h5ckpt._frameworks import unfinished
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.locations import Place
+from h5ckpt._io.sources import SourceFile
 from h5ckpt._load.api import load
-from h5ckpt._ranks import rank_and_size
 from h5ckpt._runs.pending import log_save
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
+from h5ckpt._runtime import claims
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
-from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.options import SaveKeywords, SaveOptions, StandInOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
+from h5ckpt._save.torch_compatible import TORCH_SUFFIXES, asks_for_compression
 
 Module = TypeVar("Module")
 
@@ -41,39 +51,18 @@ class Internals:
         is_csv = str(file).lower().endswith(".csv")
         return (self._saving.load_hparams_from_tags_csv if is_csv else self._saving.load_hparams_from_yaml)(file)
 
-    def calling_callback(self) -> tuple[Any, Any] | None:
-        """Give the `ModelCheckpoint` that is saving, and its trainer. Lightning tells a plugin neither."""
-        frame = sys._getframe().f_back
-        while frame is not None:
-            if frame.f_code is self.package.callbacks.ModelCheckpoint._save_checkpoint.__code__:
-                return frame.f_locals["self"], frame.f_locals["trainer"]
-            frame = frame.f_back
-        return None
-
-    def uploads(self, trainer_logger: Any) -> bool:
-        """The loggers for W&B and MLflow have the hook even when they are told to upload nothing."""
-        hook = getattr(trainer_logger.after_save_checkpoint, "__func__", None)
-        has_hook = hook is not self.package.loggers.Logger.after_save_checkpoint
-        return has_hook and bool(getattr(trainer_logger, "_log_model", True))
-
-    @staticmethod
-    def is_for_requeueing(place: Place) -> bool:
-        return place.basename.startswith("hpc_ckpt_")
-
 
 class BackgroundIO:
     """Makes a `Trainer` save h5ckpt files in the background: `Trainer(plugins=[H5CheckpointIO()])`.
 
-    Loads `torch.save` checkpoints too.
+    Stock Lightning and `torch.load` open the files, and the plugin opens theirs.
 
     Args:
         incremental: Keep the tensors that do not change, such as a frozen backbone, in shared files beside the rest.
-        blocking: Whether a save returns only once its file exists. By default it does where Lightning goes on to use
-            the file: for SLURM's requeueing, loggers that upload it, `save_last="link"`, and other ranks.
+        blocking: Whether a save returns only once its file exists. By default all do, but for those of a
+            `ModelCheckpoint` that training goes on from.
         options: The keywords of `h5ckpt.save`.
     """
-
-    _internals: ClassVar[Internals]
 
     def __init__(
         self,
@@ -84,9 +73,12 @@ class BackgroundIO:
         **options: Unpack[SaveKeywords],
     ) -> None:
         super().__init__()
-        self._options, self._storage_options = SaveOptions(**options), storage_options
+        self._options, self._storage_options = StandInOptions(**options), storage_options
         if incremental:
             check_comparable(self._options.checksum)
+        self._may_be_archive = not incremental and not asks_for_compression(self._options)
+        if self._options.torch_compatible and not self._may_be_archive:
+            raise ValueError("torch.load cannot read compressed or incremental files. Leave out torch_compatible.")
         self._incremental, self._blocking = incremental, blocking
         self._start_afresh()
 
@@ -97,7 +89,8 @@ class BackgroundIO:
         self._pools: dict[Hashable, SharedPool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_options", "_storage_options", "_incremental", "_blocking")}
+        running = "_engine", "_last_save", "_recent", "_pools"
+        return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -105,13 +98,13 @@ class BackgroundIO:
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         place = locate_place(path, storage_options or self._storage_options)
-        callback, trainer = self._internals.calling_callback() or (None, None)
-        is_uploaded = trainer is not None and any(map(self._internals.uploads, trainer.loggers))
-        pool = self._pool_beside(place)
+        periodic, pool = hooks.periodic_save(self), self._pool_beside(place)
         # A file that is uploaded must stand alone.
-        basis = None if pool is None or is_uploaded else pool.next_basis(self._earlier(pool, place), is_pruned=True)
-        request, collect = SaveRequest(checkpoint, place, self._options, basis), pool.collect if pool else lambda: None
-        blocks = (is_uploaded or self._is_used_at_once(place, callback)) if self._blocking is None else self._blocking
+        stands_alone = pool is None or (periodic is not None and periodic.is_uploaded())
+        basis = None if pool is None or stands_alone else pool.next_basis(self._earlier(pool, place), is_pruned=True)
+        request = SaveRequest(checkpoint, place, self._options_for(place), basis)
+        collect = pool.collect if pool else lambda: None
+        blocks = (periodic is None or not periodic.may_be_late(path)) if self._blocking is None else self._blocking
         if not blocks:
             place.parent().make_folder(self._options.fsync)  # Lightning may link to the file at once
 
@@ -126,14 +119,14 @@ class BackgroundIO:
             collect()
             raise
         future.add_done_callback(lambda _: collect() if future.failure else None)
+        if not blocks:
+            unfinished.announce(future)
         self._last_save, self._recent = future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
 
-    def _is_used_at_once(self, place: Place, callback: Any) -> bool:
-        if callback is None:  # an explicit save ends in a barrier, so that other ranks may read it
-            return self._internals.is_for_requeueing(place) or rank_and_size()[1] > 1
-        # To find a free name for the next file, Lightning looks at those that exist.
-        repeats_name = callback.filename is not None and "{" not in callback.filename
-        return callback.save_last == "link" or (repeats_name and callback.save_top_k not in (0, 1))
+    def _options_for(self, place: Place) -> SaveOptions:
+        """Lightning opens a checkpoint with `torch.load`, whatever its name."""
+        is_chosen = self._options.torch_compatible is not None or place.name.lower().endswith(TORCH_SUFFIXES)
+        return self._options if is_chosen or not self._may_be_archive else replace(self._options, torch_compatible=True)
 
     def _pool_beside(self, file: Place) -> SharedPool | None:
         if not self._incremental:
@@ -149,8 +142,22 @@ class BackgroundIO:
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """With `weights_only=False`, pickled values are unpickled."""
-        self._engine.wait()
-        return _load(path, "cpu" if map_location is None else map_location, weights_only, self._storage_options)
+        self._wait()
+        place, map_location = locate_place(path, self._storage_options), "cpu" if map_location is None else map_location
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                checkpoint = _load(path, map_location, weights_only, self._storage_options)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(errno.ENOENT, "Checkpoint file not found", place.name) from error
+        # The file is verified by now, and the program may have added the pickled classes to torch's safe globals.
+        if any(warning.category is PickleWarning for warning in caught):
+            with closing(place.open()) as source, suppress(pickle.UnpicklingError):
+                if is_zip(source):
+                    return torch.load(io.BufferedReader(SourceFile(source)), map_location, weights_only=True)
+        for warning in caught:
+            warn(str(warning.message), warning.category)
+        return checkpoint
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Remove a file once the save that takes its place is committed. If that save fails, the file stays."""
@@ -164,13 +171,20 @@ class BackgroundIO:
 
         pool = self._pool_beside(place)
         self._engine.enqueue(place, remove, None if pool is None else pool.collect)
-        if self._blocking:
-            self.teardown()
+        if hooks.periodic_save(self) is None if self._blocking is None else self._blocking:
+            self._engine.wait()
+            self._engine.raise_unseen_failure()
 
     def teardown(self) -> None:
-        """Finish the pending saves. The plugin stays usable."""
-        self._engine.wait()
+        """Finish the pending saves, and raise if one has failed. The plugin stays usable."""
+        self._wait()
         self._engine.raise_unseen_failure()
+
+    def _wait(self, only_for: PathLike | None = None) -> None:
+        if only_for is not None:
+            return claims.wait_for(locate_place(only_for, self._storage_options).identity)
+        self._engine.wait()
+        unfinished.wait()
 
 
 def _load(path: FileLike, map_location: Any, weights_only: bool | None, storage_options: StorageOptions) -> Any:
@@ -205,6 +219,7 @@ class Loader:
             raise TypeError(
                 f"Expected a LightningModule or LightningDataModule class of {package.__name__}, not {cls!r}"
             )
+        unfinished.wait()
         # Lazily where we can, so that the optimizer's state is never read.
         on_one_device = isinstance(map_location, str | torch.device | None)
         loaded = _load(path, None if on_one_device else map_location, weights_only, storage_options)
@@ -218,3 +233,9 @@ class Loader:
             tensors = (value for value in checkpoint["state_dict"].values() if isinstance(value, torch.Tensor))
             built.to((map_location or "cpu") if on_one_device else next(tensors, torch.empty(0)).device)
         return built
+
+
+def adapt(package: str) -> Loader:
+    """Prepare one of Lightning's packages for the plugin."""
+    hooks.install(package, lambda plugin, *path: plugin._wait(*path) if isinstance(plugin, BackgroundIO) else None)
+    return Loader(Internals(package))

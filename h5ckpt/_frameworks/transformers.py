@@ -1,13 +1,12 @@
 """The mixin for Transformers' `Trainer`.
 
-The stock code still makes each checkpoint, in a hidden folder. Only its large writes are taken over, so the names and
-layout of the weights stay whatever this version of Transformers or PEFT wants.
+The stock code, and any subclass's, still makes each checkpoint. If training goes on from it, that happens in a draft,
+whose large files are written in the background. Otherwise it happens in place, under a mark.
 """
 
-import shutil
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,22 +16,20 @@ from transformers import trainer_utils
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from h5ckpt._errors import warn
-from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
-from h5ckpt._frameworks.folders import Weights, folder_request
+from h5ckpt._frameworks.folders import Draft, standing_in
 from h5ckpt._frameworks.parallelism import unhandled_parallelism
+from h5ckpt._frameworks.trainer_folders import TrainerFolders
+from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._load.api import load
+from h5ckpt._load.opening import identified
+from h5ckpt._load.verifying import verify
 from h5ckpt._ranks import ranks_of
 from h5ckpt._save.engine import Engine
-from h5ckpt._tensors.raw import DTYPE_NAMES, is_ordinary
+from h5ckpt._save.options import SaveOptions
 
-OPTIMIZER_FILE = "optimizer.h5"
-_DRAFTS = ".h5ckpt-draft"
-# The names under which the libraries call `safetensors.torch.save_file`. Any other call just blocks, as in stock.
-SAFETENSORS_WRITERS = (
-    ("transformers.modeling_utils", "safe_save_file"),
-    ("peft.peft_model", "safe_save_file"),
-    ("safetensors.torch", "save_file"),
-)
+_PLAIN_OPTIMIZER_NAME = "optimizer.h5"  # in the folders of earlier releases
+# The overrides in these packages are known not to open the large files that they have just saved.
+_KNOWN_PACKAGES = "h5ckpt", "transformers", "trl"
 # Integrations whose `on_save` does nothing unless this attribute asks them to upload.
 UPLOAD_SWITCHES = {
     "WandbCallback": "_log_model",
@@ -44,53 +41,47 @@ UPLOAD_SWITCHES = {
 _Trainer: Any = transformers.Trainer if TYPE_CHECKING else object
 
 
-class _Draft:
-    """One checkpoint, while the stock code is making it."""
+def _guarded(save_checkpoint: Callable[..., None]) -> Callable[..., None]:
+    """The outermost `_save_checkpoint` is the whole save, side files and all. Those within it just run."""
 
-    def __init__(self, run: Path, step: int) -> None:
-        name = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{step}"
-        self.run, self.final, self.folder = run, run / name, run.absolute() / _DRAFTS / name
-        self.weights: list[Weights] = []
-        self.states: dict[str, Any] = {}
-        self.is_open = True  # a module that is imported meanwhile keeps our stand-in for good
+    @functools.wraps(save_checkpoint)
+    def guarded(self: "H5TrainerMixin", model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        save = functools.partial(save_checkpoint, self, model, trial, *args, **kwargs)
+        if self._h5_engine is None or self._h5_is_saving:
+            return save()
+        try:
+            self._h5_is_saving = True
+            self._h5_save(self._h5_engine, save, trial)
+        finally:
+            self._h5_is_saving = False
 
-    @contextmanager
-    def taking_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module_name, name in SAFETENSORS_WRITERS:
-                if (write := getattr(module := sys.modules.get(module_name), name, None)) is not None:
-                    setattr(module, name, self._instead_of(write))
-                    stack.callback(setattr, module, name, write)
-            yield
-
-    def _instead_of(self, write: Callable[..., None]) -> Callable[..., None]:
-        def take(tensors: dict[str, torch.Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
-            is_ours = self.is_open and Path(filename).is_relative_to(self.folder)
-            if is_ours and all(map(_is_plain, tensors.values())):
-                self.weights.append(Weights(str(filename), dict(tensors), metadata))
-            else:
-                write(tensors, filename, metadata)
-
-        return take
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return is_ordinary(tensor) and not tensor.is_meta and DTYPE_NAMES.get(tensor.dtype) in SAFETENSORS_DTYPES.values()
+    return guarded
 
 
 class H5TrainerMixin(_Trainer):
     """Makes a `Trainer` write its checkpoints in the background: `class Mine(H5TrainerMixin, Seq2SeqTrainer): ...`."""
 
     _h5_engine: Engine | None = None  # only while training
-    _h5_draft: _Draft | None = None
-    _h5_has_given_notice = False
+    _h5_draft: Draft | None = None
+    _h5_saved_step: int | None = None
+    _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = False
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_save_checkpoint" in vars(cls):
+            cls._save_checkpoint = _guarded(cls._save_checkpoint)  # type: ignore[method-assign]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folders = TrainerFolders(self.args.output_dir)
+        if resume_from_checkpoint:
+            folders.finish_commits()
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = folders.latest_whole()
         engine = self._h5_engine = Engine()
         try:
-            return super().train(*args, **kwargs)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self._h5_engine = None
+            self._h5_engine = self._h5_saved_step = None
             engine.close()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -99,6 +90,85 @@ class H5TrainerMixin(_Trainer):
         elif self._h5_engine is not None:
             self._h5_engine.raise_unseen_failure()
         super().log(logs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._h5_is_scheduled = True
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
+        finally:
+            self._h5_is_scheduled = False
+
+    @_guarded
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    def _h5_save(self, engine: Engine, save: Callable[[], None], trial: Any) -> None:
+        if unhandled := self._h5_unhandled(trial):
+            self._h5_notice(f"h5ckpt does not handle {unhandled}, so checkpoints are saved as by a stock Trainer.")
+            return save()
+        folders, step = TrainerFolders(self._get_output_dir(trial=trial)), self.state.global_step
+        engine.wait()
+        if not self._h5_is_scheduled:  # as on SIGTERM, when each rank has a timer of its own and must meet no other
+            if step == self._h5_saved_step and getattr(self.args, "enable_jit_checkpoint", False):
+                return engine.raise_unseen_failure()  # saving the step again would only put it at risk
+            return self._h5_save_in_place(save, folders)
+        engine.raise_unseen_failure()
+        if obstacle := next(filter(None, ranks_of(None).all(lambda: self._h5_prepare(folders))), None):
+            self._h5_notice(f"Training waits for each checkpoint to be written, as {obstacle}.")
+            self._h5_save_in_place(save, folders)
+        else:
+            self._h5_save_in_background(engine, save, folders)
+        self._h5_saved_step = step
+
+    def _h5_prepare(self, folders: TrainerFolders) -> str | None:
+        """Clear away the last draft, and say what rules out another."""
+        if override := self._h5_override("_save_checkpoint"):
+            return f"{override} may use the folder"
+        if self.args.should_save:
+            folders.finish_commits()
+            if not folders.can_rename():  # which leaves no drafts
+                return f"folders cannot be renamed in {folders.run}"
+        return None
+
+    def _h5_save_in_place(self, save: Callable[[], None], folders: TrainerFolders) -> None:
+        step = self.state.global_step
+        with folders.marking(step) if self.args.should_save else nullcontext(), self._h5_without_rotation():
+            save()
+            if self._h5_is_scheduled:
+                self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            self._h5_rotate(folders)
+
+    def _h5_save_in_background(self, engine: Engine, save: Callable[[], None], folders: TrainerFolders) -> None:
+        step, final = self.state.global_step, str(folders.folder_of(self.state.global_step))
+        draft = Draft(folders.commit_of(step), SaveOptions())
+        for_weights = self._h5_override("save_model") or self._h5_override("_save")
+        for_optimizer = self._h5_override("_save_optimizer_and_scheduler")
+        if override := for_weights or for_optimizer:
+            self._h5_notice(f"Training waits for the files that {override} writes, as it may use them.")
+        try:
+            self._h5_draft = draft
+            with draft.taking_writes(weights=not for_weights, states=[] if for_optimizer else [OPTIMIZER_NAME]):
+                save()
+        finally:
+            self._h5_draft = None
+            if is_best := self.state.best_model_checkpoint == str(draft.folder):
+                self.state.best_model_checkpoint = final
+        readers = ranks_of(None).all(self._h5_reader)  # by now each rank has written its random state
+
+        def after_commit(_: object) -> None:
+            folders.mark_of(step).unlink(missing_ok=True)
+            self._h5_rotate(folders)
+
+        if self.args.should_save:
+            if is_best:
+                self.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
+            engine.submit(draft.request(), then=after_commit)
+        if reader := next(filter(None, readers), None):
+            self._h5_notice(f"Training waits for each checkpoint to be written, as {reader} expects to find it.")
+            self._h5_wait()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(final)
 
     def _h5_wait(self) -> None:
         """Every rank calls this, and returns once the last checkpoint is in place."""
@@ -119,6 +189,11 @@ class H5TrainerMixin(_Trainer):
             return "save_on_each_node"
         return unhandled_parallelism(self.accelerator, [self.model])
 
+    def _h5_override(self, name: str) -> str | None:
+        owners = (kind for kind in type(self).__mro__ if name in vars(kind))
+        unknown = (kind for kind in owners if kind.__module__.partition(".")[0] not in _KNOWN_PACKAGES)
+        return next((f"{kind.__name__}.{name}" for kind in unknown), None)
+
     def _h5_reader(self) -> str | None:
         """Name something that looks at the folder as soon as it is saved."""
         for callback in self.callback_handler.callbacks:
@@ -128,44 +203,18 @@ class H5TrainerMixin(_Trainer):
                 return f"{name}.on_save"
         return "push_to_hub" if self.args.push_to_hub else None
 
-    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        engine = self._h5_engine
-        if engine is not None and (unhandled := self._h5_unhandled(trial)):
-            self._h5_notice(f"h5ckpt does not handle {unhandled}, so checkpoints are saved as by a stock Trainer.")
-        if engine is None or unhandled:
-            return super()._save_checkpoint(model, trial, *args, **kwargs)
-        draft = _Draft(Path(self._get_output_dir(trial=trial)), self.state.global_step)
-        engine.wait()
-        if self.args.should_save:
-            shutil.rmtree(draft.folder.parent, ignore_errors=True)
-        self._h5_wait()
-        try:
-            self._h5_draft = draft
-            with draft.taking_weights():
-                super()._save_checkpoint(model, trial, *args, **kwargs)
-        finally:
-            self._h5_draft, draft.is_open = None, False
-            if is_best := self.state.best_model_checkpoint == str(draft.folder):
-                self.state.best_model_checkpoint = str(draft.final)
-        self.accelerator.wait_for_everyone()  # each rank has written its random state
-        if self.args.should_save:
-            if is_best:
-                self.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
-            request = folder_request(draft.folder, draft.final.absolute(), draft.weights, draft.states)
-            engine.submit(request, then=lambda _: self._h5_rotate(str(draft.run)))
-        draft.weights, draft.states = [], {}
-        if reader := next(filter(None, ranks_of(None).all(self._h5_reader)), None):
-            self._h5_notice(f"Training waits for each checkpoint to be written, as {reader} expects to find it.")
-            self._h5_wait()
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(draft.final))
+    def _h5_without_rotation(self) -> AbstractContextManager[None]:
+        """Older checkpoints must outlast the mark, and the stock code removes them before a subclass has finished."""
+        is_function = hasattr(trainer_utils, "rotate_checkpoints")
+        owner, name = (transformers.trainer, "rotate_checkpoints") if is_function else (self, "_rotate_checkpoints")
+        return standing_in(owner, name, lambda *args, **kwargs: True)
 
-    def _h5_rotate(self, run: str) -> None:
+    def _h5_rotate(self, folders: TrainerFolders) -> None:
         if hasattr(trainer_utils, "rotate_checkpoints"):
             limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-            trainer_utils.rotate_checkpoints(run, limit, best, use_mtime=True)
+            trainer_utils.rotate_checkpoints(str(folders.run), limit, best, use_mtime=True)
         else:
-            self._rotate_checkpoints(use_mtime=True, output_dir=run)
+            self._rotate_checkpoints(use_mtime=True, output_dir=str(folders.run))
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._h5_draft is None else str(self._h5_draft.folder.parent)
@@ -174,27 +223,27 @@ class H5TrainerMixin(_Trainer):
         if self._h5_draft is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._h5_draft is None:
-            super()._save_optimizer_and_scheduler(output_dir)
-        elif self.args.should_save:
-            self._h5_draft.states[OPTIMIZER_FILE] = self.optimizer.state_dict()
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        # We replace a folder whole, so a stock file beside ours is the later of the two.
-        if (
-            checkpoint is None
-            or Path(checkpoint, OPTIMIZER_NAME).exists()
-            or not Path(checkpoint, OPTIMIZER_FILE).exists()
-        ):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        self.optimizer.load_state_dict(load(Path(checkpoint, OPTIMIZER_FILE), "cpu"))
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        if checkpoint is not None:
+            stock, plain = (LocalPath(str(checkpoint)).child(name) for name in (OPTIMIZER_NAME, _PLAIN_OPTIMIZER_NAME))
+            if stock.exists():
+                _verify_if_ours(stock)
+            elif plain.exists():  # the stock code then finds nothing, but a subclass still has its own state to load
+                self.optimizer.load_state_dict(load(plain.path, "cpu"))
+                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
         self._h5_wait()
         super()._load_best_model()
+
+
+def _verify_if_ours(file: LocalPath) -> None:
+    """`torch.load` checks nothing."""
+    with identified(file) as (_, source, kind):
+        source.close()
+    if kind == "hdf5":
+        verify(file.path)
 
 
 class H5Trainer(H5TrainerMixin, transformers.Trainer):

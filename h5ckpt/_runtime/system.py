@@ -104,15 +104,6 @@ def set_direct(fd: int, enabled: bool) -> bool:
     return True
 
 
-def exchange(first: str, second: str) -> bool:
-    """Swap two folders in one step, and tell whether that could be done."""
-    current_folder, exchanging = -100, 2
-    swap = getattr(linux, "renameat2", None)
-    return swap is not None and not swap(
-        current_folder, os.fsencode(first), current_folder, os.fsencode(second), exchanging
-    )
-
-
 def sync_file(fd: int) -> None:
     if sys.platform == "darwin":  # there, fsync stops at the drive's cache
         import fcntl

@@ -16,6 +16,11 @@ class PlanEncoder:
 
     def __init__(self) -> None:
         self._memo: Memo = {}
+        self._by_file: dict[str, PlanEncoder] = {}
+
+    def for_file(self, name: str) -> "PlanEncoder":
+        """Give the encoder for one of several files that are saved together, time after time."""
+        return self._by_file.setdefault(name, PlanEncoder())
 
     @collector_paused
     def plan(
@@ -30,7 +35,9 @@ class PlanEncoder:
         own_rules = rules or StorageRules(options)
         datasets = TensorDatasets(file, own_rules.storage_for, self._memo)
         metadata = encode_metadata(options.metadata, file)
-        tree = make_encoder(datasets, allow_pickle=options.allow_pickle).encode_tree(obj)
+        encoder = make_encoder(datasets, allow_pickle=options.allow_pickle)
+        encoder.takes_state_dicts = options.takes_state_dicts
+        tree = encoder.encode_tree(obj)
         if rules is None:
             own_rules.warn_unmatched(file, (record.path for record in datasets.records))
         self._memo = datasets.memo or self._memo

@@ -5,7 +5,7 @@ import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 import torch
 
@@ -71,6 +71,7 @@ class SaveOptions:
     allow_pickle: bool = True
     progress: bool = False
     torch_compatible: bool | None = None
+    takes_state_dicts: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         codec_for(self.compression)
@@ -79,6 +80,12 @@ class SaveOptions:
         rules = self.args if isinstance(self.args, Mapping) else {} if self.args is None else {"*": self.args}
         if not all(isinstance(glob, str) and isinstance(args, SaveArgs) for glob, args in rules.items()):
             raise TypeError(f"args must be a SaveArgs, or a mapping from tensor-path globs to them, not {self.args!r}")
+
+
+class StandInOptions(SaveOptions):
+    """For a save in place of a framework's `torch.save`. A module among its hyperparameters must load as a module."""
+
+    takes_state_dicts = False
 
 
 class SaveKeywords(TypedDict, total=False):

@@ -41,7 +41,7 @@ def plan_of_file(encoder: PlanEncoder, state: Any, file: str, options: SaveOptio
     wanted = options.torch_compatible
     if not (file.lower().endswith(TORCH_SUFFIXES) if wanted is None else wanted):
         return encoder.plan(state, file, options)
-    if has_base or _asks_for_compression(options):
+    if has_base or asks_for_compression(options):
         cause = "references to other files" if has_base else "compressed tensors"
         remedy = "base= or incremental=" if has_base else "the compression"
         _do_without(file, wanted, f"torch.load cannot read {cause}", f"Leave out {remedy}")
@@ -69,7 +69,7 @@ def _do_without(file: str, wanted: bool | None, cause: str, remedy: str) -> None
     warn_once(file, f"{cause}, so this file is plain HDF5. {remedy}, or pass torch_compatible=False.")
 
 
-def _asks_for_compression(options: SaveOptions) -> bool:
+def asks_for_compression(options: SaveOptions) -> bool:
     rules = options.args.values() if isinstance(options.args, Mapping) else [options.args or SaveArgs()]
     return options.compression is not None or any(isinstance(rule.compression, str | Mapping) for rule in rules)
 

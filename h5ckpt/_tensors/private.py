@@ -193,10 +193,14 @@ def timeout_of(group: Any) -> datetime.timedelta | None:
     return None
 
 
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def connect_gloo(group: Any, timeout: datetime.timedelta) -> Any:
     """Connect the ranks of `group` anew. Unlike `new_group`, this needs no other rank, and ends when it is dropped."""
     dist = torch.distributed
-    store, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
+    store, rank = store_of(group), group.rank()
     number = store.add(f"h5ckpt/connections of rank {rank}", 1)
     return dist.ProcessGroupGloo(dist.PrefixStore(f"h5ckpt/{number}/", store), rank, group.size(), timeout)
 

@@ -48,6 +48,8 @@ class _Cycle(CheckpointError):
 class Encoder:
     """Knows Python and NumPy. `_tensors.encoding` adds torch."""
 
+    takes_state_dicts = True  # otherwise a module or an optimizer is an object like any other
+
     def __init__(self, datasets: Datasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         self._file, self._datasets, self._allow_pickle = datasets.file, datasets, allow_pickle
         self._ancestors: dict[int, Path] = {}
@@ -204,7 +206,7 @@ class Encoder:
         kind, name = type(value), classes.class_name(type(value))
         if subclasses.is_omegaconf(name):
             return self._subclass(value, subclasses.take_config_apart(value), path)
-        if classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
+        if self.takes_state_dicts and classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
             return self.encode(self._state_of(value, path), path)
         if isinstance(value, np.generic):
             return scalars.encode_numpy_scalar(value) or self._pickled(value, path)

@@ -1,8 +1,9 @@
-"""The commit of a folder that is made under another name, and appears only when whole."""
+"""The commit of a folder that is made under another name, and counts as a checkpoint only when whole."""
 
 import os
 import shutil
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,29 +16,73 @@ from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
 
 @dataclass(frozen=True)
 class RenameFolder(Commit):
-    """Syncs all that `draft` holds, moves it to `final`, and removes the folder that the draft was in."""
+    """Syncs all that `draft` holds, moves it to `final`, and removes the folder that the draft was in.
+
+    If `final` exists, or the mount refuses, the files move one by one, and whatever else `final` holds stays.
+
+    Attributes:
+        gates: The files without which no reader takes the folder for a checkpoint. The old ones are removed before
+            anything moves, in this order, and the new ones move last, in reverse. Every draft has the first.
+    """
 
     draft: Path
     final: Path
+    gates: tuple[str, ...]
+
+    @property
+    def _whole_mark(self) -> Path:
+        return self.draft.with_name(f"{self.draft.name}.whole")
 
     def carry_out(
         self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
     ) -> Written:
-        draft, final = self.draft, self.final
-        for folder, _, names in os.walk(draft):
-            for name in names:
-                with open(os.path.join(folder, name), "rb+") as file:
-                    system.sync_file(file.fileno())
-            system.sync_folder(folder)
-        control.check_before_commit()
-        if not LocalPath(str(final)).exists():
-            draft.rename(final)
-        elif not system.exchange(str(draft), str(final)):
-            final.rename(draft.with_name("replaced"))
-            draft.rename(final)
-        system.sync_folder(str(final.parent))
-        shutil.rmtree(draft.parent, ignore_errors=True)
+        if save.mode.writer != "mock":
+            sync_folder = system.sync_folder if save.mode.fsync else lambda _: None
+            for folder, _, names in os.walk(self.draft) if save.mode.fsync else ():
+                for name in names:
+                    with open(os.path.join(folder, name), "rb+") as file:
+                        system.sync_file(file.fileno())
+                sync_folder(folder)
+            control.check_before_commit()
+            if not self._rename_whole():
+                self._whole_mark.touch()
+                sync_folder(str(self.draft.parent))
+                self.final.mkdir(exist_ok=True)
+                for name in self.gates:
+                    (self.final / name).unlink(missing_ok=True)
+                self._move_files(sync_folder)
+            sync_folder(str(self.final.parent))
+        shutil.rmtree(self.draft.parent, ignore_errors=True)
         return written
+
+    def _rename_whole(self) -> bool:
+        if not _exists(self.final):
+            with suppress(OSError):
+                self.draft.rename(self.final)
+                return True
+        return False
+
+    def _move_files(self, sync_folder: Callable[[str], None]) -> None:
+        gates = [self.draft / name for name in reversed(self.gates)]
+        for files in ([file for file in self.draft.rglob("*") if file not in gates and not file.is_dir()], gates):
+            sync_folder(str(self.final))  # so that a power cut keeps the order
+            for file in files:
+                target = self.final / file.relative_to(self.draft)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # a dead trainer's helper and the next job may both be at it
+                    file.replace(target)
+                if target.parent != self.final:
+                    sync_folder(str(target.parent))
+        sync_folder(str(self.final))
+
+    def finish_if_cut_short(self) -> None:
+        """Move the rest of the files, if a process died while it was moving them."""
+        if _exists(self._whole_mark) and _exists(self.final) and not _exists(self.final / self.gates[0]):
+            self._move_files(system.sync_folder)
+
+
+def _exists(path: Path) -> bool:
+    return LocalPath(str(path)).exists()
 
 
 def require_unchanged(versions: Mapping[Path, Hashable]) -> None:

@@ -1,6 +1,7 @@
 """How long a checkpoint blocks training in Transformers, Accelerate and Lightning, beside their own."""
 
 import contextlib
+import functools
 import io
 import logging
 import time
@@ -46,14 +47,14 @@ def _transformers(bench: Bench, is_ours: bool, steps: int, seconds: list[float])
     trainer.train()
 
 
-def _accelerate(bench: Bench, is_ours: bool, steps: int, seconds: list[float]) -> None:
+def _accelerate(bench: Bench, is_ours: bool, steps: int, seconds: list[float], **options: Any) -> None:
     import accelerate
 
     training, accelerator = Training(bench), accelerate.Accelerator()
     training.model, training.optimizer = accelerator.prepare(training.model, training.optimizer)
     with h5ckpt.Saver() as saver:
         save = (
-            (lambda at: h5ckpt.accelerate.save_state(accelerator, at, saver=saver))
+            (lambda at: h5ckpt.accelerate.save_state(accelerator, at, saver=saver, **options))
             if is_ours
             else accelerator.save_state
         )
@@ -89,10 +90,13 @@ def blocked_time(bench: Bench) -> None:
     logging.disable(logging.WARNING)
     for package, train in (("transformers", _transformers), ("accelerate", _accelerate), ("lightning", _lightning)):
         if is_installed(package):
-            timings: dict[str, list[float]] = {"h5ckpt": [], "stock": []}
+            runs = {"h5ckpt": functools.partial(train, bench, True), "stock": functools.partial(train, bench, False)}
+            if package == "accelerate":
+                runs["h5ckpt, torch_compatible"] = functools.partial(runs["h5ckpt"], torch_compatible=True)
+            timings: dict[str, list[float]] = {name: [] for name in runs}
             for name, seconds in timings.items():
                 with contextlib.redirect_stdout(io.StringIO()):
-                    train(bench, name == "h5ckpt", (bench.repeats + 1) * _STEPS_BETWEEN_SAVES, seconds)
+                    runs[name]((bench.repeats + 1) * _STEPS_BETWEEN_SAVES, seconds)
                 bench.clear()
             later = {name: seconds[1 : bench.repeats + 1] for name, seconds in timings.items()}
             bench.report(

@@ -1,9 +1,11 @@
+import copy
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same, run_ranks
+from helpers import ROOT, assert_same, run_ranks
 from torch import nn
 
 import h5ckpt
@@ -60,7 +62,12 @@ def resume_exactly(folder):
     first.epoch(0)
     first.accelerator.save_state(folder / "stock")
     saving = save_state(first.accelerator, folder / "ours")
+    save_state(first.accelerator, folder / "compatible", torch_compatible=True)
     expected = first.epoch(1)
+    second = Run(0)
+    load_state(second.accelerator, folder / "compatible")
+    assert_same(second.epoch(1), expected)
+    assert sorted(os.listdir(folder / "compatible")) == sorted(os.listdir(folder / "stock"))
     for name, seed in (("ours", 5), ("stock", 0)):  # stock folders lack the sampler's seed
         second = Run(seed)
         load_state(second.accelerator, folder / name)
@@ -139,3 +146,53 @@ def test_mistakes(tmp_path):
         load_state(run.accelerator, tmp_path)
     with pytest.raises(ValueError, match="Pass a directory"):
         save_state(run.accelerator)
+    with pytest.raises(ValueError, match="only local folders"):
+        save_state(run.accelerator, "memory://run", torch_compatible=True)
+
+
+def test_the_stock_layout_is_written_in_the_background_and_the_stock_loader_waits_for_it(tmp_path, request):
+    run = Run(0)
+    run.accelerator.save_state(tmp_path)
+    run.epoch(0)
+    (tmp_path / "notes").touch()
+    disk = request.getfixturevalue("slow_disk")
+    saving = save_state(run.accelerator, tmp_path, torch_compatible=True)
+    expected = copy.deepcopy(run.epoch(1))
+    assert not saving.done()
+    disk.release_soon()
+    run.accelerator.load_state(tmp_path)
+    assert_same(run.epoch(1), expected)
+    assert h5ckpt.inspect(tmp_path / "optimizer_1.bin").format == "h5ckpt" and (tmp_path / "notes").exists()
+
+
+def test_a_folder_that_was_half_replaced_is_never_read_as_a_mix(tmp_path, monkeypatch):
+    run, replace, left = Run(0), Path.replace, iter(range(3))
+    run.accelerator.save_state(tmp_path)
+    run.epoch(0)
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(Path, "replace", lambda *paths: os.close(-1) if next(left, None) is None else replace(*paths))
+        save_state(run.accelerator, tmp_path, torch_compatible=True).result()
+    expected = run.epoch(1)
+    with pytest.raises(FileNotFoundError):
+        Run(0).accelerator.load_state(tmp_path)
+    load_state((second := Run(0)).accelerator, tmp_path)
+    assert_same(second.epoch(1), expected)
+
+
+def test_automatic_names_in_the_stock_layout(tmp_path):
+    run = Run(0, project_dir=str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
+    for run.tally.count in (1, 2, 3):
+        saving = save_state(run.accelerator, torch_compatible=True)
+    saving.result()
+    assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_2"]
+    (second := Run(1, project_dir=str(tmp_path), automatic_checkpoint_naming=True)).accelerator.load_state()
+    assert second.tally.count == 3
+
+
+def test_a_folder_of_an_earlier_release_loads():
+    released, run = ROOT / "tests/adapters/released_files", Run(1)
+    load_state(run.accelerator, released / "accelerate")
+    expected = torch.load(released / "expected.pt")["accelerate"]
+    assert_same([model.state_dict() for model in run.parts[:2]], expected[:2])
+    assert_same([part.state_dict()["state"] for part in run.parts[2:]], [part["state"] for part in expected[2:4]])
+    assert (run.scheduler.state_dict()["last_epoch"], run.tally.count) == (4, 4)

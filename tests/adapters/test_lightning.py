@@ -1,9 +1,12 @@
 import fractions
+import functools
+import http.server
 import inspect
 import os
 import pickle
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from helpers import ROOT, assert_same
 
 import h5ckpt
 
+RELEASED = ROOT / "tests/adapters/released_files"
 pl = pytest.importorskip("lightning.pytorch")
 pytestmark = pytest.mark.filterwarnings("ignore", "error::h5ckpt.PickleWarning")
 
@@ -68,7 +72,7 @@ def test_resuming_is_exact(tmp_path, plugin):
 
 
 def test_removals_and_loads_wait_for_commits(tmp_path, request):
-    plugin = pickle.loads(pickle.dumps(h5ckpt.lightning.H5CheckpointIO(compression="zstd")))
+    plugin = pickle.loads(pickle.dumps(h5ckpt.lightning.H5CheckpointIO(blocking=False, compression="zstd")))
     plugin.save_checkpoint({"n": 1}, tmp_path / "old")
     plugin.teardown()
     disk = request.getfixturevalue("slow_disk")
@@ -82,7 +86,7 @@ def test_removals_and_loads_wait_for_commits(tmp_path, request):
 
 
 def test_the_old_file_stays_if_its_successor_fails(tmp_path):
-    plugin = h5ckpt.lightning.H5CheckpointIO()
+    plugin = h5ckpt.lightning.H5CheckpointIO(blocking=False)
     plugin.save_checkpoint({"n": 1}, tmp_path / "old")
     plugin.save_checkpoint({"n": 2}, "/proc/no-such-folder/new")
     plugin.remove_checkpoint(tmp_path / "old")
@@ -168,9 +172,92 @@ def test_the_other_package(tmp_path):
 
 
 def test_the_private_names_are_there():
-    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+    from h5ckpt._frameworks.lightning_hooks import SAVING_METHODS
 
-    assert "hpc_ckpt_" in inspect.getsource(_CheckpointConnector.hpc_save_path)
-    assert list(inspect.signature(pl.callbacks.ModelCheckpoint._save_checkpoint).parameters)[:2] == ["self", "trainer"]
+    assert all(hasattr(pl.callbacks.ModelCheckpoint, name) for name in SAVING_METHODS)
     for logger in (pl.loggers.WandbLogger, pl.loggers.MLFlowLogger):
         assert "self._log_model" in inspect.getsource(logger.after_save_checkpoint)
+
+
+def test_stock_lightning_resumes_our_files_exactly(tmp_path):
+    first = fit(tmp_path / "a", 0, 2)
+    assert_same(Model.load_from_checkpoint(tmp_path / "a/last.ckpt").state_dict(), first.state_dict())
+    resumed = fit(tmp_path / "a", 1, 5, tmp_path / "a/last.ckpt", plugin=False)
+    assert_same(resumed.state_dict(), fit(tmp_path / "b", 0, 5).state_dict())
+
+
+def test_a_file_of_an_earlier_release_resumes(tmp_path):
+    trainer, model = make_trainer(tmp_path, 2), Model(1)
+    trainer.fit(model, batches(), ckpt_path=RELEASED / "lightning.ckpt")
+    expected = torch.load(RELEASED / "expected.pt")["lightning"]
+    assert_same([model.state_dict(), trainer.optimizers[0].state_dict()["state"]], [expected[0], expected[1]["state"]])
+
+
+class WithLoss(Model):
+    def __init__(self, seed, loss, kind):
+        super().__init__(seed)
+        self.save_hyperparameters()
+
+
+@pytest.mark.parametrize("name", ["model.ckpt", "model.weights"])
+def test_hyperparameters_come_back_as_the_objects_that_they_were(tmp_path, name):
+    trainer, loss = make_trainer(tmp_path, 1), torch.nn.NLLLoss(torch.arange(3.0))
+    with pytest.warns(h5ckpt.PickleWarning):
+        trainer.fit(WithLoss(0, loss, torch.nn.GELU), batches())
+        trainer.save_checkpoint(file := tmp_path / name)
+    with torch.serialization.safe_globals([torch.nn.NLLLoss, torch.nn.GELU]):
+        found = [trainer.strategy.load_checkpoint(file)["hyper_parameters"]]
+    found.append(WithLoss.load_from_checkpoint(file, weights_only=False).hparams)
+    found.append(h5ckpt.lightning.load_from_checkpoint(WithLoss, file, weights_only=False).hparams)
+    for hparams in found:
+        assert (type(hparams["loss"]), hparams["kind"]) == (torch.nn.NLLLoss, torch.nn.GELU)
+        assert_same(hparams["loss"].weight, loss.weight)
+
+
+def test_lightning_cli_resumes(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from lightning.pytorch.cli import LightningCLI
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["main.py"])
+
+    def run(*arguments):
+        limits = {"limit_train_batches": 1, "limit_val_batches": 0, "logger": False, "accelerator": "cpu"}
+        defaults = {"plugins": [h5ckpt.lightning.H5CheckpointIO()], **limits}
+        options = {"save_config_callback": None, "seed_everything_default": False, "args": ["fit", *arguments]}
+        return LightningCLI(BoringModel, trainer_defaults=defaults, **options).trainer
+
+    saved = run("--trainer.max_epochs=1").checkpoint_callback.best_model_path
+    assert h5ckpt.inspect(saved).format == "h5ckpt"
+    assert run("--trainer.max_epochs=2", "--ckpt_path", saved).global_step == 2
+
+
+def test_fabric(tmp_path):
+    import lightning
+
+    fabric, model = lightning.Fabric(accelerator="cpu", plugins=[h5ckpt.lightning.H5CheckpointIO()]), Model(0).net
+    fabric.save(tmp_path / "state.ckpt", {"model": model, "step": 3})
+    assert_same(torch.load(tmp_path / "state.ckpt"), {"model": model.state_dict(), "step": 3})
+    other = Model(1).net
+    assert fabric.load(tmp_path / "state.ckpt", {"model": other}) == {"step": 3}
+    assert_same(other.state_dict(), model.state_dict())
+
+
+def test_mistakes(tmp_path):
+    with pytest.raises(FileNotFoundError, match="Checkpoint file not found.*absent.ckpt"):
+        fit(tmp_path, 0, 1, tmp_path / "absent.ckpt")
+    with pytest.raises(ValueError, match="Leave out torch_compatible"):
+        h5ckpt.lightning.H5CheckpointIO(incremental=True, torch_compatible=True)
+
+
+def test_resuming_from_a_web_server_without_ranges(tmp_path):
+    expected = fit(tmp_path, 0, 2).state_dict()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            resumed = fit(tmp_path / "resumed", 1, 2, f"http://127.0.0.1:{server.server_port}/last.ckpt")
+        finally:
+            server.shutdown()
+    assert_same(resumed.state_dict(), expected)

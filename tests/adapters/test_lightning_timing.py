@@ -1,11 +1,13 @@
-"""Lightning goes on to use a file as soon as the plugin returns."""
+"""A file exists whenever Lightning or the program may rely on it, and only other saves are in the background."""
 
+import contextlib
 import errno
 import os
 import time
 
 import pytest
 import torch
+from helpers import run_ranks
 from torch import nn
 
 import h5ckpt
@@ -47,7 +49,7 @@ def test_a_lightning_logger_finds_the_checkpoint_that_it_is_told_about(tmp_path)
 @pytest.fixture
 def slow_sync(monkeypatch):
     fsync = os.fsync
-    monkeypatch.setattr(os, "fsync", lambda fd: (time.sleep(0.3), fsync(fd))[1])
+    monkeypatch.setattr(os, "fsync", lambda fd: (time.sleep(0.1), fsync(fd))[1])
 
 
 def fit(folder, **options):
@@ -58,7 +60,7 @@ def fit(folder, **options):
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "limit_val_batches": 0}
     trainer = lightning.Trainer(
-        default_root_dir=folder, accelerator="cpu", max_steps=1, plugins=[H5CheckpointIO()], **{**quiet, **options}
+        default_root_dir=folder, accelerator="cpu", plugins=[H5CheckpointIO()], **{**quiet, "max_steps": 1, **options}
     )
     trainer.fit(BoringModel())
     return trainer
@@ -118,3 +120,98 @@ def test_the_plugin_expands_the_home_folder_as_lightning_does(tmp_path, monkeypa
     plugin.save_checkpoint(state(1), "~/model.ckpt")
     plugin.teardown()
     assert (tmp_path / "home" / "model.ckpt").exists()
+
+
+def callbacks():
+    return pytest.importorskip("lightning.pytorch").callbacks
+
+
+def files(folder):
+    return sorted(path.name for path in folder.glob("*.ckpt"))
+
+
+def test_training_goes_on_from_a_periodic_save_and_the_stock_loader_waits_for_it(tmp_path, slow_disk):
+    keeper, seen = callbacks().ModelCheckpoint(tmp_path, every_n_train_steps=2), []
+
+    def look(trainer, module, batch, index):
+        if index == 2:
+            seen.append(files(tmp_path))
+            slow_disk.release_soon()
+            seen.append(type(module).load_from_checkpoint(keeper.best_model_path).layer.weight.shape)
+
+    fit(tmp_path, max_steps=3, callbacks=[keeper, callbacks().LambdaCallback(on_train_batch_start=look)])
+    assert seen == [[], (2, 32)]
+
+
+def test_an_explicit_save_during_training_is_there_when_it_returns(tmp_path, slow_sync):
+    steps = []
+
+    def save(trainer, *args):
+        trainer.save_checkpoint(tmp_path / "mine.ckpt")
+        steps.append(torch.load(tmp_path / "mine.ckpt")["global_step"])
+
+    fit(tmp_path, max_steps=2, callbacks=[callbacks().LambdaCallback(on_train_batch_end=save)])
+    assert steps == [1, 2]
+
+
+@pytest.mark.parametrize("hook", ["on_train_end", "on_exception"])
+def test_the_last_hooks_find_the_files(tmp_path, slow_sync, hook):
+    keeper, seen = callbacks().ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_on_exception=True), []
+    hooks = {hook: lambda *args: seen.extend(files(tmp_path))}
+    if hook == "on_train_end":
+        fit(tmp_path, max_steps=2, callbacks=[keeper, callbacks().LambdaCallback(**hooks)])
+    else:
+        hooks["on_train_batch_start"] = lambda trainer, module, batch, index: 1 / (index - 3)
+        with pytest.raises(ZeroDivisionError):
+            fit(tmp_path, max_steps=4, callbacks=[keeper, callbacks().LambdaCallback(**hooks)])
+        assert torch.load(tmp_path / "step=3.ckpt")["global_step"] == 3
+    assert seen == ["step=2.ckpt"]
+
+
+def test_a_name_that_is_still_being_written_is_not_taken_again(tmp_path, slow_sync):
+    keeper = callbacks().ModelCheckpoint(tmp_path, "{epoch}", "step", every_n_train_steps=1, save_top_k=-1)
+    fit(tmp_path, max_steps=3, callbacks=[keeper])
+    assert [torch.load(tmp_path / name)["global_step"] for name in files(tmp_path)] == [2, 3, 1]
+
+
+def test_a_fixed_name_never_shows_the_previous_checkpoint(tmp_path, slow_sync):
+    keeper, steps = callbacks().ModelCheckpoint(tmp_path, "best", every_n_train_steps=1), []
+
+    def look(trainer, module, batch, index):
+        steps.append(index and torch.load(tmp_path / "best.ckpt")["global_step"])
+
+    fit(tmp_path, max_steps=3, callbacks=[keeper, callbacks().LambdaCallback(on_train_batch_start=look)])
+    assert steps == [0, 1, 2]
+
+
+@pytest.mark.parametrize("calls_super", [True, False])
+def test_a_subclass_of_the_callback_finds_what_it_has_saved(tmp_path, slow_sync, calls_super):
+    steps = []
+
+    class Exporting(callbacks().ModelCheckpoint):
+        def _save_checkpoint(self, trainer, path):
+            super()._save_checkpoint(trainer, path) if calls_super else trainer.save_checkpoint(path)
+            steps.append(torch.load(path)["global_step"])
+
+    with pytest.warns(UserWarning, match="Exporting._save_checkpoint: training waits"):
+        fit(tmp_path, callbacks=[Exporting(tmp_path)])
+    assert steps == [1]
+
+
+def fit_on_two_ranks(rank, folder):
+    fsync = os.fsync
+    os.fsync = lambda fd: (time.sleep(0.2), fsync(fd))[1]
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+    found = []
+    for name, fail in (("returns", None), ("raises", lambda trainer, module, batch, index: 1 / (index - 1))):
+        keeper = callbacks().ModelCheckpoint(folder / name, every_n_train_steps=1)
+        own = [keeper, callbacks().LambdaCallback(on_train_batch_start=fail)]
+        with pytest.raises(ZeroDivisionError) if fail else contextlib.nullcontext():
+            fit(folder, strategy="ddp", devices=2, max_steps=2, callbacks=own)
+        found.append(os.path.exists(keeper.best_model_path))
+    return found
+
+
+def test_every_rank_finds_the_file_when_fit_returns_or_raises(tmp_path):
+    callbacks()
+    assert run_ranks(2, fit_on_two_ranks, tmp_path) == [[True, True]] * 2

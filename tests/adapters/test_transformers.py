@@ -1,14 +1,17 @@
+import copy
+import errno
 import inspect
 import json
 import os
 import signal
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_tensors, cli, processes, run_ranks
+from helpers import ROOT, assert_same, assert_same_tensors, damage, processes, run_ranks
 
 import h5ckpt
 from h5ckpt._write.folder_commit import RenameFolder
@@ -17,8 +20,10 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 from h5ckpt._frameworks import transformers as adapter  # noqa: E402
+from h5ckpt._frameworks.folders import SAFETENSORS_WRITERS  # noqa: E402
 from h5ckpt.transformers import H5Trainer, H5TrainerMixin  # noqa: E402
 
+RELEASED = ROOT / "tests/adapters/released_files"
 STOCK = transformers.Trainer
 TEXTS = [{"input_ids": ids, "labels": ids} for ids in torch.arange(40 * 6).view(40, 6).pow(2).remainder(31).tolist()]
 
@@ -70,11 +75,12 @@ def test_a_killed_run_resumes_to_the_bits_of_an_unbroken_stock_one(tmp_path, lor
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_folders_are_stock_ones_but_for_the_optimizer(tmp_path, lora):
+def test_folders_are_stock_ones(tmp_path, lora):
     weights = trained(H5Trainer, tmp_path / "ours", lora=lora)
     trained(STOCK, tmp_path / "stock", lora=lora)
     ours, stock = (tmp_path / name / "checkpoint-8" for name in ("ours", "stock"))
-    assert set(os.listdir(ours)) ^ set(os.listdir(stock)) == {"optimizer.h5", "optimizer.pt"}
+    assert set(os.listdir(ours)) == set(os.listdir(stock)) and h5ckpt.inspect(ours / "optimizer.pt").format == "h5ckpt"
+    assert_same(torch.load(ours / "optimizer.pt"), torch.load(stock / "optimizer.pt"))
     assert_same_tensors(h5ckpt.load(ours), h5ckpt.load(stock))
     opened = (
         peft.PeftModel.from_pretrained(new_model(), ours)
@@ -83,7 +89,6 @@ def test_folders_are_stock_ones_but_for_the_optimizer(tmp_path, lora):
     )
     assert_same_tensors(opened.state_dict(), weights)
     assert_same_tensors(trained(H5Trainer, tmp_path / "a", tmp_path / "stock/checkpoint-4", lora=lora), weights)
-    assert cli("convert", *(tmp_path / f"ours/checkpoint-4/optimizer.{suffix}" for suffix in ("h5", "pt"))) == 0
     assert_same_tensors(trained(STOCK, tmp_path / "b", tmp_path / "ours/checkpoint-4", lora=lora), weights)
 
 
@@ -98,7 +103,7 @@ def test_training_goes_on_while_all_large_files_are_written(tmp_path, slow_disk)
                 slow_disk.release()
 
     trained(H5Trainer, tmp_path, callbacks=[Watch()], save_steps=3)
-    assert "config.json" in seen and not {"model.safetensors", "optimizer.h5"} & set(seen)
+    assert "config.json" in seen and not {"model.safetensors", "optimizer.pt"} & set(seen)
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-3", "checkpoint-6", "checkpoint-8"]
 
 
@@ -127,7 +132,7 @@ def test_save_only_model_resumes_as_in_stock_and_a_step_can_be_saved_again(tmp_p
         trained(kind, folder := tmp_path / kind.__name__, save_only_model=True)
         outcomes.append(trained(kind, folder, folder / "checkpoint-4"))
     assert_same_tensors(*outcomes)
-    assert (folder / "checkpoint-6/optimizer.h5").exists() and len(os.listdir(folder)) == 4
+    assert (folder / "checkpoint-6/optimizer.pt").exists() and len(os.listdir(folder)) == 4
 
 
 def test_a_callback_finds_the_folder_that_it_is_told_of(tmp_path):
@@ -167,13 +172,172 @@ def test_a_failed_save_stops_training_and_keeps_the_last_checkpoint(tmp_path, mo
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
 
 
+def test_a_damaged_optimizer_is_not_resumed(tmp_path):
+    trained(H5Trainer, tmp_path, max_steps=2)
+    damage(tmp_path / "checkpoint-2/optimizer.pt", "state/0/exp_avg")
+    with pytest.raises(h5ckpt.CorruptCheckpointError, match="exp_avg"):
+        trained(H5Trainer, tmp_path, True)
+
+
+class WithMargin(STOCK):
+    """Keeps a value of its own beside the optimizer."""
+
+    margin = None
+
+    def _save_optimizer_and_scheduler(self, output_dir):
+        super()._save_optimizer_and_scheduler(output_dir)
+        Path(output_dir, "margin").write_text(str(len(torch.load(Path(output_dir, "optimizer.pt")))))
+
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint:
+            self.found = copy.deepcopy([part.state_dict() for part in (self.model, self.optimizer, self.lr_scheduler)])
+            self.margin = next((file.read_text() for file in Path(checkpoint).glob("margin")), None)
+
+
+class Margined(H5TrainerMixin, WithMargin):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:Training waits for the files that WithMargin")
+def test_a_subclass_saves_and_loads_its_own_state(tmp_path):
+    trained(Margined, tmp_path, max_steps=2)
+    (trainer := new_trainer(Margined, tmp_path, max_steps=3)).train(True)
+    assert trainer.margin == "2"
+
+
+@pytest.mark.filterwarnings("ignore:Training waits for the files that WithMargin")
+def test_a_folder_of_an_earlier_release_resumes(tmp_path):
+    (trainer := new_trainer(Margined, tmp_path)).train(str(RELEASED / "checkpoint-2"))
+    weights, optimizer, scheduler = torch.load(RELEASED / "expected.pt")["transformers"]
+    assert_same_tensors(trainer.found[0], weights)
+    assert_same(trainer.found[1]["state"], optimizer["state"])
+    assert trainer.found[2]["last_epoch"] == scheduler["last_epoch"] == 2
+
+
+class Listing(H5Trainer):
+    """Writes to the folder before the save and after it, and may fail between the two."""
+
+    fails_at = None
+
+    def _save_checkpoint(self, model, trial):
+        (folder := Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")).mkdir(exist_ok=True)
+        (folder / "before").touch()
+        super()._save_checkpoint(model, trial)
+        if self.state.global_step == self.fails_at:
+            raise KeyboardInterrupt
+        (folder / "after").write_text(" ".join(os.listdir(folder)))
+
+
+def test_a_subclass_has_the_whole_folder_and_a_save_without_its_side_files_is_passed_over(tmp_path):
+    trainer = new_trainer(Listing, tmp_path / "ours", save_total_limit=1)
+    trainer.fails_at = 4
+    with pytest.warns(UserWarning, match="Listing._save_checkpoint may use"), pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert {"before", "model.safetensors", "optimizer.pt"} < set(
+        (tmp_path / "ours/checkpoint-2/after").read_text().split()
+    )
+    with pytest.warns(UserWarning, match="checkpoint-4 is passed over"):
+        resumed = trained(H5Trainer, tmp_path / "ours", True, save_total_limit=1)
+    assert_same_tensors(resumed, trained(STOCK, tmp_path / "stock"))
+    assert os.listdir(tmp_path / "ours") == ["checkpoint-8"]
+
+
+@pytest.mark.parametrize("moves", [0, 3])
+def test_saving_a_step_again_keeps_side_files_and_may_be_cut_short(tmp_path, monkeypatch, moves):
+    expected, replace, left = trained(STOCK, tmp_path / "stock", max_steps=4), Path.replace, iter(range(moves))
+    (tmp_path / "ours/checkpoint-2").mkdir(parents=True)
+    (tmp_path / "ours/checkpoint-2/notes").touch()
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(Path, "replace", lambda *paths: os.close(-1) if next(left, None) is None else replace(*paths))
+        trained(H5Trainer, tmp_path / "ours", max_steps=4)
+    assert not (tmp_path / "ours/checkpoint-2/trainer_state.json").exists()
+    assert_same_tensors(trained(H5Trainer, tmp_path / "ours", True, max_steps=4), expected)
+    assert set(os.listdir(tmp_path / "ours/checkpoint-2")) == {"notes", *os.listdir(tmp_path / "stock/checkpoint-2")}
+
+
+@pytest.mark.parametrize("most_files", [0, 3], ids=["none", "small ones"])
+def test_mounts_that_cannot_rename_a_folder(tmp_path, monkeypatch, most_files):
+    rename = Path.rename
+
+    def limited(source, target):
+        if source.is_dir() and len(os.listdir(source)) > most_files:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", limited)
+    with nullcontext() if most_files else pytest.warns(UserWarning, match="folders cannot be renamed"):
+        weights = trained(H5Trainer, tmp_path / "ours", save_total_limit=2)
+    assert sorted(os.listdir(tmp_path / "ours")) == ["checkpoint-6", "checkpoint-8"]
+    assert_same_tensors(trained(STOCK, tmp_path / "stock", tmp_path / "ours/checkpoint-6"), weights)
+
+
+@pytest.mark.parametrize(("hook", "step"), [("on_step_end", 3), ("on_step_begin", 2)], ids=["new", "being written"])
+def test_a_just_in_time_checkpoint_is_whole_at_once_and_meets_no_other_rank(tmp_path, monkeypatch, hook, step):
+    jit = pytest.importorskip("transformers.trainer_jit_checkpoint")
+    trainer, seen = new_trainer(H5Trainer, tmp_path / "ours", enable_jit_checkpoint=True), []
+    (manager,) = (c.jit_manager for c in trainer.callback_handler.callbacks if isinstance(c, jit.JITCheckpointCallback))
+
+    def preempt(self, args, state, control, **kwargs):
+        if state.global_step == step:
+            with monkeypatch.context() as patch:
+                patch.setattr(trainer.accelerator, "wait_for_everyone", None)
+                patch.setattr(adapter, "ranks_of", None)
+                manager.execute_jit_checkpoint()
+            seen.extend(os.listdir(tmp_path / f"ours/checkpoint-{step}"))
+            raise KeyboardInterrupt
+
+    trainer.add_callback(type("Preempting", (transformers.TrainerCallback,), {hook: preempt}))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+    finally:
+        signal.signal(signal.SIGTERM, manager._original_sigterm_handler)
+    assert_same_tensors(trained(H5Trainer, tmp_path / "ours", True), trained(STOCK, tmp_path / "stock"))
+    assert set(seen) == set(os.listdir(tmp_path / "stock/checkpoint-2"))
+
+
+@pytest.mark.filterwarnings("error:Training waits")
+def test_trl_resumes_with_its_entropy_coefficient(tmp_path):
+    trl, tokenizers = pytest.importorskip("trl"), pytest.importorskip("tokenizers")
+    from datasets import Dataset
+
+    class Ours(H5TrainerMixin, trl.GRPOTrainer):
+        pass
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(31)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+
+    def reward(completions, **columns):
+        return [float(len(text)) for text in completions]
+
+    def run(kind, folder, resume=None):
+        arguments = trl.GRPOConfig(
+            str(tmp_path / folder),
+            **{"max_steps": 4, "save_steps": 2, "learning_rate": 0.01, "use_cpu": True, "bf16": False, "report_to": []},
+            **{"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 3},
+            **{"use_adaptive_entropy": True, "entropy_target": 100.0, "gradient_checkpointing": False},
+        )
+        prompts = Dataset.from_dict({"prompt": ["1 2"] * 8})
+        trainer = kind(new_model(), reward, arguments, prompts, processing_class=tokenizer)
+        trainer.train(resume and str(tmp_path / resume))
+        return trainer.entropy_coef, dict(trainer.model.state_dict())
+
+    unbroken = run(Ours, "first")
+    assert unbroken[0] == pytest.approx(0.02)
+    assert h5ckpt.inspect(tmp_path / "first/checkpoint-2/optimizer.pt").format == "h5ckpt"
+    for kind in (Ours, trl.GRPOTrainer):
+        assert_same(run(kind, kind.__name__, "first/checkpoint-2"), unbroken)
+
+
 def train_on_ranks(rank, folder):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
     )
     assert new_trainer(H5Trainer, folder / "ours").args.world_size == 2
     trained(H5Trainer, folder / "ours")
-    assert {"rng_state_0.pth", "rng_state_1.pth", "optimizer.h5"} <= set(os.listdir(folder / "ours/checkpoint-8"))
+    assert {"rng_state_0.pth", "rng_state_1.pth", "optimizer.pt"} <= set(os.listdir(folder / "ours/checkpoint-8"))
     assert_same_tensors(
         trained(H5Trainer, folder / "resumed", folder / "ours/checkpoint-4"), trained(STOCK, folder / "stock")
     )
@@ -184,13 +348,15 @@ def test_two_ranks(tmp_path):
 
 
 def test_the_private_names_are_there():
-    overridden = [name for name, value in vars(H5TrainerMixin).items() if callable(value) and "h5" not in name]
+    overridden = [
+        name for name, value in vars(H5TrainerMixin).items() if inspect.isfunction(value) and "h5" not in name
+    ]
     assert len(overridden) == 8
     for name in overridden:
         ours, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (H5TrainerMixin, STOCK))
         named = [parameter for parameter in ours if parameter not in ("args", "kwargs")]
         assert theirs[: len(named)] == named, name
     assert hasattr(transformers.trainer_utils, "rotate_checkpoints") or hasattr(STOCK, "_rotate_checkpoints")
-    assert all(callable(getattr(sys.modules[module], name)) for module, name in adapter.SAFETENSORS_WRITERS)
+    assert all(callable(getattr(sys.modules[module], name)) for module, name in SAFETENSORS_WRITERS)
     for callback, switch in adapter.UPLOAD_SWITCHES.items():
         assert f"self.{switch}" in inspect.getsource(getattr(transformers.integrations, callback).on_save)

@@ -35,6 +35,7 @@ def what_readers_have():
 
 
 def what_framework_users_have():
+    import accelerate
     import lightning
     import transformers
 
@@ -53,6 +54,7 @@ def what_framework_users_have():
     return {
         "lightning": lightning,
         "args": transformers.TrainingArguments("out", report_to=[]),
+        "accelerator": accelerate.Accelerator(),
         "MyLightningModule": MyLightningModule,
         "loader": torch.utils.data.DataLoader(torch.ones(4, 2)),
         "language_model": transformers.GPT2LMHeadModel(config),

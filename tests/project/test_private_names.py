@@ -117,6 +117,7 @@ def test_modules():
 def with_a_group(rank):
     timeout, total = private.timeout_of(torch.distributed.group.WORLD), torch.ones(1)
     private.connect_gloo(torch.distributed.group.WORLD, timeout).allreduce([total]).wait()
+    assert private.store_of(torch.distributed.group.WORLD).add(f"count of rank {rank}", 3) == 3
     return timeout, total.item()
 
 

@@ -1,0 +1,118 @@
+"""Tells the plugin which saves training goes on from, and has Lightning wait wherever it needs a file.
+
+Lightning gives a plugin neither its trainer nor any event, so a few of its functions are wrapped. The wrappers change
+nothing for a trainer with another plugin.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from h5ckpt._errors import warn_once
+from h5ckpt._frameworks import unfinished
+from h5ckpt._io.files import PathLike
+
+PERIODIC_HOOKS = "on_train_batch_end", "on_train_epoch_end", "on_validation_end"
+# What a `ModelCheckpoint` runs between one of those and the plugin.
+SAVING_METHODS = (
+    *("_save_topk_checkpoint", "_save_monitor_checkpoint", "_save_none_monitor_checkpoint"),
+    *("_update_best_and_save", "_save_last_checkpoint", "_save_checkpoint"),
+)
+
+
+class PeriodicSave(NamedTuple):
+    """A `ModelCheckpoint` that may be saving, in the middle of training."""
+
+    package: Any
+    callback: Any
+    trainer: Any
+
+    def is_uploaded(self) -> bool:
+        """The loggers for W&B and MLflow have the hook even when they are told to upload nothing."""
+        idle = self.package.loggers.Logger.after_save_checkpoint
+        return any(
+            getattr(logger.after_save_checkpoint, "__func__", None) is not idle and getattr(logger, "_log_model", True)
+            for logger in self.trainer.loggers
+        )
+
+    def may_be_late(self, path: PathLike) -> bool:
+        """Tell whether nothing will look for this file while it is being written."""
+        callback = self.callback
+        if os.fspath(path) not in (callback.best_model_path, callback.last_model_path, *callback.best_k_models):
+            return False  # a signal handler is saving, such as the one for SLURM
+        # A program can open a fixed name at any time, and would get the previous checkpoint without an error.
+        has_fixed_name = bool(callback.filename) and "{" not in callback.filename and callback.save_top_k != 0
+        if has_fixed_name or callback.save_last == "link" or self.is_uploaded():
+            return False
+        kind, stock = type(callback), self.package.callbacks.ModelCheckpoint
+        for name in (*PERIODIC_HOOKS, *SAVING_METHODS):
+            if getattr(kind, name, None) is not getattr(stock, name, None):
+                warn_once(
+                    f"{kind.__name__}.{name}",
+                    "training waits for each checkpoint, as this override may use the file. "
+                    "If it does not, pass H5CheckpointIO(blocking=False).",
+                )
+                return False
+        return True
+
+
+_periodic: ContextVar[PeriodicSave | None] = ContextVar("periodic", default=None)
+
+
+def periodic_save(plugin: object) -> PeriodicSave | None:
+    """Give None for any other call of the plugin: by the user, on an exception, at the end, or from Fabric."""
+    found = _periodic.get()
+    is_ours = found is not None and found.trainer.strategy.checkpoint_io is plugin
+    return found if found is not None and is_ours and found.trainer.state.status == "running" else None
+
+
+def install(package_name: str, wait: Callable[..., None]) -> None:
+    """`wait` is given a trainer's plugin, and perhaps a path. It returns once the saves, or those to that path, end."""
+    package = import_module(package_name)
+    keeper, loop = package.callbacks.ModelCheckpoint, import_module(f"{package_name}.loops.fit_loop")._FitLoop
+
+    def as_periodic(hook: Callable[..., Any], callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _periodic.set(PeriodicSave(package, callback, trainer))
+        try:
+            return hook(callback, trainer, *args, **kwargs)
+        finally:
+            _periodic.reset(token)
+
+    def before_on_train_end(on_run_end: Callable[..., Any], loop: Any) -> Any:
+        wait(loop.trainer.strategy.checkpoint_io)
+        return on_run_end(loop)
+
+    def before_on_exception(run: Callable[..., Any], loop: Any) -> Any:
+        try:
+            return run(loop)
+        except BaseException:
+            wait(loop.trainer.strategy.checkpoint_io)
+            raise
+
+    def before_choosing_a_name(file_exists: Callable[..., Any], callback: Any, filepath: Any, trainer: Any) -> Any:
+        wait(trainer.strategy.checkpoint_io, filepath)
+        return file_exists(callback, filepath, trainer)
+
+    def before_loading(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        unfinished.wait()
+        return load(*args, **kwargs)
+
+    for name in PERIODIC_HOOKS:
+        _wrap(keeper, name, as_periodic)
+    _wrap(keeper, "file_exists", before_choosing_a_name)
+    _wrap(loop, "on_run_end", before_on_train_end)
+    _wrap(loop, "run", before_on_exception)
+    _wrap(import_module(f"{package_name}.core.saving"), "pl_load", before_loading)
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
