@@ -36,6 +36,10 @@ class Location(ABC):
     def is_reachable_from_other_processes(self) -> bool:
         return False
 
+    def prefers_one_reader(self) -> bool:
+        """Tell whether ranks should read each byte once and send it on. On a file system, the page cache does that."""
+        return False
+
 
 class Place(Location):
     """A location with a name, which may also be a folder."""

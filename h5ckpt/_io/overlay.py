@@ -4,9 +4,17 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from h5ckpt._format.shards import RANK_FILE
+from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import Sink, WriteMode
 from h5ckpt._io.sources import Source
+
+
+class _LocalCopy(LocalPath):
+    def open(self) -> Source:
+        source = super().open()
+        source.is_local_copy = True
+        return source
 
 
 class FolderWithLocalCopies(Place):
@@ -22,9 +30,15 @@ class FolderWithLocalCopies(Place):
         if not RANK_FILE.fullmatch(name):
             return FolderWithLocalCopies(self._place.child(name), self._copies, self)
         with suppress(OSError):  # a failing local disk is as good as an empty one
-            if self._copies.child(name).exists():
-                return self._copies.child(name)
+            if isinstance(copy := self._copies.child(name), LocalPath) and copy.exists():
+                return _LocalCopy(copy.name, copy.path)
         return self._place.child(name)
+
+    def prefers_one_reader(self) -> bool:
+        with suppress(OSError):
+            if any(map(RANK_FILE.fullmatch, self._copies.entries())):
+                return True
+        return self._place.prefers_one_reader()
 
     def parent(self) -> Place:
         return self._folder or self._place.parent()

@@ -26,6 +26,7 @@ class Source(ABC):
     name: str
     size: int
     path: str | None = None  # where a local file was opened
+    is_local_copy = False  # of a file that other hosts would have to fetch
 
     # How to read this kind of source well.
     gather_below_bytes = 1 << 18  # smaller blocks are read together with their neighbours

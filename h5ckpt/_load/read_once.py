@@ -2,7 +2,8 @@
 
 Rank 0 learns which blocks every rank wants, and forms a *team* of the ranks that want the same ones. In each round,
 every member reads a share into a bucket. Once all ranks have agreed that these reads succeeded, the members send each
-other their shares, and meanwhile read those of the next round.
+other their shares, and meanwhile read those of the next round. If some members have a local copy of the file, only
+they read.
 """
 
 import itertools
@@ -41,8 +42,16 @@ class _Span(NamedTuple):
     stop: int
 
 
+class _Wishes(NamedTuple):
+    """What one rank wants."""
+
+    spans: list[_Span]
+    in_local_copies: set[bytes]  # the keys of those that it need not fetch
+
+
 class _Team(NamedTuple):
     ranks: tuple[int, ...]
+    readers: tuple[int, ...]
     spans: list[_Span]
 
 
@@ -55,13 +64,12 @@ class _Share(NamedTuple):
 
 
 def reads_once(ranks: Ranks, choice: bool | None, location: Location) -> bool:
-    """Every rank gets the same answer. By default it is no for file systems, as a host's page cache merges reads."""
+    """Every rank gets the same answer."""
 
     def vote() -> bool:
         if not isinstance(choice, bool | None):
             raise TypeError(f"read_once must be True, False or None, not {choice!r}")
-        is_object_store = getattr(location, "is_object_store", bool)
-        return is_object_store() if choice is None else choice
+        return location.prefers_one_reader() if choice is None else choice
 
     return ranks.size > 1 and any(ranks.all(vote))
 
@@ -69,31 +77,32 @@ def reads_once(ranks: Ranks, choice: bool | None, location: Location) -> bool:
 def read_together(ranks: Ranks, fills: Sequence[Fill], advance: Advance) -> None:
     """Like `read_into`, but every rank calls it, with its own fills. A failure on one raises on all."""
     reading = _Reading(ranks, advance)
-    teams, rounds = ranks.reduce_scatter(lambda: reading.wanted_spans(fills), _form_teams)
+    teams, rounds = ranks.reduce_scatter(lambda: reading.wishes(fills), _form_teams)
     ranks.all(lambda: reading.start(teams, rounds))
     for number in range(rounds):
         ranks.all(lambda: reading.run_round(number))  # noqa: B023
 
 
-def _form_teams(wanted_by_rank: list[list[_Span]]) -> list[tuple[list[_Team], int]]:
+def _form_teams(wishes: list[_Wishes]) -> list[tuple[list[_Team], int]]:
     """Give each rank its teams, in an order that all share, and the number of rounds."""
     wanters: dict[bytes, dict[tuple[int, int], list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, spans in enumerate(wanted_by_rank):
+    for rank, (spans, _) in enumerate(wishes):
         for key, start, stop in spans:
             wanters[key][start, stop].append(rank)
-    spans_of: dict[tuple[int, ...], list[_Span]] = defaultdict(list)
+    spans_of: dict[tuple[tuple[int, ...], tuple[int, ...]], list[_Span]] = defaultdict(list)
     for key, by_range in wanters.items():
         for start, stop, ranks in _overlaps(by_range):
             count = -(-len(ranks) // MOST_TEAM_RANKS)
             for number in range(count):
                 team = ranks[number * len(ranks) // count : (number + 1) * len(ranks) // count]
-                spans_of[tuple(team)].append(_Span(key, start, stop))
-    teams: list[list[_Team]] = [[] for _ in wanted_by_rank]
+                readers = [rank for rank in team if key in wishes[rank].in_local_copies] or team
+                spans_of[tuple(team), tuple(readers)].append(_Span(key, start, stop))
+    teams: list[list[_Team]] = [[] for _ in wishes]
     taken_in: Counter[int] = Counter()
-    for members, spans in spans_of.items():
+    for (members, sharers), spans in spans_of.items():
         nbytes = _bytes_of(spans) if len(members) > 1 else 0
         for rank in members:
-            teams[rank].append(_Team(members, spans))
+            teams[rank].append(_Team(members, sharers, spans))
             taken_in[rank] += nbytes
     rounds = -(-max(taken_in.values(), default=0) // BUCKET_BYTES)
     return [(own, rounds) for own in teams]
@@ -124,23 +133,25 @@ class _Reading:
         self._rounds: list[list[_Share]] = []
         self._buckets: list[memoryview] = []
 
-    def wanted_spans(self, fills: Sequence[Fill]) -> list[_Span]:
+    def wishes(self, fills: Sequence[Fill]) -> _Wishes:
         self._empty = [fill for fill in fills if not fill.target.numel()]
         in_files = _in_files([fill for fill in fills if fill.target.numel()])
-        wanted = []
+        wanted = _Wishes([], set())
         for fill in sorted(in_files, key=lambda fill: (fill.store.name, fill.record)):  # so neighbours share a request
             record, key = fill.store.records[fill.record], _key_of(fill.store, fill.store.owner(fill.record))
             first, stop = (element * ITEMSIZE[record.dtype] for element in _reach_of(fill))
             blocks = record.grid.covering(first, stop)
-            wanted.append(_Span(key, record.grid.span(blocks[0])[0], record.grid.span(blocks[-1])[1]))
+            wanted.spans.append(_Span(key, record.grid.span(blocks[0])[0], record.grid.span(blocks[-1])[1]))
+            if fill.store.is_local_copy:
+                wanted.in_local_copies.add(key)
             self._fills[key].append(fill)
         return wanted
 
     def start(self, teams: list[_Team], rounds: int) -> None:
         self._rounds = [[] for _ in range(rounds)]
-        for ranks, spans in (team for team in teams if len(team.ranks) > 1):
-            for slot, share in self._split(spans, rounds * len(ranks)).items():
-                self._rounds[slot // len(ranks)].append(_Share(ranks[slot % len(ranks)], ranks, share))
+        for ranks, readers, spans in (team for team in teams if len(team.ranks) > 1):
+            for slot, share in self._split(spans, rounds * len(readers)).items():
+                self._rounds[slot // len(readers)].append(_Share(readers[slot % len(readers)], ranks, share))
         alone = [span for team in teams if len(team.ranks) == 1 for span in team.spans]
         read_into([*self._empty, *(fill for span in alone for fill in self._clipped(span))], self._advance)
         if nbytes := max((sum(map(_room_for, shares)) for shares in self._rounds), default=0):

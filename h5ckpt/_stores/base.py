@@ -52,6 +52,7 @@ class Store(ABC):
     remedy_for_unsaved = "It could not be saved, so build it again in your program."
     job_bytes = Source.job_bytes
     threads = Source.threads
+    is_local_copy = Source.is_local_copy
 
     @abstractmethod
     def read(self, pieces: Sequence[Piece]) -> None:

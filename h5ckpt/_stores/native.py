@@ -35,7 +35,7 @@ class NativeStore(Store):
         self, source: Source, spec: Spec, table: BlockTable, *, verify: bool, view: Hdf5View | None = None
     ) -> None:
         self.name, self.records = source.name, spec.records
-        self.job_bytes, self.threads = source.job_bytes, source.threads
+        self.job_bytes, self.threads, self.is_local_copy = source.job_bytes, source.threads, source.is_local_copy
         self.source, self._table, self._view = source, table, view
         self._verifying = verify and spec.checksums
         source.has_checksums = self._verifying

@@ -133,10 +133,38 @@ def check_memory(rank, folder):
     assert growth <= 2 * read_once.BUCKET_BYTES + 12 * MB, growth
 
 
+def check_disks_of_their_own(rank, folder):
+    def opened():
+        return h5ckpt.CheckpointManager(folder / "far", local_directory=folder / f"host-{rank // 2}", sharded=True)
+
+    torch.manual_seed(0)
+    state, durable, preadv = {str(number): torch.randn(MB) for number in range(8)}, [], os.preadv
+
+    def counting(descriptor, *args):
+        count = preadv(descriptor, *args)
+        durable.append(count * os.readlink(f"/proc/self/fd/{descriptor}").startswith(f"{folder}/far/"))
+        return count
+
+    with opened() as manager:
+        manager.save(1, state)
+    for least, most in ((0, 0.01), (0.5, 0.51)):  # the second time, one of the two hosts has lost its disk
+        durable.clear()
+        with opened() as manager, mock.patch.object(os, "preadv", counting):
+            target = {name: torch.zeros(MB) for name in state}
+            assert manager.load_latest(into=target)[0] == 1
+        assert_same(target, state)
+        dist.all_reduce(total := torch.tensor(sum(durable)))
+        assert least <= total / (32 * MB) <= most, total
+        if rank == 2:
+            shutil.rmtree(folder / "host-1")
+        dist.barrier()
+
+
 def check_all(rank, folder):
     warnings.filterwarnings("ignore", "FSDP2-wrapped")
     read_once.BUCKET_BYTES, saved._SPARE_BYTES = 4 * MB, MB
-    for check in (check_bytes_and_values, check_layouts_and_formats, check_failures, check_memory):
+    checks = (check_bytes_and_values, check_layouts_and_formats, check_failures, check_memory, check_disks_of_their_own)
+    for check in checks:
         check(rank, folder)
 
 
@@ -178,7 +206,7 @@ def test_it_is_the_default_for_object_stores_only(tmp_path):
 
 def test_many_ranks_form_teams_that_cover_what_each_wants():
     wanted = [[read_once._Span(b"all", 0, 100), read_once._Span(b"rows", rank, rank + 2)] for rank in range(150)]
-    for rank, (teams, _) in enumerate(read_once._form_teams(wanted)):
+    for rank, (teams, _) in enumerate(read_once._form_teams([read_once._Wishes(spans, set()) for spans in wanted])):
         got = [(key, byte) for team in teams for key, start, stop in team.spans for byte in range(start, stop)]
         assert sorted(got) == [*((b"all", byte) for byte in range(100)), (b"rows", rank), (b"rows", rank + 1)]
         assert all(rank in team.ranks and len(team.ranks) <= read_once.MOST_TEAM_RANKS for team in teams)

@@ -40,6 +40,9 @@ class RemotePath(Remote, Place):
     def sink(self, mode: WriteMode) -> Sink:
         return UploadSink(self, UPLOADS[self._scheme]) if self.is_object_store() else SpoolSink(self._deliver)
 
+    def prefers_one_reader(self) -> bool:
+        return self.is_object_store()
+
     def _deliver(self, spool: str, check: Check) -> None:
         is_atomic = self._scheme in (*CLIENTS, "hf")  # there a file appears whole, and a rename would be a copy
         self.request(lambda system, path: _put(system, spool, path, check, is_atomic), check)
