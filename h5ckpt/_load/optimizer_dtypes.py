@@ -103,13 +103,15 @@ class _Keeper:
             return loaded
         if loaded.dtype is not parameter.dtype or given.shape != loaded.shape:  # so torch's cast did not make it
             return loaded
-        dtype = self._held.get((id(parameter), key)) or self._dtype_for_new(parameter, key, given.dtype)
+        dtype = self._held.get((id(parameter), key)) or self._dtype_for_new(parameter, key, given)
         if not is_lossless(given.dtype, dtype):
             self._plan.report.note_cut(self._path, key, given.dtype, dtype)
         return loaded if dtype is loaded.dtype else given.to(loaded.device, dtype)
 
-    def _dtype_for_new(self, parameter: torch.Tensor, key: Any, saved: torch.dtype) -> torch.dtype:
-        if not saved.is_floating_point:
+    def _dtype_for_new(self, parameter: torch.Tensor, key: Any, given: torch.Tensor) -> torch.dtype:
+        saved = given.dtype
+        is_wide_scalar = not given.dim() and parameter.dim() and saved.itemsize >= 4  # which mixes with any dtype
+        if is_wide_scalar or not saved.is_floating_point:
             return saved
         if is_torchs_own(self.optimizer):  # they cannot step on any other dtypes
             return torch.promote_types(saved, torch.float32) if key in _SCALARS else parameter.dtype

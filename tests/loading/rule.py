@@ -48,7 +48,7 @@ def check_rule(source, target, path):
 
 
 def assert_restores(source, target, path):
-    assert check_rule(source, target, path) == []
+    assert not (said := check_rule(source, target, path)), said
 
 
 def scrambled(module):
