@@ -5,6 +5,7 @@ Each part runs in a process of its own, and a failure does not stop the others. 
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ TARGETS = [
     *[(loop, row, None, 30) for loop in LOOPS for row in ('h5ckpt, staging="device"', "h5ckpt, overlap_with")],
     ("Eager load, warm", "h5ckpt", "safetensors", 0.33),
     ("Durable save", "h5ckpt", "safetensors", 0.6),
+    ("Durable save", "h5ckpt gds", "h5ckpt", 1.0),  # or it is not worth choosing on this machine
 ]
 
 
@@ -48,7 +50,7 @@ def table_of_targets(results: dict[str, dict[str, list[float]]]) -> str:
     lines = ["| Target | Measured | At most | Met |", "|---|---:|---:|---|"]
     for table, row, beside, most in TARGETS:
         medians = {name: statistics.median(seconds) for name, seconds in results.get(table, {}).items()}
-        label, unit = (f"{table}: {row}", " ms") if beside is None else (f"{table}, over {beside}", "")
+        label, unit = (f"{table}: {row}", " ms") if beside is None else (f"{table}: {row}, over {beside}", "")
         if row in medians and (beside is None or beside in medians):
             value = medians[row] / (1e-3 if beside is None else medians[beside])
             lines.append(f"| {label} | {value:.2f}{unit} | {most}{unit} | {'yes' if value <= most else 'no'} |")
@@ -66,9 +68,12 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("torch sees no CUDA GPU. Without one, scripts/test runs the same tests on a simulated device.")
     is_simulated = "simulator" in sys.modules
-    tests = ["-m", "pytest", "-v", "tests/gpu/test_cuda.py", *["-p", "simulator.plugin"] * is_simulated]
+    tests: list[object] = ["-m", "pytest", "-v", "-rfEs", "tests/gpu/test_cuda.py", "tests/gpu/test_gds.py"]
+    tests += ["-p", "simulator.plugin"] * is_simulated + ["-k", "killed_trainer or cut_through"] * options.tiny
     with options.output.open("w") as report, tempfile.TemporaryDirectory(dir=options.directory.resolve()) as scratch:
-        outcomes, results = [run("CUDA tests", tests + ["-k", "killed_trainer"] * options.tiny, 240, report)], {}
+        tests += ["--basetemp", Path(scratch, "tests")]  # whether GPUDirect Storage works depends on the disk
+        outcomes, results = [run("CUDA tests", tests, 240, report)], {}
+        shutil.rmtree(Path(scratch, "tests"), ignore_errors=True)
         for suite, seconds in (("files", 150), ("stall", 180)):
             timings = Path(scratch, f"{suite}.json")
             arguments = [

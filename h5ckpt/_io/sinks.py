@@ -14,7 +14,7 @@ from typing import IO
 from h5ckpt._io.sources import BINARY, Source
 from h5ckpt._io.temporaries import remove_abandoned, temporary_name
 
-WRITERS = ("auto", "direct", "buffered", "mock")
+WRITERS = ("auto", "direct", "buffered", "gds", "mock")
 _COPY_BYTES = 4 << 20
 _SPOOL = "spool"
 

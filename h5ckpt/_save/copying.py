@@ -89,6 +89,7 @@ def copy_from_devices(slots: list[Slot], payloads: Mapping[int, TensorPayload]) 
 
 class Snapshot(NamedTuple):
     memory: torch.Tensor
+    starts: dict[int, int]  # of each record in that memory
     runs: list[list[int]]  # a start in that memory, the address in staging memory that it goes to, and a length
 
 
@@ -117,7 +118,7 @@ def snapshot_on_device(slots: list[Slot], payloads: Mapping[int, TensorPayload],
             runs[-1][2] = start + slot.nbytes - runs[-1][0]
         else:
             runs.append([start, slot.address, slot.nbytes])
-    return Snapshot(snapshot, runs)
+    return Snapshot(snapshot, {slot.record: start for slot, start in zip(slots, starts, strict=True)}, runs)
 
 
 def drain(snapshot: Snapshot) -> None:

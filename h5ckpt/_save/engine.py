@@ -15,6 +15,7 @@ from h5ckpt._ranks import ByGroup, Group, Ranks
 from h5ckpt._runtime import forks, signals
 from h5ckpt._runtime.claims import order_lock
 from h5ckpt._save.futures import SaveFuture
+from h5ckpt._save.gds import Gds
 from h5ckpt._save.queue import Queue, Task
 from h5ckpt._save.requests import SaveHooks, SaveRequest, SaverResources
 from h5ckpt._save.result import SaveResult
@@ -79,11 +80,13 @@ class Engine:
         keep_outcomes: bool = False,
     ) -> None:
         self.is_mock, self._keeps_outcomes, self._closed = writer == "mock", keep_outcomes, False
-        self._states = forks.PerProcess(
-            lambda: _State(
-                SaverResources(writer, tuning or Tuning(), Stager(on_device, max_staging_bytes), Workers(worker))
-            )
-        )
+        sizes = tuning or Tuning()
+
+        def fresh_state() -> _State:
+            stager, gds = Stager(on_device, max_staging_bytes), Gds(sizes) if writer == "gds" else None
+            return _State(SaverResources(writer, sizes, stager, Workers(worker), gds))
+
+        self._states = forks.PerProcess(fresh_state)
 
     @property
     def resources(self) -> SaverResources:

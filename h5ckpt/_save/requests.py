@@ -10,6 +10,7 @@ from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.frozen import FrozenTensors
+from h5ckpt._save.gds import Gds
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.staging import Stager
@@ -27,11 +28,12 @@ class SaverResources:
     tuning: Tuning
     stager: Stager
     workers: Workers
+    gds: Gds | None = None
     encoder: PlanEncoder = field(default_factory=PlanEncoder)
     frozen: FrozenTensors = field(default_factory=FrozenTensors)
 
     def mode(self, options: SaveOptions) -> WriteMode:
-        return WriteMode(self.writer, options.fsync)
+        return WriteMode("auto" if self.gds else self.writer, options.fsync)
 
 
 @dataclass(frozen=True)

@@ -63,10 +63,12 @@ class RunningSave(Task, SaveControl):
 
     def leave_in_place(self, is_staged: bool) -> None:
         """Read straight from the caller's memory, as the caller waits."""
-        save, workers = self._planned(), self._resources.workers
+        save, workers, gds = self._planned(), self._resources.workers, self._resources.gds
         for plan in save.plans:
             plan.device_buffers = devices.buffer_pool_for(devices_of(plan.payloads))
-        if is_staged and workers.may_use_helper(save.plans):
+        if gds and (on_gpus := gds.chosen_for(save, is_overlapped=False)):
+            gds.attach(save, on_gpus)
+        elif is_staged and workers.may_use_helper(save.plans):
             self._handover = workers.hand_over(save, {})
         self.capture.note_copied()
 
@@ -74,9 +76,15 @@ class RunningSave(Task, SaveControl):
     def stage(self) -> None:
         """Call once the staging memory is taken."""
         began_at, save, capture = time.perf_counter(), self._planned(), self.capture
-        stager, workers = self._resources.stager, self._resources.workers
-        staging, sources = stager.arrange(save.plans, shared=workers.may_use_helper(save.plans, save.state_size))
-        self._live_bytes = LiveBytes(staging.live_bytes, capture.free_caller)
+        stager, workers, gds = self._resources.stager, self._resources.workers, self._resources.gds
+        on_gpus, live_bytes = gds.chosen_for(save, bool(stager.overlapped)) if gds else {}, {}
+        if gds and on_gpus:
+            live_bytes = stager.keep_on_devices(save.plans, on_gpus)
+            gds.attach(save, on_gpus)
+        shared = not on_gpus and workers.may_use_helper(save.plans, save.state_size)  # the helper has no CUDA
+        staging, sources = stager.arrange(save.plans, shared=shared, left_out=on_gpus)
+        live_bytes.update(staging.live_bytes)
+        self._live_bytes = LiveBytes(live_bytes, capture.free_caller)
         # The helper is told before the copies. If this process dies in them, it can still tell the other ranks.
         if staging.is_shared:
             self._handover = workers.hand_over(save, staging.live_bytes, staging.structure_id)
@@ -86,7 +94,7 @@ class RunningSave(Task, SaveControl):
             self.future.add_done_callback(lambda _: ticket.abort())  # the caller may cancel it
             if not self._is_overtaken:
                 capture.on_staging_complete(ticket.mark_staging_complete)
-        if not staging.live_bytes:
+        if not live_bytes:
             capture.free_caller()
         self._staging_seconds += time.perf_counter() - began_at
 
@@ -172,7 +180,7 @@ class RunningSave(Task, SaveControl):
         """Give up the staging memory, so that the next save can stage while this one syncs."""
         for plan in self._save.plans if self._save else ():
             plan.payloads.clear()
-            plan.device_buffers = None
+            plan.device_buffers = plan.transport = None
         self.capture.release()
 
     def check_before_commit(self) -> None:

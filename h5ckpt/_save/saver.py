@@ -97,6 +97,8 @@ class Saver:
         max_staging_bytes: The most host memory for staging; by default, half of what is available. With a larger
             state, `async_save` blocks until the rest fits.
         writer: "direct" bypasses the page cache, "buffered" uses it, "auto" chooses, and "mock" writes nothing.
+            "gds" sends GPU tensors straight to the disk with GPUDirect Storage, and `async_save` waits for that unless
+            they fit a snapshot on the device. Where it cannot, it warns and does as "auto", which never picks it.
         worker: Who writes a background save. "process" is a helper process, which leaves training its full pace and
             finishes a staged save even if the trainer is killed. "thread" is a thread of this process, which also
             does what the helper cannot. "auto" takes the helper for large states.
@@ -109,7 +111,7 @@ class Saver:
         *,
         staging: Literal["pinned", "device"] = "pinned",
         max_staging_bytes: int | None = None,
-        writer: Literal["auto", "direct", "buffered", "mock"] = "auto",
+        writer: Literal["auto", "direct", "buffered", "gds", "mock"] = "auto",
         worker: Literal["auto", "thread", "process"] = "auto",
         io_threads: int | None = None,
         io_buffer_bytes: int | None = None,

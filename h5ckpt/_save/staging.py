@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -19,7 +20,7 @@ from h5ckpt._save.capture import Capture
 from h5ckpt._save.copying import Slot, Snapshot
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
-from h5ckpt._tensors.payloads import Form, TensorPayload
+from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
 from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
 from h5ckpt._write.saves import Plans
 
@@ -78,10 +79,23 @@ class Stager:
         self.drop_memory()
         self._user = None
 
-    def arrange(self, plans: Plans, *, shared: bool) -> tuple[Arrangement, dict[int, Payload]]:
+    def keep_on_devices(self, plans: Plans, tensors: dict[int, TensorPayload]) -> dict[int, int]:
+        """Swap the payloads that fit a snapshot for their parts of it. Gives the sizes of the rest, which stay live."""
+        records = plans.records()
+        slots = [Slot(index, payload.form, 0, 0, records[index].nbytes) for index, payload in tensors.items()]
+        if self._on_device:
+            slots, snapshots = self._snapshot(slots, tensors, {payload.form.device for payload in tensors.values()})
+            for whole, starts, _ in snapshots.values():
+                parts = ((index, whole[start : start + records[index].nbytes]) for index, start in starts.items())
+                plans.swap_payloads({index: tensor_payload(part, torch.uint8) for index, part in parts})
+        return {slot.record: slot.nbytes for slot in slots}
+
+    def arrange(
+        self, plans: Plans, *, shared: bool, left_out: Container[int] = ()
+    ) -> tuple[Arrangement, dict[int, Payload]]:
         """Swap the payloads for ones in staging memory. Gives the arguments for `copy`, which fills those."""
         sources = plans.payloads()
-        arrangement = self._arrangement_for(plans, sources, shared)
+        arrangement = self._arrangement_for(plans, sources, shared, left_out)
         devices.refuse_capture(arrangement.devices)
         # Frozen tensors that were skipped are live too.
         unstaged = [*arrangement.live_bytes, *sources.keys() - arrangement.forms.keys()]
@@ -96,9 +110,15 @@ class Stager:
         plans.swap_payloads({**arrangement.staged, **partly})
         return arrangement, sources
 
-    def _arrangement_for(self, plans: Plans, sources: dict[int, Payload], shared: bool) -> Arrangement:
+    def _arrangement_for(
+        self, plans: Plans, sources: dict[int, Payload], shared: bool, left_out: Container[int]
+    ) -> Arrangement:
         records = plans.records()
-        forms = {index: getattr(payload, "form", None) for index, payload in sources.items() if payload.mutable}
+        forms = {
+            index: getattr(payload, "form", None)
+            for index, payload in sources.items()
+            if payload.mutable and index not in left_out
+        }
         last = self._arrangement
         if last and not last.live_bytes and (last.records, last.forms, last.is_shared) == (records, forms, shared):
             return last

@@ -1,6 +1,7 @@
 """What a file is to hold, where it goes, and how its writer and the rest of a save keep in touch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,11 +12,17 @@ from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec
 from h5ckpt._format.virtual import Virtual
 from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.sinks import WriteMode
+from h5ckpt._io.sinks import Sink, WriteMode
 from h5ckpt._runtime.buffers import BufferPool
 from h5ckpt._stores.base import Fingerprint, Span
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import Payload
+
+DEFAULT_BUFFER_BYTES = 8 << 20
+
+Write = Callable[[int, memoryview], None]
+# Puts some records in a file by means of its own, given where each goes. It then gives the way to write the rest.
+Transport = Callable[["Plan", dict[int, int], Sink, "Control"], AbstractContextManager[Write]]
 
 
 class Reference(NamedTuple):
@@ -48,6 +55,7 @@ class Plan:
     frozen: dict[int, Reference | None] = field(default_factory=dict)
     referenced: dict[int, Fingerprint] = field(default_factory=dict)  # of each record that has a base
     container: Container = HDF5
+    transport: Transport | None = None
 
     @classmethod
     def of(cls, tree: Node, datasets: Datasets, metadata: Node = None, checksums: bool = True) -> "Plan":

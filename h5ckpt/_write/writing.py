@@ -1,7 +1,8 @@
 """Hashes, compresses and writes the bytes of one file, in any container."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,9 +18,8 @@ from h5ckpt._stores.base import Fingerprint, Piece, Span
 from h5ckpt._tree.payloads import confirm_sources
 from h5ckpt._write.gathering import Gatherer, blocks_of, pieces_in, span_batches, spans_of
 from h5ckpt._write.layouts import Layouts, planning
-from h5ckpt._write.plan import Control, Plan, Tuning
+from h5ckpt._write.plan import DEFAULT_BUFFER_BYTES, Control, Plan, Tuning, Write
 
-_DEFAULT_BUFFER_BYTES = 8 << 20
 _COMPRESSION_BATCH_BYTES = 2 << 20
 
 
@@ -70,16 +70,22 @@ class Writer:
                 self._write_plain(planner.offsets, None, self.sink.write_aligned)
                 self._write_compressed(planner)
                 frame.lay_out(lambda _: planner.finish())
-        else:
-            frame.lay_out(lambda reserved: layouts.of(plan, reserved))
-            self.sink = sink.open(frame.size, is_exact=True)
-            if self.sink.is_sequential:
-                self._write_in_order()
-                return frame.size
-            self._write_plain(frame.offsets, frame.head_offsets, self.sink.write_aligned)
-        for offset, raw in chain(frame.tail(), frame.head()):
-            self.sink.write(offset, raw)
+            self._write_frame()
+            return frame.size
+        frame.lay_out(lambda reserved: layouts.of(plan, reserved))
+        self.sink = sink.open(frame.size, is_exact=True)
+        if self.sink.is_sequential:
+            self._write_in_order()
+            return frame.size
+        transport = plan.transport and plan.transport(plan, frame.offsets, self.sink, self._control)
+        with transport or nullcontext(self.sink.write_aligned) as write:
+            self._write_plain(frame.offsets, frame.head_offsets, write)
+            self._write_frame()
         return frame.size
+
+    def _write_frame(self) -> None:
+        for offset, raw in chain(self._frame.tail(), self._frame.head()):
+            self.sink.write(offset, raw)
 
     def close(self) -> None:
         self.sink.close()
@@ -122,11 +128,9 @@ class Writer:
             if table.exchange_checksum(piece.record, number, found) != found and self._is_hashed_first:
                 raise Changed(piece.record)
 
-    def _write_plain(
-        self, offsets: dict[int, int], head_offsets: list[int] | None, write: Callable[[int, memoryview], None]
-    ) -> None:
+    def _write_plain(self, offsets: dict[int, int], head_offsets: list[int] | None, write: Write) -> None:
         # With the pages at its ends, a buffer must not spill into a further huge page, or request to the disk.
-        buffer_bytes = self._tuning.buffer_bytes or _DEFAULT_BUFFER_BYTES - 3 * PAGE_BYTES
+        buffer_bytes = self._tuning.buffer_bytes or DEFAULT_BUFFER_BYTES - 3 * PAGE_BYTES
         total = sum(self._records[index].nbytes + PAGE_BYTES for index in offsets)
         usual_bytes = min(buffer_bytes, total) + 3 * PAGE_BYTES
         # A container without ties writes a copy of the owner, whose payload must therefore outlast its first reading.

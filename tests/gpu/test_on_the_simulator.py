@@ -39,7 +39,7 @@ def test_a_fork_after_real_events_have_died_is_harmless():
     assert in_process(fork_after_events_have_died)
 
 
-@pytest.mark.parametrize("name", ["test_cuda.py", "test_rehearsal.py", "test_beside_training.py"])
+@pytest.mark.parametrize("name", ["test_cuda.py", "test_rehearsal.py", "test_beside_training.py", "test_gds.py"])
 def test_the_cuda_tests_pass(name, tmp_path, request):
     required = ["--require-programs"] * request.config.getoption("--require-programs")
     done = run_simulated(
@@ -75,8 +75,12 @@ def save_a_buffer_that_comes_to_differ(rank, folder):
             saving = distributed.async_save(state, folder / str(step), saver=saver)
             has_waited.append(torch.cuda.current_stream().query())
             saving.result()
+    with h5ckpt.Saver(writer="gds", io_buffer_bytes=1 << 20) as saver:
+        distributed.async_save({"own": distributed.PerRank(state["queue"])}, folder / "gds", saver=saver)
     distributed.load(state, folder / "3")
     simulator.check()
+    h5ckpt.verify(folder / "gds")
+    assert simulator.ledger.counts["cuFileWrite"] > 4
     assert simulator.ledger.contexts == {rank} and not has_waited[1]
     return state["queue"].cpu().unique().tolist(), [str(warning.message) for warning in caught]
 
@@ -99,5 +103,12 @@ def test_the_gpu_check_runs(tmp_path):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert all(
         words in report.read_text()
-        for words in ("passed", "resumes_bit_for_bit PASSED", "Durable save", "launch-bound", "| Target |")
+        for words in (
+            "passed",
+            "resumes_bit_for_bit PASSED",
+            "Durable save",
+            "h5ckpt gds",
+            "launch-bound",
+            "| Target |",
+        )
     )

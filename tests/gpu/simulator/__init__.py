@@ -10,6 +10,7 @@ once, through torch's CPU kernels, but are judged as if they were asynchronous:
 * Freeing counts as a write on the stream that allocated, as that stream may reuse the block at once.
 * The allocator keeps a cache for each stream, and empties them all before it runs out of memory.
 * While a graph is captured, waiting or pinning is a fault on any thread that has not asked for the relaxed mode.
+* cuFile really writes. It waits for no stream, and takes only whole, aligned, registered buffers and `O_DIRECT` files.
 
 It cannot show speed, fragmentation, NCCL, or any behaviour of CUDA that nobody has taught it.
 """

@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-from simulator import allocator, autograd, graphs, kernels, ledger, memory, pinned, starting, streams
+from simulator import allocator, autograd, cufile, graphs, kernels, ledger, memory, pinned, starting, streams
 
 _CPU, _CUDA = 0, 1  # c10::DeviceType
 _TYPE, _GET_DEVICE, _MOST_METHODS = 0, 2, 64  # of c10::impl::DeviceGuardImplInterface
@@ -25,6 +25,7 @@ def install():
         _install_kernels()
     _install_python_calls()
     _install_runtime_library()
+    cufile.install()
 
 
 def _install_device_guard():

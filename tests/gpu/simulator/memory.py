@@ -19,7 +19,7 @@ _blocks = {}
 class _Block:
     def __init__(self, index, nbytes):
         self.index, self.nbytes, self.stream = index, nbytes, streams.current_stream(index)
-        self.accesses, self.recorded_streams = {}, set()
+        self.accesses, self.recorded_streams, self.registrations = {}, set(), 0
         self.access(self.stream, 0, nbytes, True, "allocation")  # the block's last owner may still be at work
 
     def access(self, stream, low, high, writes, what):
@@ -54,6 +54,8 @@ def _free(address):
     if not ledger.is_forked():
         with ledger.lock:
             block = _blocks.pop(address)
+            if block.registrations:
+                ledger.faults.append(f"memory was freed while registered with cuFile at {ledger.callers()}")
             block.access(block.stream, 0, block.nbytes, True, "free")
             allocator.books(block.index).give_back(block.stream, block.nbytes)
 
@@ -88,6 +90,12 @@ def touch(tensor, writes, what):
 
 def record_stream(tensor, stream):
     _block_of(tensor).recorded_streams.add(stream)
+
+
+def block_around(address):
+    """Give the block that holds an address, and how far into it that lies."""
+    start = max(start for start in list(_blocks) if start <= address)
+    return _blocks[start], address - start
 
 
 def _block_of(tensor):

@@ -1,0 +1,290 @@
+"""GPUDirect Storage: the bytes of GPU tensors go from a registered device buffer straight into the file.
+
+That comes first, in whole windows, with zeros wherever the file holds something else. The ordinary writer then runs as
+always, but reads those records back from the file to hash them, and writes only what lies between them.
+"""
+
+import functools
+import os
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple, TypeGuard
+
+import numpy as np
+import torch
+
+from h5ckpt._errors import CheckpointError, warn
+from h5ckpt._format.blocks import PAGE_BYTES
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.sinks import Sink
+from h5ckpt._io.sources import Source
+from h5ckpt._io.temporaries import temporary_name
+from h5ckpt._runtime import forks
+from h5ckpt._runtime.memory import ALIGNMENT, padded
+from h5ckpt._runtime.threads import run_parallel
+from h5ckpt._stores.base import Span
+from h5ckpt._tensors import devices
+from h5ckpt._tensors.payloads import TensorPayload, tensor_payload
+from h5ckpt._tree.payloads import Payload
+from h5ckpt._write.plan import DEFAULT_BUFFER_BYTES, Control, Plan, Tuning, Write
+from h5ckpt._write.saves import Output, Plans, SavePlan
+
+_BUFFERS = 2  # one is filled while the other is written
+_OTHER_BYTES = "what cuFile wrote reads back differently"
+
+
+def _is_on_gpu(payload: Payload | None) -> TypeGuard[TensorPayload]:
+    return isinstance(payload, TensorPayload) and devices.has_streams(payload.form.device)
+
+
+def payloads_on_gpus(plans: Plans) -> dict[int, TensorPayload]:
+    records = plans.records()
+    return {index: found for index, found in plans.payloads().items() if _is_on_gpu(found) and records[index].nbytes}
+
+
+class Gds:
+    """What one saver knows of where GPUDirect Storage works."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._window_bytes = -(-(tuning.buffer_bytes or DEFAULT_BUFFER_BYTES) // PAGE_BYTES) * PAGE_BYTES
+        self._refusals: dict[int, str | None] = {}  # of each file system that has been tried
+        self._told: set[str] = set()
+
+    def chosen_for(self, save: SavePlan, is_overlapped: bool) -> dict[int, TensorPayload]:
+        """Give the payloads to write this way. If something stands in the way, warn of it and give none."""
+        if not devices.count():
+            self._warn(save.location.name, "torch sees no CUDA GPU")
+        elif chosen := payloads_on_gpus(save.plans):
+            used = {payload.form.device for payload in chosen.values()}
+            devices.refuse_capture(used)
+            obstacles = (self._obstacle(output, is_overlapped, next(iter(used))) for output in save.outputs)
+            if (reason := next(filter(None, obstacles), None)) is None:
+                return chosen
+            self._warn(save.location.name, reason)
+        return {}
+
+    def _obstacle(self, output: Output, is_overlapped: bool, device: torch.device) -> str | None:
+        place, plan = output
+        if not hasattr(torch.cuda.gds, "GdsFile"):
+            return "it needs torch 2.7 or later"
+        if not isinstance(place, LocalPath) or not place.is_reachable_from_other_processes():
+            return "it writes only ordinary files on a disk or a mount"
+        if plan.codecs:
+            return "compression needs the bytes in host memory"
+        if plan.basis is not None:
+            return "an incremental save compares the bytes in host memory"
+        if is_overlapped:
+            return "overlap_with copies the bytes to host memory"
+        try:
+            folder = place.resolved().parent()
+            while not folder.exists():  # the save makes it, in its turn
+                folder = folder.parent()
+            if (system := os.stat(folder.path).st_dev) not in self._refusals:
+                self._refusals[system] = self._probe(folder.child(temporary_name(place.basename)).path, device)
+        except (OSError, torch.OutOfMemoryError) as error:  # it may pass, so the next save tries again
+            return _reason(error)
+        return self._refusals[system]
+
+    def _probe(self, path: str, device: torch.device) -> str | None:
+        """Write the second window of a file, as some mounts take writes only in order, and read it back."""
+        nbytes = self._window_bytes
+        noise = bytearray(os.urandom(nbytes))
+        payload = tensor_payload(torch.frombuffer(noise, dtype=torch.uint8).to(device), torch.uint8)
+        try:
+            with open(path, "xb+") as file:
+                _send(path, [_Extent(nbytes, 2 * nbytes, payload)], devices.mark([device]), nbytes, lambda: None)
+                return None if file.read() == bytes(nbytes) + noise else _OTHER_BYTES
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            return _reason(error)
+        finally:
+            with suppress(OSError):
+                os.remove(path)
+
+    def _warn(self, name: str, reason: str) -> None:
+        if reason not in self._told:
+            self._told.add(reason)
+            warn(f"{name} is saved without GPUDirect Storage: {reason}. Use writer='auto' for such saves.")
+
+    def attach(self, save: SavePlan, chosen: dict[int, TensorPayload]) -> None:
+        """Have the save's GPU tensors written as they are at this point of the current streams."""
+        marks = devices.mark(payload.form.device for payload in chosen.values())
+        for output in save.outputs:
+            output.plan.transport = functools.partial(self._transport, output.location.name, marks, chosen)
+
+    @contextmanager
+    def _transport(
+        self,
+        name: str,
+        marks: devices.Marks,
+        chosen: dict[int, TensorPayload],
+        plan: Plan,
+        offsets: dict[int, int],
+        sink: Sink,
+        control: Control,
+    ) -> Iterator[Write]:
+        devices.wait_on_host(marks)
+        chosen.clear()  # they had to outlive their copies into a snapshot
+        if (file := sink.read_back()) is None:  # a later save has overtaken this one, which so writes nothing
+            yield sink.write_aligned
+            return
+        with closing(file):
+            assert file.path is not None
+            system = os.stat(file.path).st_dev
+            try:
+                sent = self._send_records(file, plan, offsets, marks, control)
+            except (OSError, RuntimeError) as error:
+                control.check()
+                self._warn(name, _reason(error))
+                sent = None
+            if sent is None:
+                yield sink.write_aligned
+                return
+            sink.end_aligned_writes()  # what remains shares its pages with what was sent
+            yield functools.partial(sent.write_around, sink)
+        if sent.nonzero_bytes != sum(sent.nonzero_bytes_read):
+            self._refusals[system] = _OTHER_BYTES
+            raise CheckpointError(
+                f"{name} was not saved: {_OTHER_BYTES}. Save again; this Saver now does without GPUDirect Storage on "
+                "that file system."
+            )
+
+    def _send_records(
+        self, file: Source, plan: Plan, offsets: dict[int, int], marks: devices.Marks, control: Control
+    ) -> "_Sent":
+        """Write the records that are on GPUs, and swap their payloads for the bytes in the file."""
+        records, extents, places = plan.spec.records, [], {}
+        for index in sorted(offsets, key=offsets.__getitem__):
+            owner = index if (link := records[index].link) is None else link
+            if records[index].nbytes and _is_on_gpu(payload := plan.payloads.get(owner)):
+                extents.append(_Extent(offsets[index], offsets[index] + records[index].nbytes, payload))
+                places[owner] = offsets[index]
+        assert file.path is not None
+        sent = _Sent(extents, _send(file.path, extents, marks, self._window_bytes, control.check))
+        plan.payloads.update((index, _InFile(file, offset)) for index, offset in places.items())
+        control.note_read([Span(index, 0, records[index].nbytes) for index in places])
+        return sent
+
+
+def _reason(error: Exception) -> str:
+    """It must be the same for each file, to be told only once."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU has no room for its buffers"
+    if isinstance(error, OSError):
+        return f"the file system refused it ({error.strerror})"
+    return str(error).partition("\n")[0]
+
+
+class _Extent(NamedTuple):
+    """Where in the file a payload goes."""
+
+    offset: int
+    end: int
+    payload: TensorPayload
+
+
+class _DeviceBuffer:
+    """A registered window of whole pages, with room on both sides for the elements that its edges cut."""
+
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        self.streams = devices.SideStreams()
+        with self.streams.as_current([device]):
+            self._memory = torch.empty(nbytes + 3 * PAGE_BYTES, dtype=torch.uint8, device=device)
+            self._first = first = PAGE_BYTES + -self._memory.data_ptr() % PAGE_BYTES
+            self._window = self._memory[first : first + nbytes]
+            self.storage = self._memory.untyped_storage()[first : first + nbytes]  # torch writes only whole storages
+            torch.cuda.gds.gds_register_buffer(self.storage)
+
+    def gather(self, offset: int, extents: list[_Extent]) -> None:
+        self._window.zero_()
+        for low, high, payload in extents:
+            start = max(0, offset - low) // ALIGNMENT * ALIGNMENT
+            stop = min(high - low, padded(offset + len(self._window) - low))
+            place = self._first + low - offset
+            payload.fill_tensor(start, self._memory[place + start : place + stop])
+
+    def take_count_of_nonzero_bytes(self) -> int:
+        """Spoils the window. `count_nonzero` would need a temporary of eight times its size."""
+        return int(self._window.ne_(0).view(-1, 128).sum(1, dtype=torch.uint8).sum())
+
+
+# Registering is slow, and deregistering synchronizes the device in some versions of torch. So buffers are never freed.
+idle_buffers: defaultdict[tuple[torch.device, int], list[_DeviceBuffer]] = defaultdict(list)
+
+
+@contextmanager
+def _borrowed(device: torch.device, nbytes: int, marks: devices.Marks) -> Iterator[_DeviceBuffer]:
+    """The body's device work runs on the buffer's own streams, after `marks`."""
+    with torch.inference_mode():
+        try:
+            buffer = idle_buffers[device, nbytes].pop()
+        except IndexError:
+            buffer = _DeviceBuffer(device, nbytes)
+        try:
+            with buffer.streams.after(marks), torch.cuda.device(device):
+                yield buffer
+        finally:
+            idle_buffers[device, nbytes].append(buffer)
+
+
+def _send(path: str, extents: list[_Extent], marks: devices.Marks, nbytes: int, check: Callable[[], None]) -> int:
+    """Write each window of `nbytes` that the extents touch. Gives how many of their bytes are not zero."""
+    windows, counts = defaultdict(list), []
+    for extent in extents:
+        for offset in range(extent.offset // nbytes * nbytes, extent.end, nbytes):
+            windows[offset].append(extent)
+
+    def work(offset: int) -> None:
+        check()
+        with _borrowed(windows[offset][0].payload.form.device, nbytes, marks) as buffer:
+            buffer.gather(offset, windows[offset])
+            devices.wait_on_host(devices.mark(marks))  # cuFile waits for no stream
+            if file.save_storage(buffer.storage, offset) not in (None, nbytes):  # type: ignore[func-returns-value]
+                raise RuntimeError("cuFile wrote only part of a buffer")
+            counts.append(buffer.take_count_of_nonzero_bytes())
+
+    if extents:
+        os.close(os.open(path, os.O_WRONLY | getattr(os, "O_DIRECT", 0)))  # if `GdsFile` fails at this, so does its del
+        with _borrowed(extents[0].payload.form.device, nbytes, marks):  # cuFile needs a CUDA context on this thread
+            file = torch.cuda.gds.GdsFile(path, os.O_WRONLY)
+        forks.leak_in_child(file)
+        try:
+            run_parallel(work, windows, _BUFFERS)
+        finally:
+            file.deregister_handle()
+    return sum(counts)
+
+
+class _InFile(Payload):
+    """A record that has been sent."""
+
+    def __init__(self, file: Source, offset: int) -> None:
+        self._file, self._offset = file, offset
+
+    def fill(self, start: int, out: memoryview) -> None:
+        count = self._file.read_into(self._offset + start, out)
+        out[count:] = bytes(len(out) - count)
+
+
+class _Sent:
+    """The stretches of a file that hold GPU tensors.
+
+    Most versions of torch say nothing when cuFile writes only part of a buffer, and checksums of what is read back
+    would bless the hole. A hole reads as zeros, so the bytes that are not zero are counted at both ends.
+    """
+
+    def __init__(self, extents: list[_Extent], nonzero_bytes: int) -> None:
+        self._offsets, self._ends = [extent.offset for extent in extents], [extent.end for extent in extents]
+        self.nonzero_bytes, self.nonzero_bytes_read = nonzero_bytes, list[int]()
+
+    def write_around(self, sink: Sink, offset: int, data: memoryview) -> None:
+        done = 0
+        for number in range(bisect_right(self._ends, offset), bisect_left(self._offsets, offset + len(data))):
+            start = max(0, self._offsets[number] - offset)
+            sink.write(offset + done, data[done:start])
+            done = self._ends[number] - offset
+            self.nonzero_bytes_read.append(int(np.count_nonzero(np.frombuffer(data[start:done], np.uint8))))
+        sink.write(offset + done, data[done:])
