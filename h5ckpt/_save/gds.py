@@ -232,7 +232,7 @@ def _borrowed(device: torch.device, nbytes: int, marks: devices.Marks) -> Iterat
 
 def _send(path: str, extents: list[_Extent], marks: devices.Marks, nbytes: int, check: Callable[[], None]) -> int:
     """Write each window of `nbytes` that the extents touch. Gives how many of their bytes are not zero."""
-    windows, counts = defaultdict(list), []
+    windows, counts = defaultdict(list), list[int]()
     for extent in extents:
         for offset in range(extent.offset // nbytes * nbytes, extent.end, nbytes):
             windows[offset].append(extent)

@@ -52,6 +52,16 @@ def load_file(path: Path, device: str = "cpu") -> dict[str, torch.Tensor]:
     return load(path, device)
 
 
+def _has_gds(saver: h5ckpt.Saver, path: Path) -> bool:
+    """A save that falls back would be timed under the wrong name."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        saver.save(torch.ones(1, device="cuda"), path)
+    refusals = [str(warning.message) for warning in caught if "GPUDirect" in str(warning.message)]
+    print(*refusals)
+    return not refusals
+
+
 def large_state(bench: Bench) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     tensors = {name.replace(".", "_"): tensor for name, tensor in Training(bench).tensors().items()}
@@ -83,7 +93,10 @@ def large_state(bench: Bench) -> None:
         "raw disk direct": lambda: raw_write("raw disk direct", os.O_DIRECT),
         "raw disk": lambda: raw_write("raw disk", 0),
     }
+    if bench.device.type == "cuda" and _has_gds(gds := h5ckpt.Saver(writer="gds"), at("h5ckpt gds")):
+        savers["h5ckpt gds"] = lambda: gds.save(tensors, at("h5ckpt gds"))
     bench.report("Durable save", bench.time(chosen(savers), lambda name: remove(at(name))))
+    remove(at("h5ckpt gds"))
 
     device, model = bench.device, holder(tensors)
     for name in {"h5ckpt", "safetensors", "torch.save", "DCP"} - left_out:
