@@ -25,33 +25,38 @@ class Backlog:
         self.copying: LocalStep | None = None
 
     def add(self, step: LocalStep, is_durable: bool = False) -> None:
-        self._forget(step.number)
+        self.forget(step.number)
         self.latest = [*self.latest, step.number][-(self._retention.last or 1) :]
         if step.score is not None:
-            self._best = sorted([*self._best, (step.score, step.number)])[: self._retention.best_count]
+            later = [entry for entry in self._best if entry[1] > step.number]  # pruning does not count these either
+            rivals = {*self._best, (step.score, step.number)}.difference(later)
+            self._best = sorted(rivals)[: self._retention.best_count] + later
         # Of the steps that need no copy, the latest stay candidates in case a newer one turns out to be damaged.
         self._waiting = [
             old for old in self._waiting if self._must_be_copied(old) or (old.number in self.latest and not is_durable)
         ]
         self._waiting += [] if is_durable else [step]
 
-    def _forget(self, number: int) -> None:
+    def forget(self, number: int) -> None:
         self._waiting = [step for step in self._waiting if step.number != number]
         self.latest = [other for other in self.latest if other != number]
         self._best = [entry for entry in self._best if entry[1] != number]
 
     def _must_be_copied(self, step: LocalStep) -> bool:
         retention = self._retention
-        return retention.keeps_all or retention.is_milestone(step.number) or (step.score, step.number) in self._best
+        if retention.keeps_all or retention.is_milestone(step.number) or (step.score, step.number) in self._best:
+            return True
+        # A resume takes the highest step, even if a lower one was saved after it.
+        return step.number > (self.newest or 0) and all(step.number >= other.number for other in self._waiting)
 
     @property
     def newest(self) -> int | None:
         return self.latest[-1] if self.latest else None
 
-    def next(self, is_awaited: bool) -> LocalStep | None:
-        """The oldest goes first, so that the local disk does not fill up. A job that is ending needs the newest."""
+    def next(self, newest_first: bool) -> LocalStep | None:
+        """As a rule the oldest goes first, so that the local disk does not fill up."""
         wanted = [step for step in self._waiting if self._must_be_copied(step) or step is self._waiting[-1]]
-        return wanted[-1 if is_awaited else 0] if wanted else None
+        return wanted[-1 if newest_first else 0] if wanted else None
 
     def note_durable(self, step: LocalStep) -> None:
         if step in self._waiting:
@@ -60,7 +65,7 @@ class Backlog:
 
     def note_unusable(self, step: LocalStep) -> None:
         if step in self._waiting:
-            self._forget(step.number)
+            self.forget(step.number)
 
     def needed(self) -> frozenset[int]:
         """Give the steps that may yet be copied, and so must stay in the local folder."""

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import secrets
-import sys
 import weakref
 from collections.abc import Iterable
 from contextlib import closing, suppress
@@ -12,7 +11,7 @@ from contextlib import closing, suppress
 import xxhash
 
 from h5ckpt._errors import CheckpointError, listed, warn
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place, write_small_file
 from h5ckpt._io.overlay import FolderWithLocalCopies
@@ -22,7 +21,7 @@ from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.mirror import Mirror
 from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, read_spec
 from h5ckpt._runs.uploading import Uploader, Uploads
-from h5ckpt._runtime import forks
+from h5ckpt._runtime import forks, signals
 from h5ckpt._save import futures
 
 # In the durable place. Its random id tells this run from an earlier one of the same name.
@@ -48,7 +47,9 @@ class LocalTier:
         self.is_shared = True  # by all ranks
         self.is_first_of_host = True
         self._saved_here: set[int] = set()  # by this manager
-        if not sharded or rank_and_size()[0] == 0:
+        # Other ranks may make a manager only to load. They must not race with the first for the run's id or its copies.
+        self._is_first_rank = rank_and_size()[0] == 0
+        if self._is_first_rank:
             with suppress(OSError):  # a reader may lack the right, and a writer tries again
                 self._folder = self._named(self._run_id(create=True))
 
@@ -80,6 +81,16 @@ class LocalTier:
         self._folder = self._folder or self._named(self._run_id(create=False))
         return self._folder
 
+    @property
+    def inherits_steps(self) -> bool:
+        """Tell whether this process copies what an earlier job left, even if it saves nothing."""
+        return self._is_first_rank and self._folder is not None
+
+    @property
+    def known_folders(self) -> list[RunFolder]:
+        """Like `folder`, but without a request to the store."""
+        return [] if self._folder is None else [self._folder]
+
     def start(self, ranks: Ranks, group: Group) -> RunFolder:
         """Every rank calls this. The first call takes up the steps that an earlier job had not yet copied."""
         if self.mirror is None:
@@ -109,9 +120,9 @@ class LocalTier:
         return folder.place.basename
 
     def _steps_here(self, folder: RunFolder, rank: int) -> list[LocalStep]:
+        folder.take_over()  # on every rank, or its helper would take these steps for those of a restarted job
         if not self.is_first_of_host:
             return []
-        folder.take_over()
         found = []
         for number, step in folder.known.items():
             try:
@@ -130,6 +141,11 @@ class LocalTier:
         for number in sorted({*steps, *list(durable)[-1:]}):
             backlog.add(steps.get(number) or LocalStep(number, self._sharded, None), is_durable=number in durable)
         return backlog
+
+    def finish_if_exiting(self) -> None:
+        """Call after a save. Once the interpreter is exiting, nothing else would wait for its copy."""
+        if futures.exiting.is_set and self.mirror is not None:
+            self.mirror.finish_before_exit()
 
     def note_commit(self, step: Step, metrics: Metrics) -> None:
         assert self.mirror is not None and self._folder is not None
@@ -169,16 +185,28 @@ class LocalTier:
         """Give what `place_of` turns into a read from the local folder, if that can serve any of the step."""
         if local is not None and self._can_stand_for(local, durable) and (durable is None or _has_all_files(local)):
             return local
+        if self.is_shared and (local is None or not self._can_stand_for(local, durable)):
+            return None
         return durable if durable is not None and durable.is_folder and self.folder is not None else None
+
+    def may_replace_damaged(self, local: Step, durable: Step) -> bool:
+        """Tell whether the durable step has lost its seal, so that nothing shows the local one to be another save."""
+        return _seal_of(durable) is None and _has_all_files(local)
+
+    def lasting_copy(self, step: Step) -> Step:
+        """Give the durable copy of a local step if there is one, as the local one is soon pruned."""
+        durable = None if self.is_durable(step) else self._durable.find(step.number)
+        return durable if durable is not None and _is_same_save(step, durable) else step
 
     def delete(self, number: int) -> None:
         if self.is_first_of_host and self.mirror is not None and self._folder is not None:
-            with self.mirror.lock:
+            with signals.held(), self.mirror.lock:  # a handler's save would wait for the lock
+                self.mirror.forget(number)
                 listing = self._folder.listing()
                 self._folder.delete(filter(None, (listing.steps.get(number), listing.unfinished.get(number))))
 
     def close(self) -> None:
-        if self.mirror is None and self._folder is not None and not (self._sharded and rank_and_size()[1] > 1):
+        if self.mirror is None and self.inherits_steps and not (self._sharded and rank_and_size()[1] > 1):
             self.start(SOLO, None)  # what an earlier job left is copied even if this one saved nothing
         if self.mirror is not None:
             _open_mirrors.discard(self.mirror)
@@ -192,7 +220,7 @@ def _first_ranks_of_hosts(folder: Place, ranks: Ranks, fsync: bool) -> set[int]:
     prefix = f".rank-{ranks.all(lambda: secrets.token_hex(4))[0]}-"
     own = folder.child(f"{prefix}{ranks.rank}")
     try:
-        ranks.all(lambda: write_small_file(own, b"\n", fsync))
+        ranks.all(lambda: write_small_file(own, b"", fsync))  # an empty file fits on a full disk
         return set(ranks.all(lambda: min(_numbers_after(prefix, [own.basename, *folder.entries()]))))
     finally:
         with suppress(OSError):
@@ -209,15 +237,17 @@ def _has_all_files(step: Step) -> bool:
     return False
 
 
+def _seal_of(step: Step) -> Seal | None:
+    with suppress(FileNotFoundError), closing(step.commit_file.open()) as source:
+        return find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
+    return None
+
+
 def _is_same_save(local: Step, durable: Step) -> bool:
     """A seal covers the spec and the checksum of every block. An index also has its save's id."""
-    seals = []
-    for step in (local, durable):
-        passed_over = OSError if step is local else FileNotFoundError  # the durable copy serves in any case
-        with suppress(passed_over), closing(step.commit_file.open()) as source:
-            seals.append(find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)))
-    with suppress(OSError, CheckpointError):
-        is_equal = len(seals) == 2 and seals[0] is not None and seals[0] == seals[1]
+    seal = _seal_of(durable)
+    with suppress(OSError, CheckpointError):  # the durable copy serves in any case
+        is_equal = seal is not None and seal == _seal_of(local)
         return is_equal and (local.is_folder or read_spec(local.commit_file).checksums)
     return False
 
@@ -225,10 +255,7 @@ def _is_same_save(local: Step, durable: Step) -> bool:
 def _finish_before_exit() -> None:
     for mirror in list(_open_mirrors):
         _open_mirrors.discard(mirror)
-        try:
-            mirror.close()
-        except CheckpointError as error:
-            print(f"h5ckpt: {error}", file=sys.stderr)
+        mirror.finish_before_exit()
 
 
 futures.after_last_save.append(_finish_before_exit)

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from itertools import islice
 from types import TracebackType
 from typing import Any
 
@@ -36,6 +35,7 @@ from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveHooks, SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
+from h5ckpt._save.torch_compatible import refuse_references, refuse_torch_compatible
 from h5ckpt._tensors.private import tree_map
 
 
@@ -96,12 +96,16 @@ class CheckpointManager:
         )
         self._incremental, self._sharded, self._group = incremental, sharded, group
         place = locate_place(directory, storage_options)
+        if sharded:
+            refuse_torch_compatible(place.name, self._options)
+        elif incremental and self._options.torch_compatible:
+            refuse_references(place.name, True)
         self._folder = RunFolder(place, retention, prefers_folders=sharded, fsync=self._options.fsync)
         self._folder.take_over()
         self._tier: LocalTier | None = None
-        if local_directory is not None:
-            self._tier = LocalTier(locate_place(local_directory), self._folder, sharded, self._options.fsync)
         self._engine, self._owns_engine = (Engine(), True) if saver is None else (engine_of(saver), False)
+        if local_directory is not None and not self._engine.is_mock:
+            self._tier = LocalTier(locate_place(local_directory), self._folder, sharded, self._options.fsync)
         self._pending: list[Step] = []
         self._has_saved = False
         self._announced_later: set[int] = set()
@@ -113,6 +117,8 @@ class CheckpointManager:
 
         With a `local_directory`, that is the commit there.
         """
+        if self._tier is not None and self._tier.mirror is not None:
+            self._tier.mirror.check_open()
         planning = self._engine.ranks(self._group).in_planning if self._sharded else SOLO
         with planning.failing_together():
             number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
@@ -126,7 +132,10 @@ class CheckpointManager:
         self._schedule.restart_clock()
         run = self._folder if self._tier is None else self._tier.start(planning, self._group)
         with signals.held():  # once the step is pinned, its save must reach the engine
-            return self._submit(named_step(run.place, number, self._sharded), run, obj, options, not planning.rank)
+            future = self._submit(named_step(run.place, number, self._sharded), run, obj, options, not planning.rank)
+        if self._tier is not None:
+            self._tier.finish_if_exiting()
+        return future
 
     def _submit(self, new: Step, run: RunFolder, obj: Any, options: SaveOptions, is_first: bool) -> Future[SaveResult]:
         tier, is_mock, number, metadata = self._tier, self._engine.is_mock, new.number, options.metadata
@@ -140,7 +149,7 @@ class CheckpointManager:
             self._failures, pending.is_committed = 0, True
             if tier is None and not is_mock:
                 pending.note_commit(metadata, result)
-            elif tier is not None and not is_mock:
+            elif tier is not None:
                 if is_first:
                     log_save(run.place, f"step {number}", result)
                 tier.note_commit(new, metadata["metrics"])
@@ -180,9 +189,13 @@ class CheckpointManager:
         return schedule.is_step_due(_checked_step(step)) or is_time or self._agreed_stop
 
     def _warn_of_later_step(self, number: int) -> None:
-        pending, has_failed_to_load = self._pending[:], self._folder.catalog.has_failed_to_load
-        sound = (step for step in reversed(self._folder.known.values()) if not has_failed_to_load(step.number))
-        later = max([*pending, *islice(sound, 1)], key=lambda step: step.number, default=None)
+        pending, folders = self._pending[:], [self._folder, *(self._tier.known_folders if self._tier else ())]
+
+        def is_sound(step: Step) -> bool:
+            return not any(folder.catalog.has_failed_to_load(step.number) for folder in folders)
+
+        highest = (next(filter(is_sound, reversed(folder.known.values())), None) for folder in folders)
+        later = max([*pending, *filter(None, highest)], key=lambda step: step.number, default=None)
         if later is None or later.number <= number or later.number in self._announced_later:
             return
         self._announced_later.add(later.number)
@@ -240,8 +253,9 @@ class CheckpointManager:
         return sorted({*self._tier.steps(), *self._folder.steps()})
 
     def path(self, step: int) -> str:
-        """Give the path or URI of a saved step."""
-        return self._step(step).place.name
+        """Give the path or URI of a saved step. It lies in `local_directory` only until the step is durable."""
+        found = self._step(step)
+        return (found if self._tier is None else self._tier.lasting_copy(found)).place.name
 
     def metrics(self, step: int) -> dict[str, Any]:
         """Give the metrics that a step was saved with."""
@@ -294,7 +308,8 @@ class CheckpointManager:
         raises, so that a run never starts from zero unnoticed.
         """
         ranks = self._ranks if self._sharded else None
-        self._start_tier()
+        if self._tier is not None and (self._sharded or self._tier.inherits_steps):
+            self._start_tier()
         return Resuming(self._folder, self._tier, ranks, map_location, into, options).latest(self._listing)
 
     def should_stop(self) -> bool:

@@ -5,6 +5,8 @@ each reports how far it has got, and rank 0 says what comes next. No round waits
 the process group's timeout.
 """
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ from h5ckpt._write.helper import portable_error
 
 _ROUND_SECONDS = 2.0
 FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
+_SLOW_COPY_SECONDS = 600.0
 # While a caller waits, it hears of a failure once so many tries in a row have failed.
 _TRIES_WHILE_AWAITED = 3
 
@@ -62,6 +65,8 @@ class Mirror:
         self.lock = threading.RLock()  # for the backlog, the local folder's steps, and all below
         self._wake, self._waiters = threading.Event(), list[_Waiter]()
         self._is_running = self._is_closed = False
+        self._pid = os.getpid()
+        self._left_undone: str | None = None  # by `close`
         self._commits, self._committed_at = 0, dict[int, int]()  # by step, those that rank 0 has yet to hear of
         self._told: _Round | None = None
         self._pruned_by: object = None
@@ -86,7 +91,19 @@ class Mirror:
                 self._backlog.add(step)
             self._commits, self._loss = self._commits + 1, None
             self._committed_at[step.number] = self._commits
-            self.start()
+            # If the rounds for this commit are over already, no other rank would come to another.
+            if self._told is None or self._commits > self._told.commits:
+                self.start()
+
+    def forget(self, number: int) -> None:
+        with self.lock:
+            self._backlog.forget(number)
+
+    def check_open(self) -> None:
+        """Raise if a step that is saved now would never be copied."""
+        if self._is_closed or self._pid != os.getpid():
+            state = "is closed" if self._is_closed else "belongs to the process that this one was forked from"
+            raise CheckpointError(f"Nothing was saved in {self._durable_name}: this manager {state}. Make a new one.")
 
     def make_room(self) -> None:
         """Remove this host's copies of the steps that are durable."""
@@ -96,6 +113,8 @@ class Mirror:
 
     def flush(self, needs_newest: bool = False) -> None:
         """Wait until nothing is left to copy, and raise if the store keeps failing."""
+        if self._pid != os.getpid():  # a forked child has no thread to wait for
+            return
         waiter = _Waiter()
         with signals.held(), self.lock:
             if self._is_running:
@@ -108,16 +127,39 @@ class Mirror:
             raise CheckpointError(problem)
 
     def close(self) -> None:
+        """Each call raises unless the newest step is durable."""
+        if self._pid != os.getpid():
+            return
+        if self._is_closed:
+            if self._left_undone is not None:
+                raise CheckpointError(self._left_undone)
+            return
         try:
-            if not self._is_closed:
-                self.flush(needs_newest=True)
+            self.flush(needs_newest=True)
+        except BaseException as error:
+            is_failure = isinstance(error, CheckpointError)
+            self._left_undone = str(error) if is_failure else self._not_durable("The wait for them was interrupted.")
+            raise
         finally:
-            with signals.held():
-                self._is_closed = True
-                self._wake.set()
-                if self._uploader is not None:
-                    self._uploader.close()
-                self._ranks.close()
+            self._stop()
+
+    def finish_before_exit(self) -> None:
+        """It stays open, as another thread or an exit hook may still save."""
+        try:
+            self.flush(needs_newest=True)
+        except CheckpointError as error:
+            print(f"h5ckpt: {error}", file=sys.stderr)
+            if self._ranks.size > 1:  # a thread that is inside gloo as the interpreter ends may abort the process
+                self._left_undone = str(error)
+                self._stop()
+
+    def _stop(self) -> None:
+        with signals.held():
+            self._is_closed = True
+            self._wake.set()
+            if self._uploader is not None:
+                self._uploader.close()
+            self._ranks.close()
 
     # On the mirror's thread
 
@@ -159,7 +201,7 @@ class Mirror:
             if is_first:
                 seconds = time.perf_counter() - began_at
                 logger.info("%s: copied step %d, in %.2f s", self._durable_name, step.number, seconds)
-            self._together(is_first, "prune", step)
+            self._together(is_first, "prune", step, self._backlog.newest)
         except RankLost:
             raise
         except Exception as error:
@@ -194,21 +236,26 @@ class Mirror:
             f"`h5ckpt copy {self._local.place.name} {self._durable_name}`."
         )
 
-    def _together(self, has_task: bool, *call: Any) -> list[Any]:
+    def _together(self, has_task: bool, task: str, step: LocalStep, *arguments: Any) -> list[Any]:
         """Run a task on some ranks, and hold rounds until all are done. Gives the results, or raises a failure."""
         outcome: list[Any] = [] if has_task else [None]
 
         def run() -> None:
             assert self._uploader is not None
             try:
-                outcome.append(self._uploader.run(*call))
+                outcome.append(self._uploader.run(task, step, *arguments))
             except Exception as error:
                 outcome.append(portable_error(error))
             self._wake.set()
 
         if has_task and not start_thread(run, "h5ckpt-upload"):
             run()
+        began_at, patience = time.monotonic(), _SLOW_COPY_SECONDS
         while True:
+            if self._ranks.rank == 0 and (seconds := time.monotonic() - began_at) > patience:
+                line = "Step %d is still being copied to %s after %d minutes, so no later step is durable."
+                logger.warning(line, step.number, self._durable_name, seconds // 60)
+                patience = 2 * seconds
             if not outcome:
                 self._wake.wait(_ROUND_SECONDS)
             self._wake.clear()
@@ -246,7 +293,8 @@ class Mirror:
                 else:  # a caller does not wait out a long pause
                     soon = time.monotonic() + FIRST_RETRY_SECONDS * self._awaited_failures
                     self._retry_at = min(self._retry_at, soon)
-                if is_idle := (step := backlog.next(is_awaited)) is None:
+                # A job that is ending needs the newest step, and one step that always fails must not hold up the rest.
+                if is_idle := (step := backlog.next(newest_first=is_awaited or self._failures % 2 == 1)) is None:
                     problem = self._loss
                 step = backlog.copying = None if problem or time.monotonic() < self._retry_at else step
             outcomes = None if any(report.is_busy for report in reports) else [report.outcome for report in reports]

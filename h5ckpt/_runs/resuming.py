@@ -15,7 +15,7 @@ from h5ckpt._load.api import load_on_ranks
 from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, is_lazy
-from h5ckpt._ranks import SOLO, Ranks
+from h5ckpt._ranks import SOLO, Ranks, rank_and_size
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary, read_spec
@@ -31,10 +31,18 @@ class Candidate(NamedTuple):
     version: Hashable  # before it is read
     is_local: bool = False
     has_durable_copy: bool = False
+    has_local_spare: bool = False  # which is tried if this one is damaged
 
     @property
     def key(self) -> tuple[int, bool]:
         return self.step.number, self.is_local
+
+
+class _Failure(NamedTuple):
+    error: Exception  # for this rank to raise
+    text: str
+    is_damaged: bool
+    is_unreadable: bool
 
 
 class Resuming:
@@ -59,10 +67,41 @@ class Resuming:
 
     def named(self, find: Callable[[], Step]) -> Any:
         step = self._ranks.all(find)[0]
-        is_near = self._tier is not None and not self._tier.is_durable(step)
-        loaded = self._load(self._place_of(Candidate(step, None, is_near)))
+        if self._tier is None or self._tier.is_durable(step):
+            loaded = self._load(step.place)
+        else:
+            loaded = self._load_either_copy(step, self._tier.place_of(step))
         self._log("loaded", step)
         return loaded
+
+    def _load_either_copy(self, step: Step, local: Place) -> Any:
+        loaded, failure = self._attempt(local)
+        if failure is None:
+            return loaded
+        is_file_at_fault = failure.is_damaged or failure.is_unreadable
+        if not is_file_at_fault or (durable := self._on_first(lambda: self._folder.find(step.number))) is None:
+            raise failure.error
+        self._announce_durable_copy(step, failure)
+        return self._load(durable.place)
+
+    def _announce_durable_copy(self, step: Step, failure: _Failure) -> None:
+        warn(f"Reading step {step.number} from {self._folder.place.name}. Its local copy failed: {failure.text}")
+
+    def _attempt(self, place: Place, verifies_first: bool = False) -> tuple[Any, _Failure | None]:
+        """If the load fails on any rank, it has failed on all."""
+        loaded, error = None, None
+        try:
+            if verifies_first:
+                self._ranks.all(lambda: self._verify_share(place))
+            loaded = self._load(place)
+        except Exception as raised:  # of any kind, as the other ranks wait to hear of it
+            error = raised
+        problems = [text for text in self._ranks.all(lambda: error and (str(error) or repr(error))) if text]
+        if not problems:
+            return loaded, None
+        kinds = self._ranks.all(lambda: (_is_damage(error, place), isinstance(error, PASSING_ERRORS)))
+        is_damaged, is_unreadable = map(any, zip(*kinds, strict=True))
+        return None, _Failure(error or CheckpointError(problems[0]), problems[0], is_damaged, is_unreadable)
 
     def _place_of(self, candidate: Candidate) -> Place:
         return self._tier.place_of(candidate.step) if self._tier and candidate.is_local else candidate.step.place
@@ -80,33 +119,30 @@ class Resuming:
         self._verify = self._verify or not is_lazy_load
         reasons: dict[tuple[int, bool], str] = {}
         while (found := self._on_first(lambda: self._newest(list_folder(), reasons))) is not None:
-            step, place, loaded, failure = found.step, self._place_of(found), None, None
-            try:
-                if is_lazy_load:  # damage would show only when a tensor is used, too late to go back a step
-                    self._ranks.all(lambda: self._verify_share(place))  # noqa: B023
-                loaded = self._load(place)
-            except Exception as error:  # of any kind, as the other ranks wait to hear of it
-                failure = error
-            problems = [text for text in self._ranks.all(lambda: failure and (str(failure) or repr(failure))) if text]  # noqa: B023
-            if not problems:
+            step, place = found.step, self._place_of(found)
+            # In a lazy load, damage would show only when a tensor is used, too late to go back a step.
+            loaded, failure = self._attempt(place, verifies_first=is_lazy_load)
+            if failure is None:
                 self._refuse_mixture(place)
+                self._warn_if_on_one_host(found)
                 self._log("resumed from", step)
                 return step.number, loaded
-            kinds = self._ranks.all(lambda: (_is_damage(failure, place), isinstance(failure, PASSING_ERRORS)))  # noqa: B023
-            is_damaged, is_unreadable = map(any, zip(*kinds, strict=True))
             now = self._on_first(lambda: self._newest(list_folder(), reasons, up_to=step.number))  # noqa: B023
             if now is None or (now.key, now.version) != (found.key, found.version):
                 continue  # it was pruned or saved again while it was being read
-            if not (is_damaged or (is_unreadable and found.has_durable_copy)):
-                self._refuse_mixture(place, failure)
-                raise failure or CheckpointError(problems[0])
-            reasons[found.key] = problems[0]
+            if not (failure.is_damaged or (failure.is_unreadable and found.has_durable_copy)):
+                self._refuse_mixture(place, failure.error)
+                raise failure.error
+            reasons[found.key] = failure.text
             if found.has_durable_copy:
-                warn(f"Reading step {step.number} from {self._folder.place.name}. Its local copy failed: {problems[0]}")
+                self._announce_durable_copy(step, failure)
                 continue
-            if not found.is_local:
-                self._folder.catalog.note_damage(step, found.version)
-            warn(f"Skipping step {step.number}, which is damaged: {problems[0]}")
+            for folder in self._tier.known_folders if self._tier and found.is_local else [self._folder]:
+                folder.catalog.note_damage(step, found.version)
+            if found.has_local_spare:
+                warn(f"Reading step {step.number} from the local folder. Its durable copy is damaged: {failure.text}")
+            else:
+                warn(f"Skipping step {step.number}, which is damaged: {failure.text}")
         if reasons:
             raise CorruptCheckpointError(
                 f"Every step in {self._folder.place.name} is damaged. Restore one from a copy, or move them away to "
@@ -114,6 +150,13 @@ class Resuming:
             )
         logger.info("%s: no step to resume from", self._folder.place.name)
         return None
+
+    def _warn_if_on_one_host(self, found: Candidate) -> None:
+        if found.is_local and not found.has_durable_copy and self._ranks is SOLO and rank_and_size()[1] > 1:
+            warn(
+                f"Step {found.step.number} is only in {found.step.place.name}, so ranks on other hosts resume from an "
+                "older step. Pass sharded=True for all ranks to agree, or load on one rank and broadcast the state."
+            )
 
     def _on_first(self, task: Callable[[], Any]) -> Any:
         """Each rank runs the task, which waits for its own saves, and all go by what the first one finds."""
@@ -130,8 +173,13 @@ class Resuming:
             is_open = tier is not None and not self._ranks.rank and (number, True) not in failed
             if is_open and tier and (near := tier.nearest_copy(local.get(number), durable)) is not None:
                 return Candidate(near, near.version(), is_local=True, has_durable_copy=durable is not None)
+            spare = local.get(number) if is_open else None
+            if tier and spare and not (durable and tier.may_replace_damaged(spare, durable)):
+                spare = None
             if durable is not None and (number, False) not in failed:
-                return self._durable_candidate(durable, listing, up_to)
+                return self._durable_candidate(durable, listing, up_to)._replace(has_local_spare=spare is not None)
+            if spare is not None:
+                return Candidate(spare, spare.version(), is_local=True)
         if not steps and not local and up_to is None:
             _warn_of_lookalikes(self._folder.place, listing)
         return None

@@ -13,6 +13,7 @@ from typing import Any
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, logger
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._io.locations import Place
+from h5ckpt._io.sources import Source
 from h5ckpt._runs.backlog import LocalStep
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.retention import Retention
@@ -30,6 +31,11 @@ class UnusableStep(CheckpointError):
     """The local copy can never be made durable, so trying again is of no use."""
 
 
+def _refuse_unsealed(source: Source) -> bool:
+    """A manager writes only h5ckpt files, so any other was damaged where its seal lay."""
+    raise CorruptCheckpointError(f"{source.name} was emptied or overwritten.")
+
+
 class Uploads:
     """One host's part in each copy. The step is the same on all hosts, but each has only its own ranks' files."""
 
@@ -37,7 +43,7 @@ class Uploads:
         self.local, self.durable, self._retention, self._fsync = local, durable, retention, fsync
 
     def start(self, check: Callable[[], None]) -> None:
-        self._copier = Copier(fsync=self._fsync, check=check)
+        self._copier = Copier(fsync=self._fsync, check=check, verify_foreign=_refuse_unsealed)
         self._folder: RunFolder | None = None
 
     def _places(self, step: LocalStep) -> tuple[Place, Place]:
@@ -76,7 +82,8 @@ class Uploads:
         self._copier.copy_index(local.child(INDEX_NAME), durable.child(INDEX_NAME), replace=not step.is_inherited)
         remove_uncommitted(durable, files_of_saves(durable))
 
-    def prune(self, step: LocalStep) -> None:
+    def prune(self, step: LocalStep, last_saved: int | None) -> None:
+        """After a rollback, a step that is copied late must not push out those that were saved after it."""
         if self._folder is None:
             folder = RunFolder(self.durable, self._retention, prefers_folders=step.is_sharded, fsync=self._fsync)
             try:
@@ -87,7 +94,7 @@ class Uploads:
                 )
             self._folder = folder
         self._folder.note_commit(named_step(self.durable, step.number, step.is_sharded))
-        self._folder.prune(step.number)
+        self._folder.prune(step.number if last_saved is None else min(step.number, last_saved))
 
 
 class Uploader:

@@ -42,9 +42,7 @@ def plan_of_file(encoder: PlanEncoder, state: Any, file: str, options: SaveOptio
     if not (file.lower().endswith(TORCH_SUFFIXES) if wanted is None else wanted):
         return encoder.plan(state, file, options)
     if has_base or asks_for_compression(options):
-        cause = "references to other files" if has_base else "compressed tensors"
-        remedy = "base= or incremental=" if has_base else "the compression"
-        _do_without(file, wanted, f"torch.load cannot read {cause}", f"Leave out {remedy}")
+        (refuse_references if has_base else _refuse_compression)(file, wanted)
         return encoder.plan(state, file, options)
     recipes: list[tuple[Tagged, Recipe]] = []
     plan = encoder.plan(state, file, options, lambda *args, **keywords: _RecipeEncoder(recipes, *args, **keywords))
@@ -61,6 +59,14 @@ def refuse_torch_compatible(name: str, options: SaveOptions) -> None:
     """For sharded saves."""
     if options.torch_compatible:
         _do_without(name, True, "torch.load cannot read a sharded checkpoint", "Run `h5ckpt convert` on it afterwards")
+
+
+def refuse_references(file: str, wanted: bool | None) -> None:
+    _do_without(file, wanted, "torch.load cannot read references to other files", "Leave out base= or incremental=")
+
+
+def _refuse_compression(file: str, wanted: bool | None) -> None:
+    _do_without(file, wanted, "torch.load cannot read compressed tensors", "Leave out the compression")
 
 
 def _do_without(file: str, wanted: bool | None, cause: str, remedy: str) -> None:

@@ -3,18 +3,20 @@
 import errno
 import os
 import shutil
+import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same, damage, linux, run_python, run_ranks, wait_until, weights
+from helpers import assert_same, damage, in_process, linux, run_python, run_ranks, wait_until, weights
 
 import h5ckpt
 from h5ckpt import CheckpointError, CheckpointManager
 from h5ckpt._runs import mirror, uploading
+from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._stores.copying import Copier
 
 KINDS = [{}, {"sharded": True}, {"incremental": True}, {"sharded": True, "incremental": True}]
@@ -55,6 +57,11 @@ def manager_in(folder, local="local", **options):
 
 def local_steps(folder, local="local"):
     return sorted(int(path.name[5:].removesuffix(".h5")) for path in folder.glob(f"{local}/*/step-*"))
+
+
+def spoil(folder, step, sharded):
+    (file,) = folder.glob(f"local/*/step-{step}" + ("/rank-*" if sharded else ".h5"))
+    damage(file, next(name for name in h5ckpt.inspect(file).tensors if "big" in name))
 
 
 @contextmanager
@@ -122,15 +129,11 @@ def test_a_restarted_job_takes_up_what_close_could_not_copy(tmp_path, store, opt
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_damaged_local_copy_gives_way_to_the_durable_one_or_to_an_older_step(tmp_path, store, sharded):
-    def spoil(step):
-        (file,) = tmp_path.glob(f"local/*/step-{step}" + ("/rank-*" if sharded else ".h5"))
-        damage(file, next(name for name in h5ckpt.inspect(file).tensors if "big" in name))
-
     with manager_in(tmp_path, keep_last=2, sharded=sharded) as manager:
         manager.save(1, state(1))
     with never_copied(store), manager_in(tmp_path, keep_last=2, sharded=sharded) as manager:
         manager.save(2, state(2))
-    spoil(1), spoil(2)
+    spoil(tmp_path, 1, sharded), spoil(tmp_path, 2, sharded)
     with manager_in(tmp_path, keep_last=2, sharded=sharded) as manager, pytest.warns(UserWarning) as told:
         assert_same(manager.load_latest(into=state(0)), (1, state(1)))
     assert ["Skipping step 2" in str(told[0].message), "local copy failed" in str(told[1].message)] == [True, True]
@@ -243,9 +246,16 @@ def test_copies_are_made_by_a_process_without_torch_which_is_replaced_if_it_dies
     assert manager.steps(durable=True) == [2]
 
 
-def test_exit_finishes_the_copies(tmp_path):
-    run_python("import h5ckpt; h5ckpt.CheckpointManager('run', local_directory='local').save(1, 7)", cwd=tmp_path)
-    assert h5ckpt.load(tmp_path / "run/step-1.h5") == 7
+def test_exit_finishes_the_copies_even_of_saves_that_are_made_during_it(tmp_path):
+    code = """
+import atexit, os
+atexit.register(lambda: (print(os.path.exists("run/step-1.h5")), manager.save(2, 8)))
+import h5ckpt
+manager = h5ckpt.CheckpointManager("run", local_directory="local")
+manager.save(1, 7)
+"""
+    assert "True" in run_python(code, cwd=tmp_path).stdout
+    assert [h5ckpt.load(tmp_path / f"run/step-{step}.h5") for step in (1, 2)] == [7, 8]
 
 
 def on_hosts(rank, folder, hosts, incremental):
@@ -296,3 +306,180 @@ def on_hosts(rank, folder, hosts, incremental):
 def test_ranks_on_one_host_and_on_hosts_with_disks_of_their_own(tmp_path, hosts, incremental):
     run_ranks(len(hosts), on_hosts, tmp_path, hosts, incremental)
     h5ckpt.verify(tmp_path / "run/step-6")
+
+
+def hold_up_the_copy_of_step_0(manager, store):
+    store.is_open.clear()
+    store.was_asked.clear()
+    manager.save(0, 0, {"loss": 9})
+    assert store.was_asked.wait(60)
+
+
+def test_a_deleted_best_step_does_not_keep_the_next_best_from_being_copied(tmp_path, store):
+    with manager_in(tmp_path, keep_best=("loss", "min")) as manager:
+        manager.save(5, 5, {"loss": 1})
+        manager.delete(5)
+        hold_up_the_copy_of_step_0(manager, store)
+        for step, loss in [(1, 2), (2, 8)]:
+            manager.save(step, step, {"loss": loss}).result()
+        store.is_open.set()
+        assert manager.best_step() == 1
+
+
+def test_the_highest_step_is_copied_though_a_lower_one_is_saved_after_it(tmp_path, store):
+    with manager_in(tmp_path, keep_last=1) as manager:
+        hold_up_the_copy_of_step_0(manager, store)
+        manager.save(9, 9).result()
+        with pytest.warns(UserWarning, match="also has step 9"):
+            manager.save(5, 5).result()
+        store.is_open.set()
+    assert manager.steps(durable=True)[-2:] == [5, 9]
+
+
+def test_a_step_that_the_store_keeps_refusing_does_not_hold_up_later_ones(tmp_path, store):
+    (obstacle := tmp_path / "run/step-2.h5").mkdir(parents=True)
+    with manager_in(tmp_path, keep_every=2) as manager:
+        for step in (2, 3):
+            manager.save(step, step)
+        wait_until(lambda: manager.steps(durable=True) == [3], 5)
+        obstacle.rmdir()
+    assert manager.steps(durable=True) == [2, 3]
+
+
+def test_a_copy_that_hangs_is_logged(tmp_path, store, monkeypatch, caplog):
+    monkeypatch.setattr(mirror, "_ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(mirror, "_SLOW_COPY_SECONDS", 0.01, raising=False)
+    with manager_in(tmp_path) as manager:
+        hold_up_the_copy_of_step_0(manager, store)
+        try:
+            wait_until(lambda: "Step 0 is still being copied" in caplog.text, 5)
+        finally:
+            store.is_open.set()
+
+
+def test_an_emptied_local_file_never_reaches_the_store(tmp_path, store):
+    with pytest.raises(CheckpointError, match="Step 1 cannot be copied"), manager_in(tmp_path) as manager:
+        hold_up_the_copy_of_step_0(manager, store)
+        os.truncate(manager.save(1, 1).result().file, 0)
+        store.is_open.set()
+    assert manager.steps(durable=True) == [0]
+
+
+@pytest.mark.parametrize("name", ["step-1.h5", "step-1/index.h5"])
+def test_a_sound_local_copy_serves_if_the_durable_one_is_damaged(tmp_path, store, name):
+    with manager_in(tmp_path, keep_last=1, sharded="/" in name) as manager:
+        manager.save(1, state(1))
+    os.truncate(tmp_path / "run" / name, 100)
+    with manager_in(tmp_path, sharded="/" in name) as manager, pytest.warns(UserWarning, match="step 1 from .*local"):
+        assert_same(manager.load_latest(into=state(0)), (1, state(1)))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_named_step_is_read_from_the_store_if_its_local_copy_is_damaged(tmp_path, store, sharded):
+    with manager_in(tmp_path, sharded=sharded) as manager:
+        manager.save(1, state(1))
+    spoil(tmp_path, 1, sharded)
+    with pytest.warns(UserWarning, match="local copy failed"):
+        assert_same(manager.load(1, into=state(0)), state(1))
+
+
+def test_the_path_of_a_durable_step_outlasts_its_local_copy(tmp_path, store):
+    with manager_in(tmp_path, keep_best=("loss", "min")) as manager:
+        manager.save(1, 1, {"loss": 1})
+        best = manager.path(manager.best_step())
+        manager.save(2, 2, {"loss": 2})
+    assert h5ckpt.load(best) == 1
+
+
+def test_close_never_returns_while_the_newest_step_is_not_durable(tmp_path, store):
+    with never_copied(store), manager_in(tmp_path) as manager:
+        manager.save(1, 1)
+    with never_copied(store):
+        manager.close()
+
+
+def test_a_closed_manager_refuses_a_step_that_it_would_not_copy(tmp_path, store):
+    with h5ckpt.Saver() as saver:
+        with manager_in(tmp_path, saver=saver) as manager:
+            manager.save(1, 1)
+        with pytest.raises(CheckpointError, match="closed"):
+            manager.save(2, 2)
+
+
+def test_a_mock_writer_writes_nothing(tmp_path):
+    with h5ckpt.Saver(writer="mock") as saver, manager_in(tmp_path, saver=saver) as manager:
+        manager.save(1, 1)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def fork_during_a_copy(folder):
+    store = Store(pytest.MonkeyPatch())
+    with manager_in(folder) as manager:
+        hold_up_the_copy_of_step_0(manager, store)
+        manager.steps()
+        if not (child := os.fork()):
+            signal.alarm(5)
+            with suppress(BaseException):
+                with pytest.raises(CheckpointError, match="forked"):
+                    manager.save(1, 1)
+                assert manager.load_latest() == (0, 0)
+                manager.close()
+                os._exit(0)
+            os._exit(1)
+        status = os.waitpid(child, 0)[1]
+        store.is_open.set()
+    return status, manager.steps(durable=True)
+
+
+@linux
+def test_a_forked_child_leaves_the_copies_to_its_parent(tmp_path):
+    assert in_process(fork_during_a_copy, tmp_path) == (0, [0])
+
+
+def save_on_the_first_rank_alone(rank, folder):
+    store = Store(pytest.MonkeyPatch())
+    if rank:
+        with manager_in(folder) as manager:
+            assert manager.load_latest() is None and not (folder / "run").exists()
+    dist.barrier()
+    if not rank:
+        with never_copied(store), manager_in(folder) as manager:
+            manager.save(1, 1)
+    dist.barrier()
+    store.is_down = True
+    warns = pytest.warns(UserWarning, match="other hosts.*sharded=True")
+    with nullcontext() if rank else never_copied(store), manager_in(folder) as manager, warns:
+        assert manager.load_latest() == (1, 1)
+
+
+def test_ranks_that_only_load_copy_nothing_and_hear_of_a_step_that_other_hosts_lack(tmp_path):
+    run_ranks(2, save_on_the_first_rank_alone, tmp_path)
+
+
+def hear_of_a_commit_late(rank, folder):
+    Store(patch := pytest.MonkeyPatch())
+    is_waiting, note_commit, round_ = threading.Event(), LocalTier.note_commit, mirror.Mirror._round
+
+    def late(self, step, metrics):
+        if step.number == 2:
+            is_waiting.set()
+            wait_until(lambda: not self.mirror._is_running, 15)
+        note_commit(self, step, metrics)
+
+    def gated(self, *args, **keywords):
+        assert is_waiting.wait(60)
+        wait_until((folder / "noted").exists)
+        return round_(self, *args, **keywords)
+
+    if rank:
+        patch.setattr(LocalTier, "note_commit", late)
+        patch.setattr(mirror.Mirror, "_round", gated)
+    with manager_in(folder, sharded=True) as manager:
+        manager.save(1, 1)
+        manager.save(2, 2).result()
+        (folder / "noted").touch()
+    return manager.steps(durable=True)
+
+
+def test_a_rank_that_hears_of_a_commit_after_its_copy_waits_for_nobody(tmp_path):
+    assert run_ranks(2, hear_of_a_commit_late, tmp_path, timeout=10) == [[1, 2]] * 2

@@ -60,6 +60,12 @@ def test_bad_settings_are_named(tmp_path, options):
         CheckpointManager(tmp_path).should_save(1)
 
 
+@pytest.mark.parametrize("option", ["sharded", "incremental"])
+def test_steps_that_cannot_be_torch_compatible_are_refused_before_training(tmp_path, option):
+    with pytest.raises(ValueError, match="cannot be torch-compatible"):
+        CheckpointManager(tmp_path, torch_compatible=True, **{option: True})
+
+
 def full(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
