@@ -21,7 +21,7 @@ from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks
 from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.local_tier import LocalTier
+from h5ckpt._runs.local_tier import RUN_ID_FILE, LocalTier
 from h5ckpt._runs.pending import PendingStep, log_save
 from h5ckpt._runs.pool import check_comparable
 from h5ckpt._runs.preemption import PreemptionWatch
@@ -283,6 +283,11 @@ class CheckpointManager:
                 self._wait_until_durable()
             if ranks.rank == 0:
                 self._step(number)
+            if ranks.rank == 0 and self._tier is None and self._folder.place.child(RUN_ID_FILE).exists():
+                warn(
+                    f"{self._folder.place.name} was saved through a local folder, which may still hold step {number}. "
+                    "The next job there would bring it back. To remove both copies, pass the same local_directory."
+                )
 
         def remove_durable() -> None:
             both = (named_step(self._folder.place, number, sharded) for sharded in (False, True))

@@ -227,6 +227,13 @@ def test_a_deleted_step_does_not_come_back(tmp_path, store):
         assert manager.load_latest() == (1, 1)
 
 
+def test_a_delete_that_cannot_reach_the_local_copy_warns(tmp_path, store):
+    with manager_in(tmp_path) as manager:
+        manager.save(1, 1)
+    with pytest.warns(UserWarning, match="may still hold step 1.*local_directory"):
+        CheckpointManager(tmp_path / "run").delete(1)
+
+
 def test_a_local_directory_that_cannot_serve_is_refused(tmp_path):
     for local in ("memory://scratch", tmp_path, tmp_path / "within"):
         with pytest.raises(ValueError, match="local_directory"):
