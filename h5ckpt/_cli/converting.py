@@ -8,6 +8,7 @@ import torch
 
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export
+from h5ckpt._cli.model_folders import export_folder, root_of_model
 from h5ckpt._cli.output import complain, counted, say, shows_progress
 from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
@@ -34,7 +35,10 @@ _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 def run(options: Namespace) -> int:
     destination = locate_place(options.destination, options.storage_options)
     suffix = os.path.splitext(options.destination)[1].lower()
-    target = options.to or _FORMATS.get(suffix, "h5ckpt")
+    target = options.to or _FORMATS.get(suffix, "safetensors" if options.max_shard_size else "h5ckpt")
+    if options.max_shard_size and (target != "safetensors" or suffix in _FORMATS):
+        raise ValueError(f"{destination.name}: --max-shard-size writes a folder. Name one, with --to safetensors.")
+    is_folder = bool(options.max_shard_size) or (options.to == "safetensors" and destination.is_folder())
     if target == "h5ckpt" and suffix in _SUFFIXES_OF_OTHERS:
         raise ValueError(
             f"{destination.name}: convert cannot write {suffix} files, and HDF5 under that name would mislead. "
@@ -44,18 +48,17 @@ def run(options: Namespace) -> int:
         raise ValueError(f"{destination.name}: the {target} format cannot be compressed. Leave out --compression.")
     if options.base and target != "h5ckpt":
         raise ValueError(f"{destination.name}: the {target} format cannot have a base. Leave out --base.")
-    if destination.is_folder() and not (target == "h5ckpt" and _is_in_place(destination, options)):
+    if not is_folder and destination.is_folder() and not (target == "h5ckpt" and _is_in_place(destination, options)):
         raise CheckpointError(f"{destination.name} is a folder, and convert writes one file. Name a file in it.")
-    if not options.force and destination.exists():
+    if not is_folder and not options.force and destination.exists():
         raise CheckpointError(f"{destination.name} exists. Pass --force to overwrite it.")
-    settings = SaveOptions(options.compression, SaveArgs(dtype=_dtype(options.dtype)), progress=shows_progress())
+    dtype = _dtype(options.dtype)
+    settings = SaveOptions(options.compression, SaveArgs(dtype=dtype), progress=shows_progress())
     basis = basis_for(destination, options.base, settings, options.storage_options)
     source = open_argument(options.source, options)
-    tree = renamed(
-        select(_selected(source, options.select), options.root or "", source.name),
-        dict(options.rename or ()),
-        source.name,
-    )
+    tree = _selected(source, options.select)
+    root = root_of_model(tree) if is_folder and options.root is None else options.root or ""
+    tree = renamed(select(tree, root, source.name), dict(options.rename or ()), source.name)
     lost = [node["class"] for node in tagged_in(tree) if node.get("type") == "unsaved"]
     if lost and source.format in ("torch", "dcp") and target == "h5ckpt":
         remedy = "" if options.allow_pickle else " If you trust it, pass --allow-pickle to keep them."
@@ -68,6 +71,9 @@ def run(options: Namespace) -> int:
         say(f"{destination.name}: {source.format}, {count}, {size_text(nbytes)}, was {size_text(source.size)}")
         return 0
     plan = plan_of_copy(source, tree, settings)
+    if is_folder:
+        export_folder(plan, destination, options, dtype and str(dtype).removeprefix("torch."))
+        return 0
     if target == "h5ckpt":
         nbytes = Engine().submit(SaveRequest(plan, destination, settings, basis), blocking=True).result().nbytes
     else:

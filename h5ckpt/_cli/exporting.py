@@ -3,7 +3,7 @@
 import json
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
@@ -30,12 +30,28 @@ from h5ckpt._write.torch_pickle import TorchPickler, needs_recipe
 
 def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
     """Write "torch" or "safetensors", and give the size of the file."""
-    view = Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
     if target == "torch":
-        plan = _for_torch(plan, view, destination.name, allow_pickle)
-    else:
-        names, metadata = _flat_names(view), _string_metadata(decode_plain(view.spec.metadata, view.name))
-        plan = as_safetensors(plan.select(dict_node(names)), metadata)
+        return write_plan(_for_torch(plan, _view_of(plan, source), destination.name, allow_pickle), destination)
+    return write_plan(safetensors_parts(plan, source, None)[0], destination)
+
+
+def safetensors_parts(plan: Plan, source: str, most_bytes: int | None) -> list[Plan]:
+    """Give the plans of files with at most so many bytes of tensors each. A larger tensor gets a file of its own."""
+    view, parts, used = _view_of(plan, source), [dict[str, Node]()], 0
+    for name, node in _flat_names(view).items():
+        nbytes = plan.spec.records[cast(Any, node)["dataset"]].nbytes
+        if most_bytes is not None and parts[-1] and used + nbytes > most_bytes:
+            parts, used = [*parts, {}], 0
+        parts[-1][name], used = node, used + nbytes
+    metadata = _string_metadata(decode_plain(view.spec.metadata, view.name))
+    return [as_safetensors(plan.select(dict_node(names)), metadata) for names in parts]
+
+
+def _view_of(plan: Plan, source: str) -> Checkpoint:
+    return Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
+
+
+def write_plan(plan: Plan, destination: Place) -> int:
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
         return FileWriter().write(plan, Destination(destination, WriteMode(), Tuning()), _Counting(advance)).nbytes
 

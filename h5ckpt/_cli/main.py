@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -27,6 +28,14 @@ def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
     return int(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
+    unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ") if match else 0
+    if match is None or (nbytes := int(float(match[1]) * unit)) < 1:
+        raise argparse.ArgumentTypeError(f"expected a size, such as 5GB or 500MiB, not {text!r}")
+    return nbytes
 
 
 def _prefixes(text: str) -> tuple[str, str]:
@@ -90,6 +99,12 @@ def _parser() -> argparse.ArgumentParser:
         choices=["h5ckpt", "torch", "safetensors"],
         help="the format to write; by default torch for .pt, .pth, .bin and .ckpt, safetensors for .safetensors, "
         "and otherwise h5ckpt",
+    )
+    convert.add_argument(
+        "--max-shard-size",
+        type=_size,
+        metavar="SIZE",
+        help="make DST a folder for from_pretrained, with safetensors shards of at most this size, such as 5GB",
     )
     convert.add_argument("--select", action="append", metavar="GLOB", help="keep only matching paths; may be repeated")
     convert.add_argument("--root", metavar="PATH", help="make this branch the top level, as in --root model")

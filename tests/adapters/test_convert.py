@@ -1,11 +1,14 @@
 """`h5ckpt convert`."""
 
 import fractions
+import json
+import os
 import subprocess
 import sys
 
+import pytest
 import torch
-from helpers import cli
+from helpers import assert_same_tensors, cli
 from torch import nn
 
 import h5ckpt
@@ -30,3 +33,49 @@ def test_rename(tmp_path):
     h5ckpt.save({"net": nn.Linear(2, 2).state_dict(prefix="module.")}, tmp_path / "a.h5")
     assert cli("convert", tmp_path / "a.h5", tmp_path / "b.h5", "--root", "net", "--rename", "module.=") == 0
     assert h5ckpt.load_into(nn.Linear(2, 2), tmp_path / "b.h5") == ([], [])
+
+
+@pytest.mark.parametrize(
+    "save", [h5ckpt.save, h5ckpt.distributed.save, lambda app, at: torch.save(app.state_dict(), at)]
+)
+def test_a_training_state_becomes_a_folder_for_from_pretrained(tmp_path, save):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=32, vocab_size=64, bos_token_id=0, eos_token_id=0)
+    model, out = transformers.GPT2LMHeadModel(config), tmp_path / "out"
+    config.dtype = "float32"
+    config.save_pretrained(tmp_path)
+    for name in ("tokenizer.json", "notes.json"):
+        (tmp_path / name).write_text("{}")
+    save(h5ckpt.AppState(model, torch.optim.AdamW(model.parameters()), step=3), tmp_path / "step")
+    assert cli("convert", tmp_path / "step", out, "--to", "safetensors", "--max-shard-size", "20kB") == 0
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    shards = set(index["weight_map"].values())
+    assert set(os.listdir(out)) == {*shards, "model.safetensors.index.json", "config.json", "tokenizer.json"}
+    sizes = [[tensor.nbytes for tensor in h5ckpt.load(out / name).values()] for name in shards]
+    assert len(sizes) > 3 and all(len(own) == 1 or sum(own) <= 20_000 for own in sizes)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_same_tensors(opened.state_dict(), model.state_dict())
+    assert opened.lm_head.weight is opened.transformer.wte.weight
+
+    again = "convert", tmp_path / "step", out, "--max-shard-size", "1 GiB", "--dtype", "bf16"
+    assert cli(*again) != 0 and cli(*again, "--force") == 0
+    assert set(os.listdir(out)) == {"model.safetensors", "config.json", "tokenizer.json"}
+    assert_same_tensors(h5ckpt.load(out), model.bfloat16().state_dict())
+    assert json.loads((out / "config.json").read_text()).get("dtype", "bfloat16") == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("destination", "words"), [("x.safetensors", "writes a folder"), ("taken", "is a file"), (".", "holds the source")]
+)
+def test_shards_need_a_folder_of_their_own(tmp_path, capsys, destination, words):
+    h5ckpt.save({"w": torch.ones(2)}, tmp_path / "taken")
+    assert cli("convert", tmp_path / "taken", tmp_path / "model.safetensors") == 0
+    assert cli("convert", tmp_path / "model.safetensors", tmp_path / destination, "--max-shard-size", 4, "--force")
+    assert words in capsys.readouterr().err and sorted(os.listdir(tmp_path)) == ["model.safetensors", "taken"]
+
+
+@pytest.mark.parametrize("size", ["0", "five", "5XB", "GB"])
+def test_a_wrong_shard_size(size, capsys):
+    with pytest.raises(SystemExit):
+        cli("convert", "a", "b", "--max-shard-size", size)
+    assert "such as 5GB" in capsys.readouterr().err
