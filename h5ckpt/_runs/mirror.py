@@ -230,10 +230,12 @@ class Mirror:
             logger.warning("%s", problem)
 
     def _not_durable(self, reason: str) -> str:
+        local = self._local.place.name
+        gather = " after merging that folder from all hosts" if self._ranks.size > 1 else ""
         return (
-            f"The newest steps are not yet in {self._durable_name}. {reason}\nTheir local copies are in "
-            f"{self._local.place.name}. A job that is started on the same disks takes them up, or run "
-            f"`h5ckpt copy {self._local.place.name} {self._durable_name}`."
+            f"The newest steps are not yet in {self._durable_name}. {reason}\nTheir local copies are in {local}. "
+            f"A job that is started on the same disks takes them up, or run "
+            f"`h5ckpt copy {local} {self._durable_name}`{gather}."
         )
 
     def _together(self, has_task: bool, task: str, step: LocalStep, *arguments: Any) -> list[Any]:

@@ -163,7 +163,7 @@ def test_a_manager_on_a_subgroup_stays_in_step_and_leaves_no_connection(tmp_path
 @pytest.mark.parametrize("can_patch", [True, False])
 def test_a_later_index_is_not_laid_out_again_and_shows_its_own_files(tmp_path, monkeypatch, can_patch):
     if not can_patch:
-        monkeypatch.setattr(index_layout, "_heap_checksum", lambda: None)
+        monkeypatch.setattr(index_layout, "metadata_checksum", lambda: None)
     with h5ckpt.Saver() as saver:
         distributed.save(weights(1), tmp_path, saver=saver)
         finish, layouts = Planner.finish, []
