@@ -28,8 +28,7 @@ def execute(plan: FillPlan, ranks: Ranks = SOLO, read_once: bool = False, progre
         values.extend(plan.saved.fills())
         in_place.extend(plan.memory.fills())
 
-    def finish() -> None:
-        plan.memory.finish()
+    def run_steps() -> None:
         for step in plan.steps:
             step()
 
@@ -41,7 +40,8 @@ def execute(plan: FillPlan, ranks: Ranks = SOLO, read_once: bool = False, progre
         with _writing(plan):
             ranks.all(plan.memory.note_writes)
             read(in_place, advance)
-            ranks.all(finish)
+            ranks.all(plan.memory.finish)  # it may read too, and a step may be a collective
+            ranks.all(run_steps)
 
 
 @contextmanager

@@ -55,15 +55,20 @@ class LoadOptions:
     def fill(self, target: Any, location: Location, verify: bool = True) -> IncompatibleKeys:
         ranks, plans = self._ranks, list[FillPlan]()
         read_once = reads_once(ranks, self.read_once, location)
+        opened: list[Checkpoint] = []
+
+        def open_file() -> None:
+            rank = None if self.ranks is None else ranks.rank
+            opened.append(open_checkpoint(location, verify=verify, allow_pickle=self.allow_pickle, rank=rank))
+            plans.append(self._empty_plan(opened[0], read_once))
 
         def make_plan() -> list[str]:
-            rank = None if self.ranks is None else ranks.rank
-            checkpoint = open_checkpoint(location, verify=verify, allow_pickle=self.allow_pickle, rank=rank)
-            plans.append(self._empty_plan(checkpoint, read_once))
-            self._walk(plans[0], target, checkpoint.spec.tree)
+            self._walk(plans[0], target, opened[0].spec.tree)
             return [entry.path for entry in plans[0].report.unexpected]
 
         try:
+            # A `state_dict` may be a collective, as FSDP's is, so no rank may call one unless all will.
+            ranks.all(open_file)
             # What one pipeline stage does not expect, another may.
             unexpected, report = _unexpected_everywhere(ranks.all(make_plan)), plans[0].report
             report.unexpected = [entry for entry in report.unexpected if entry.path in unexpected]

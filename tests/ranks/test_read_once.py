@@ -126,6 +126,30 @@ def check_failures(rank, folder):
             manager.load_latest(into=target, read_once="no")
 
 
+def check_pipeline_stages(rank, folder):
+    """Each has a load hook, as FSDP2's modules do, and still takes in no other stage's weights."""
+    source, target = (nn.ModuleDict({str(rank): nn.Linear(512, 512)}) for _ in range(2))
+    target.register_load_state_dict_pre_hook(lambda *_: None)
+    h5ckpt.distributed.save(source, folder / "stages", fsync=False)
+    with mock.patch.object(saved, "_SPARE_BYTES", 0), mock.patch.object(saved, "allocate_on_disk") as allocate:
+        allocate.side_effect = lambda shape, dtype: torch.empty(shape, dtype=dtype)
+        h5ckpt.distributed.load(target, folder / "stages", read_once=True)
+    assert allocate.call_count == 2
+    assert_same(target.state_dict(), source.state_dict())
+
+
+def check_a_file_that_one_rank_cannot_open(rank, folder):
+    class Gathering:
+        def state_dict(self):
+            dist.barrier()
+
+        def load_state_dict(self, state):
+            pass
+
+    with pytest.raises((FileNotFoundError, h5ckpt.CheckpointError), match="absent"):
+        h5ckpt.distributed.load(Gathering(), folder / ("absent" if rank == 2 else "stages"))
+
+
 def check_memory(rank, folder):
     target = {"w": torch.ones(24 * MB)}
     h5ckpt.distributed.save(target, folder / "large", fsync=False)
@@ -164,7 +188,7 @@ def check_all(rank, folder):
     warnings.filterwarnings("ignore", "FSDP2-wrapped")
     read_once.BUCKET_BYTES, saved._SPARE_BYTES = 4 * MB, MB
     checks = (check_bytes_and_values, check_layouts_and_formats, check_failures, check_memory, check_disks_of_their_own)
-    for check in checks:
+    for check in (*checks, check_pipeline_stages, check_a_file_that_one_rank_cannot_open):
         check(rank, folder)
 
 
