@@ -2,14 +2,17 @@
 
 import copy
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from h5ckpt._errors import listed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
@@ -28,7 +31,7 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
     plan, match, module = walk.plan, walk.match, plain_module(module)
     if (saved := match.mapping(node, path)) is None:
         return
-    state, members = module.state_dict(keep_vars=True), _Members(module)
+    state, members = _state_of(module), _Members(module)
     own_keys = {saved_name(key): key for key in state}
     current = {name: state[key] for name, key in own_keys.items()}
     common = match.common_keys(current, saved, path)
@@ -50,12 +53,14 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
         loading.values[key] = walk.replacement(target, member, where)  # or extra state, which the module may keep
     if current and not common and not all(match.is_ignored(join(path, name)) for name in current):
         plan.report.untouched_modules.append(path)
-    # Hooks may know old names for the keys.
+    # Hooks may know old names for the keys. Tensors are not read ahead, as they may be those of other pipeline stages.
     for name in saved.keys() - current.keys() if members.has_loaders else ():
         where, member = join(path, str(name)), saved[name]
         if not match.is_ignored(where) and not plan.saved.holds_placeholder(member):
-            read = plan.saved.when_used if plan.saved.geometry(member) else plan.saved.deferred
-            loading.values[name] = read(member, where)
+            is_tensor = plan.saved.geometry(member) is not None
+            loading.values[name] = (
+                functools.partial(plan.saved.peek, member, where) if is_tensor else plan.saved.deferred(member, where)
+            )
     plan.steps.append(loading.run)
     if any(getattr(tensor, "is_meta", False) and not nn.parameter.is_lazy(tensor) for tensor in current.values()):
         _note_unloaded_meta(walk, module, path, saved_name, set(common), members)
@@ -71,16 +76,28 @@ class _Members:
         self.resizable = {
             id(buffer) for part in filter(private.has_own_loader, loaders) for buffer in part.buffers(False)
         }
-        if (
-            torch.__future__.get_swap_module_params_on_conversion()
-            or type(module).load_state_dict is not nn.Module.load_state_dict
-        ):
+        if torch.__future__.get_swap_module_params_on_conversion() or _overrides_loading(module):
             loaders = [module]
         self.has_loaders, self._seen_by_loaders = bool(loaders), set[int]().union(*map(_ids_in, loaders))
 
     def is_only_copied(self, tensor: torch.Tensor) -> bool:
         """Tell whether loading does nothing but copy to a tensor, so that its values may be in place beforehand."""
         return id(tensor) not in self._seen_by_loaders
+
+
+def _overrides_loading(module: nn.Module) -> bool:
+    return type(module).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(module)
+
+
+def _accepted(method: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
+    """Give those of torch's keywords that a method takes. Overrides often leave them out."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    return module.state_dict(**_accepted(module.state_dict, keep_vars=True))
 
 
 def _ids_in(module: nn.Module) -> set[int]:
@@ -142,13 +159,31 @@ class _Loading:
         if self.versions is not None:
             private.set_module_versions(state, self.versions)
         has_lazy = any(isinstance(value, LazyTensor) for value in state.values())
-        result = module.load_state_dict(copy.copy(state), strict=False)
+        unexpected = self._load(copy.copy(state))
         for part in module.modules() if has_lazy else ():  # a loader may keep what it was given
             vars(part).update(
                 {name: copy.deepcopy(value) for name, value in vars(part).items() if isinstance(value, LazyTensor)}
             )
-        if unread := {key: state[key] for key in self._doubtful(getattr(result, "unexpected_keys", None))}:
-            self.report.unread += [self.paths[key] for key in restore_unread(module, unread)]
+        if not (doubtful := {key: state[key] for key in self._doubtful(unexpected)}):
+            return
+        unread = [self.paths[key] for key in restore_unread(functools.partial(_state_of, module), doubtful)]
+        if unexpected is not None:
+            self.report.unread += unread
+        elif unread:  # its own loader may have passed over them on purpose
+            self.report.warnings.append(
+                f"after its own load_state_dict, the target has other values than the saved ones for {listed(unread)}."
+            )
+
+    def _load(self, state: dict[str, Any]) -> list[str] | None:
+        """Give the keys that the module did not expect, if that is known. Overrides often drop torch's answer."""
+        module, answers = self.module, list[Any]()
+        with (
+            nn.Module.register_load_state_dict_post_hook(module, lambda _, keys: answers.append(keys))
+            if _overrides_loading(module)
+            else nullcontext()
+        ):
+            answers.append(module.load_state_dict(state, **_accepted(module.load_state_dict, strict=False)))
+        return next((keys.unexpected_keys for keys in reversed(answers) if hasattr(keys, "unexpected_keys")), None)
 
     def _doubtful(self, unexpected: list[str] | None) -> list[str]:
         """Give the keys that the module may not have read. Its hooks may have renamed those that it reports."""

@@ -4,6 +4,8 @@ That cuts float32 masters of bfloat16 weights, and turns counters into floats. H
 reaches the optimizers inside an object with a state dict of its own shape.
 """
 
+import copy
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -21,6 +23,9 @@ from h5ckpt._tensors.wrappers import local_optimizer, parameters_of, plain_optim
 # torch's own optimizers make these in float32, whatever the dtype of the parameter.
 _SCALARS = ("mu_product", "eta", "mu")
 _SEARCH_DEPTH, _MOST_MEMBERS_SEARCHED = 3, 4096
+_SEQUENCES = (list, tuple, deque)
+
+Place = tuple[Any, ...]  # the keys and positions that lead to a value in the state of one parameter
 
 
 def is_lossless(saved: torch.dtype, target: torch.dtype) -> bool:
@@ -64,13 +69,11 @@ def _optimizers_in(value: Any, depth: int = 0) -> Iterator[Optimizer]:
 class _Keeper:
     def __init__(self, plan: FillPlan, optimizer: Optimizer, path: str) -> None:
         self._plan, self.optimizer, self._path = plan, optimizer, path
-        self._given: dict[torch.Tensor, dict[Any, Any]] = {}
+        self._given: dict[torch.Tensor, Any] = {}
         self._held = {
-            (id(parameter), key): value.dtype
+            (id(parameter), place): dtype
             for parameter, entry in optimizer.state.items()
-            if isinstance(entry, Mapping)
-            for key, value in entry.items()
-            if isinstance(value, torch.Tensor)
+            for place, dtype in _dtypes_in(entry, ())
         }
 
     def note(self, optimizer: Optimizer, state: Any) -> Any:
@@ -83,27 +86,39 @@ class _Keeper:
             if isinstance(entry := entries.get(number), dict):
                 entries[number] = {key: _sharded_like(parameter, value) for key, value in entry.items()}
                 self._given[parameter] = dict(entries[number])
+            elif entry is not None:
+                self._given[parameter] = entries[number] = _sharded_like(parameter, entry)
         return {**state, "state": entries}
 
     def mend(self, optimizer: Optimizer) -> None:
         while self._given:
             parameter, given = self._given.popitem()
-            entry = optimizer.state.get(parameter) or {}
-            for key in given.keys() & entry.keys() - {"step"}:  # torch has sound rules for the step
-                entry[key] = self._kept(parameter, key, given[key], entry[key])
+            entry = optimizer.state.get(parameter)
+            if isinstance(given, dict) and isinstance(entry, dict):
+                for key in given.keys() & entry.keys() - {"step"}:  # torch has sound rules for the step
+                    entry[key] = self._kept(parameter, (key,), given[key], entry[key])
+            elif entry is not None:
+                optimizer.state[parameter] = self._kept(parameter, (), given, entry)
 
-    def _kept(self, parameter: torch.Tensor, key: Any, given: Any, loaded: Any) -> Any:
+    def _kept(self, parameter: torch.Tensor, place: Place, given: Any, loaded: Any) -> Any:
         if isinstance(given, str):  # torch takes it for a sequence, and leaves the name of a generator
             return given
-        if type(given) is type(loaded) is dict and given.keys() == loaded.keys():
-            return {name: self._kept(parameter, (key, name), given[name], loaded[name]) for name in given}
-        if type(given) is type(loaded) and type(given) in (list, tuple) and len(given) == len(loaded):
-            return type(given)(self._kept(parameter, key, *pair) for pair in zip(given, loaded, strict=True))
+        if isinstance(given, dict) and type(loaded) is dict and given.keys() == loaded.keys():
+            kept = copy.copy(given)  # torch makes a plain dict of any kind
+            for key in given:
+                kept[key] = self._kept(parameter, (*place, key), given[key], loaded[key])
+            return kept
+        if type(given) is type(loaded) and type(given) in _SEQUENCES and len(given) == len(loaded):
+            pairs = enumerate(zip(given, loaded, strict=True))
+            items = [self._kept(parameter, (*place, number), *pair) for number, pair in pairs]
+            return deque(items, given.maxlen) if type(given) is deque else type(given)(items)  # torch drops `maxlen`
         if not isinstance(given, torch.Tensor) or not isinstance(loaded, torch.Tensor):
             return loaded
         if loaded.dtype is not parameter.dtype or given.shape != loaded.shape:  # so torch's cast did not make it
             return loaded
-        dtype = self._held.get((id(parameter), key)) or self._dtype_for_new(parameter, key, given)
+        key, dtype = place[0] if place else "state", self._held.get((id(parameter), place))
+        if dtype is None or dtype.is_floating_point != given.is_floating_point():
+            dtype = self._dtype_for_new(parameter, key, given)
         if not is_lossless(given.dtype, dtype):
             self._plan.report.note_cut(self._path, key, given.dtype, dtype)
         return loaded if dtype is loaded.dtype else given.to(loaded.device, dtype)
@@ -116,8 +131,21 @@ class _Keeper:
         if is_torchs_own(self.optimizer):  # they cannot step on any other dtypes
             return torch.promote_types(saved, torch.float32) if key in _SCALARS else parameter.dtype
         # State that had the dtype of its parameter, which this very load casts, goes along with it.
-        follows = is_lossless(saved, parameter.dtype) or self._plan.memory.cast_from(parameter) is saved
-        return parameter.dtype if follows else saved
+        if saved is parameter.dtype or self._plan.memory.cast_from(parameter) is saved:
+            return parameter.dtype
+        if not is_lossless(saved, parameter.dtype):
+            return saved
+        # The file does not tell whether the optimizer chose the narrow dtype, or the save did.
+        self._plan.report.widened.setdefault((self._path, saved, parameter.dtype), set()).add(str(key))
+        return parameter.dtype
+
+
+def _dtypes_in(value: Any, place: Place) -> Iterator[tuple[Place, torch.dtype]]:
+    if isinstance(value, torch.Tensor):
+        yield place, value.dtype
+    elif isinstance(value, Mapping) or type(value) in _SEQUENCES:
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _dtypes_in(member, (*place, key))
 
 
 def _sharded_like(parameter: torch.Tensor, value: Any) -> Any:

@@ -198,7 +198,7 @@ def _state_as_value(walk: Walk, held: Any, node: Node, path: str) -> Node:
 def _wider_dtype(optimizer: Optimizer, parameter: torch.Tensor, saved: Any) -> torch.dtype | None:
     """torch casts state to its parameter's dtype. Doing that as it is read spares the device a second copy."""
     casts = type(optimizer).load_state_dict is Optimizer.load_state_dict and parameter.is_floating_point()
-    is_narrower = (
+    is_narrower = is_torchs_own(optimizer) and (
         isinstance(saved, torch.dtype) and saved.is_floating_point and saved.itemsize < parameter.element_size()
     )
     return parameter.dtype if casts and is_narrower else None

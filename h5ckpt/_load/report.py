@@ -43,6 +43,7 @@ class Report:
     without_memory: list[str] = field(default_factory=list)
     untouched_modules: list[str] = field(default_factory=list)
     cut: dict[tuple[str, Any, Any], set[str]] = field(default_factory=dict)  # optimizer state, by its two dtypes
+    widened: dict[tuple[str, Any, Any], set[str]] = field(default_factory=dict)  # likewise
     warnings: list[str] = field(default_factory=list)
 
     def mismatch(self, path: str, expected: str, found: str) -> None:
@@ -141,6 +142,12 @@ class Report:
                 f"{self.file}: the optimizer state {listed(sorted(keys), 4)} in {path or 'the target'!r} is cast from "
                 f"{saved} to {dtype}, which the target needs, so the run does not resume exactly. To avoid that, "
                 "build the target with the dtypes that it had."
+            )
+        for (path, saved, dtype), keys in self.widened.items():
+            warn(
+                f"{self.file}: the optimizer state {listed(sorted(keys), 4)} in {path or 'the target'!r} is widened "
+                f"from {saved} to {dtype}, that of its parameter. If the optimizer itself keeps it in {saved}, take "
+                "one step before loading, and it stays so."
             )
         for warning in self.warnings:
             warn(f"{self.file}: {warning}")

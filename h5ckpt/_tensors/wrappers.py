@@ -1,6 +1,7 @@
 """Looks inside what frameworks put around modules and optimizers, and inside `ZeroRedundancyOptimizer`."""
 
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from h5ckpt._tensors.comparing import is_same
+
 # Fabric's wrapper holds a module under both names, and gives the state dict of the second.
 FABRIC_FORWARD, FABRIC_ORIGINAL = "_forward_module", "_original_module"
 _OPTIMIZER_WRAPPERS = ("_FabricOptimizer", "LightningOptimizer", "AcceleratedOptimizer")
+_ZERO_MODULE = "torch.distributed.optim"
+_OUTDATED = "h5ckpt_outdated"  # marks the parts of a consolidated state that a step has left behind
+_watched: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class NotConsolidated(Exception):
@@ -34,7 +40,7 @@ def plain_optimizer(optimizer: Any) -> Optimizer:
 
 def local_optimizer(optimizer: Any) -> Optimizer | None:
     """For a `ZeroRedundancyOptimizer`, give the optimizer that has the state of this rank's parameters."""
-    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    zero = getattr(sys.modules.get(_ZERO_MODULE), "ZeroRedundancyOptimizer", ())
     local = getattr(optimizer, "optim", None) if isinstance(optimizer, zero) else None
     return local if isinstance(local, Optimizer) else None
 
@@ -59,25 +65,59 @@ def optimizer_state(wrapped: Optimizer, whole: bool) -> Any:
     optimizer: Any = plain_optimizer(wrapped)
     if (local := local_optimizer(optimizer)) is None:
         return wrapped.state_dict()
-    numbered = enumerate(parameters_of(optimizer))
-    own = {number: local.state[parameter] for number, parameter in numbered if parameter in local.state}
+    if optimizer not in _watched:
+        _watched.add(optimizer)
+        optimizer.register_step_post_hook(_mark_outdated)
     if not whole or optimizer.world_size == 1:
-        return {**Optimizer.state_dict(optimizer), "state": own}
+        return _own_part(optimizer, local)
     if is_named(wrapped, "_FabricOptimizer"):  # which consolidates
         return wrapped.state_dict()
     try:
         state = wrapped.state_dict()
     except RuntimeError as error:
         raise NotConsolidated from error
-    # ZeRO keeps what it has consolidated for ever, however many steps follow.
-    others = [entry for number, entry in state["state"].items() if number not in own]
-    if 0 < _last_step(others) < _last_step(list(own.values())):
+    if _is_outdated(optimizer._all_state_dicts, optimizer.rank, local):
         raise NotConsolidated
     return state
 
 
+def _own_part(optimizer: Any, local: Optimizer) -> Any:
+    """Run ZeRO's own `state_dict`, to which a subclass may add, as if the other ranks had no state."""
+    parts: list[Any] = [
+        {"state": {}, "param_groups": [{"params": range(len(group["params"]))} for group in groups]}
+        for groups in optimizer._partition_parameters()
+    ]
+    parts[optimizer.rank] = local.state_dict()
+    stand_ins = {"_all_state_dicts": parts, "state": {}, "consolidate_state_dict": lambda *_, **__: None}
+    before = {name: value for name, value in vars(optimizer).items() if name in stand_ins}
+    vars(optimizer).update(stand_ins)
+    try:
+        # Some subclasses give nothing but on rank 0.
+        return optimizer.state_dict() or sys.modules[_ZERO_MODULE].ZeroRedundancyOptimizer.state_dict(optimizer)
+    finally:
+        del optimizer.consolidate_state_dict
+        vars(optimizer).update(before)
+
+
+def _mark_outdated(optimizer: Any, *_: object) -> None:
+    for part in optimizer._all_state_dicts:
+        part[_OUTDATED] = True
+
+
+def _is_outdated(parts: list[Any], rank: int, local: Optimizer) -> bool:
+    """ZeRO keeps what it has consolidated for ever, however many steps follow."""
+    if not parts:
+        return False
+    own = local.state_dict()["state"]
+    if any(_OUTDATED in part and any(part["state"].values()) for part in parts):
+        return True
+    # The rest tells of steps from before our hook. On the CPU, this rank's part is no copy, and so never differs.
+    others = [entry for number, part in enumerate(parts) if number != rank for entry in part["state"].values()]
+    return 0 < _last_step(others) < _last_step(list(own.values())) or not is_same(parts[rank]["state"], own)
+
+
 def _last_step(entries: list[Any]) -> float:
-    return max((float(entry.get("step", 0)) for entry in entries if entry), default=0)
+    return max((float(entry.get("step", 0)) for entry in entries if isinstance(entry, Mapping)), default=0)
 
 
 def load_optimizer_state(optimizer: Any, state: Any) -> None:

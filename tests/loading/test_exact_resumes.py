@@ -2,6 +2,8 @@
 
 import copy
 import io
+import itertools
+from collections import OrderedDict, deque
 
 import pytest
 import torch
@@ -105,6 +107,53 @@ def test_such_a_key_fails_a_strict_load_if_it_is_out_of_reach_and_differs(path):
         assert h5ckpt.load_into(Scaled(1.0, is_copied=True), path, strict=False) == ([], ["weight.scale"])
 
 
+class Prefixed(nn.Linear):
+    """Never takes its prefix off again, and drops torch's answer that says so."""
+
+    def state_dict(self, **options):
+        return {f"own_{key}": value for key, value in super().state_dict(**options).items()}
+
+    def load_state_dict(self, state, strict=True):
+        super().load_state_dict(state, strict)
+
+
+class WithoutKeywords(nn.Linear):
+    def state_dict(self):
+        return super().state_dict()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+class Stamped(nn.Linear):
+    """Leaves out on purpose a key that it writes."""
+
+    stamps = itertools.count()
+
+    def state_dict(self, **options):
+        return {**super().state_dict(**options), "stamp": next(self.stamps)}
+
+    def load_state_dict(self, state, strict=True):
+        super().load_state_dict({key: state[key] for key in ("weight", "bias")}, strict)
+
+
+class StampedAndCopied(Stamped):
+    def load_state_dict(self, state, strict=True):
+        self.weight.data.copy_(state["weight"])
+        self.bias.data.copy_(state["bias"])
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, h5ckpt.AppState], ids=["module", "app"])
+@pytest.mark.parametrize("kind", [Prefixed, WithoutKeywords, Stamped, StampedAndCopied])
+def test_modules_that_override_their_state_dict_methods(path, kind, wrap):
+    source, target = kind(2, 2), kind(2, 2)
+    h5ckpt.save(wrap(source), path, fsync=False)
+    said = said_by(lambda: h5ckpt.load_into(wrap(target), path))
+    assert_same(comparable(list(target.parameters())), comparable(list(source.parameters())))
+    assert ["after its own load_state_dict" in text for text in said] == [True] * (kind is StampedAndCopied)
+    assert not target._load_state_dict_post_hooks
+
+
 def test_the_check_of_the_rule_can_fail(path):
     class Forgetful:
         def __init__(self, count):
@@ -162,6 +211,38 @@ def built(kind, dtype=torch.bfloat16):
 @pytest.mark.parametrize("kind", [WithMasters, Several, torch.optim.NAdam])
 def test_state_that_is_wider_than_its_parameter_resumes_exactly(move, kind, steps_before):
     assert_resumes(built(kind), move, steps_before)
+
+
+def holding(entry, dtype):
+    optimizer = WithMasters([parameter := nn.Parameter(torch.ones(2, dtype=dtype))])
+    optimizer.state.update({} if entry is None else {parameter: entry})
+    return optimizer
+
+
+@pytest.mark.parametrize("is_used", [False, True], ids=["fresh", "used"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda tensor: tensor,
+        lambda tensor: [tensor, tensor.bfloat16()],
+        lambda tensor: {"history": deque([tensor], 3)},
+        lambda tensor: {"moments": OrderedDict(first=tensor)},
+    ],
+    ids=["tensor", "list", "deque", "ordered"],
+)
+def test_wider_state_is_kept_in_any_container(path, shape, is_used):
+    h5ckpt.save(holding(expected := shape(torch.full((2,), 1.001)), torch.bfloat16), path, fsync=False)
+    target = holding(shape(torch.zeros(2)) if is_used else None, torch.bfloat16)
+    assert said_by(lambda: h5ckpt.load_into(target, path)) == []
+    assert repr(*target.state.values()) == repr(expected)
+
+
+@pytest.mark.parametrize("shape", [lambda tensor: tensor, lambda tensor: [tensor]], ids=["tensor", "list"])
+def test_narrower_state_is_widened_with_a_warning_whose_remedy_works(path, shape):
+    source, used = (holding({"moment": shape(torch.rand(2).bfloat16())}, torch.float32) for _ in range(2))
+    (said,) = check_rule(source, holding(None, torch.float32), path)
+    assert "'moment'" in said and "widened from torch.bfloat16 to torch.float32" in said
+    assert_restores(source, used, path)
 
 
 @pytest.mark.parametrize("steps_before", [0, 1], ids=["fresh", "used"])

@@ -65,10 +65,63 @@ def load_with_manager(state, folder):
         manager.load_latest(into=state, read_once=True)
 
 
+def check_stale_state_is_refused(rank, folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def assert_refused():
+        with pytest.raises(h5ckpt.UnsupportedTypeError, match="consolidate_state_dict"):
+            h5ckpt.save(optimizer, file)
+
+    file, model = folder / f"sgd-{rank}.h5", nn.parallel.DistributedDataParallel(network(0))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
+    for _ in range(2):  # the first time, it was consolidated before it had any state
+        optimizer.consolidate_state_dict(0)
+        train(model, optimizer, range(1))
+        assert_refused()
+        optimizer.consolidate_state_dict(0)
+        for _ in range(2 * (rank == 0)):
+            h5ckpt.save(optimizer, file, fsync=False)
+            assert_same(h5ckpt.load(file, "cpu")["state"], optimizer.state_dict()["state"])
+
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    optimizer.consolidate_state_dict(0)
+    for _ in range(2):  # without state, nothing goes stale
+        train(model, optimizer, range(1))
+        if rank == 0:
+            h5ckpt.save(optimizer, file, fsync=False)
+
+
+def check_a_subclass_keeps_what_it_adds(rank, folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    class Scaling(ZeroRedundancyOptimizer):
+        def state_dict(self):
+            self.consolidate_state_dict(0)
+            return {**super().state_dict(), "scale": self.scale}
+
+        def load_state_dict(self, state):
+            self.scale = state.get("scale", 1.0)
+            super().load_state_dict(state)
+
+    def build(seed):
+        model = nn.parallel.DistributedDataParallel(network(seed))
+        (optimizer := Scaling(model.parameters(), torch.optim.AdamW)).scale = 8.0 + seed
+        return model, optimizer
+
+    for wrap in (h5ckpt.AppState, lambda *parts: list(parts)):
+        train(*(first := build(0)), range(2))
+        h5ckpt.distributed.save(wrap(*first), folder / "subclass", fsync=False)
+        h5ckpt.distributed.load(wrap(*(second := build(1))), folder / "subclass")
+        assert second[1].scale == 8
+        assert_same(train(*second, range(2, 4)), train(*first, range(2, 4)))
+
+
 def resume_on_every_route(rank, folder):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     warnings.simplefilter("error", UserWarning)
+    check_stale_state_is_refused(rank, folder)
+    check_a_subclass_keeps_what_it_adds(rank, folder)
 
     def zero(seed):
         model = nn.parallel.DistributedDataParallel(network(seed))
