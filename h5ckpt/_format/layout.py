@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5fd, h5g, h5p, h5s, h5t
+from h5py import h5a, h5d, h5f, h5fd, h5g, h5o, h5p, h5s, h5t
 
 from h5ckpt._format.blocks import PAGE_BYTES
 from h5ckpt._format.codecs import H5PY_LOCK, Codec
@@ -19,7 +19,7 @@ from h5ckpt._format.seal import ROOMS_PATH, SEAL_BYTES, SEAL_PATH, SPEC_PATH, TA
 from h5ckpt._format.virtual import Virtual
 from h5ckpt._format.zips import ROOM_BYTES, USER_BLOCK_BYTES
 
-_ALIGN_FROM_BYTES = 1 << 16
+ALIGN_FROM_BYTES = 1 << 16
 # In an archive, a header stands in the way of every dataset, so aligning one to a page wastes most of a page.
 _ALIGN_IN_ARCHIVE_FROM_BYTES = 8 << 20
 _CACHE_BYTES = 8 << 20
@@ -61,7 +61,7 @@ def file_order(records: Sequence[Record]) -> list[int]:
         record = records[index]
         if record.compression:
             return 3
-        return 2 if record.nbytes >= _ALIGN_FROM_BYTES else 0 if record.read_at_open else 1
+        return 2 if record.nbytes >= ALIGN_FROM_BYTES else 0 if record.read_at_open else 1
 
     return sorted((index for index, record in enumerate(records) if record.link is None), key=rank)
 
@@ -70,7 +70,8 @@ class Planner:
     """Lays out one file. Uncompressed datasets are placed at once, compressed chunks as they come.
 
     On a file object HDF5 allocates strictly in order of request. So every object is created before any gets its
-    storage, which puts all metadata in one run at the front.
+    storage, which puts all metadata in one run at the front. Unless it `allocates`, it notes where the headers of the
+    uncompressed datasets lie, and leaves their storage to `allocating.py`.
     """
 
     def __init__(
@@ -79,7 +80,9 @@ class Planner:
         reserved: Reserved,
         codecs: Mapping[int, Codec],
         virtuals: Sequence[Virtual] = (),
+        allocates: bool = True,
     ) -> None:
+        self._allocates = allocates
         self._records, self._codecs, self._virtuals = records, codecs, virtuals
         self._spec_bytes, self._tail_bytes = reserved
         self._recorder = Recorder()
@@ -89,8 +92,12 @@ class Planner:
         self._link_options = h5p.create(h5p.LINK_CREATE)
         self._link_options.set_char_encoding(h5t.CSET_UTF8)
         self._group_options, self._contiguous = _timeless(h5p.GROUP_CREATE), _dataset_options()
+        self._first_alike: dict[tuple[str, tuple[int, ...]], tuple[h5g.GroupID, bytes]] = {}
+        self._copy_options = h5p.create(h5p.OBJECT_COPY)
+        self._copy_options.set_copy_object(h5o.COPY_PRESERVE_NULL_FLAG)  # a tie needs the header's spare room
         self._space = functools.cache(_space_with_first_element_selected)
         self.offsets: dict[int, int] = {}
+        self.headers: dict[int, int] = {}
         name = f"h5ckpt layout {id(self)}".encode()
         self._file = h5f.create(name, h5f.ACC_TRUNC, self._creation(), self._access(bool(codecs)))
 
@@ -114,7 +121,7 @@ class Planner:
         if self._tail_bytes:
             access.set_alignment(1, ROOM_BYTES)
         elif not compressed:  # padding between chunks would undo some of the saving
-            access.set_alignment(_ALIGN_FROM_BYTES, PAGE_BYTES)
+            access.set_alignment(ALIGN_FROM_BYTES, PAGE_BYTES)
         return access
 
     def place_datasets(self) -> None:
@@ -129,7 +136,7 @@ class Planner:
             if index in codecs:
                 self._create_chunked(records[index], codecs[index])
             else:
-                self._create(records[index], self._contiguous)
+                self._create_plain(index)
         for virtual in self._virtuals:
             if virtual.same_as is None:
                 self._create(virtual.record, virtual.mapped(_dataset_options(fills=True)))
@@ -138,7 +145,7 @@ class Planner:
         for record in records:
             if record.link is not None:
                 self._link(record.path, records[record.link].path)
-        plain = [index for index in order if index not in codecs and records[index].nbytes]
+        plain = [index for index in order if self._allocates and index not in codecs and records[index].nbytes]
         tail = Record(TAIL_PATH, "uint8", (self._tail_bytes,))
         if tail.nbytes:
             self._create(tail, self._contiguous)
@@ -199,6 +206,7 @@ class Planner:
     def close(self) -> None:
         self._chunked = None
         self._groups.clear()
+        self._first_alike.clear()
         if self._file.valid:
             h5py.File(self._file).close()  # also closes objects that a traceback keeps alive
 
@@ -224,6 +232,17 @@ class Planner:
         dataset = h5d.create(parent, name, hdf5_type(record.dtype), space, dcpl=options, lcpl=self._link_options)
         _label_dtype(dataset, record.dtype)
         return dataset
+
+    def _create_plain(self, index: int) -> None:
+        """Copying an earlier dataset of the same type and shape takes a third of the time that creating one does."""
+        record = self._records[index]
+        parent, name = place = self._parent_of(record.path)
+        if (first := self._first_alike.setdefault((record.dtype, record.hdf5_shape), place)) is place:
+            self._create(record, self._contiguous)
+        else:
+            h5o.copy(*first, parent, name, self._copy_options, self._link_options)
+        if record.nbytes and not self._allocates:
+            self.headers[index] = parent.links.get_info(name).u
 
     def _create_chunked(self, record: Record, codec: Codec) -> None:
         options, grid = _dataset_options(), record.grid

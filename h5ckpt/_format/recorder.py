@@ -35,7 +35,8 @@ class Recorder:
         if raw == self._awaited:
             self._awaited, self._awaited_offset = None, start
         else:
-            self._writes.append((start, start + len(raw)))
+            follows = self._writes and self._writes[-1][1] == start
+            self._writes.append((self._writes.pop()[0] if follows else start, start + len(raw)))
             for number, within, done, count in _page_parts(start, len(raw)):
                 if number not in self._pages:
                     self._pages[number] = bytearray(_PAGE)

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from h5ckpt._format.allocating import allocated
 from h5ckpt._format.index_layout import virtuals_with_save_id, with_save_id
-from h5ckpt._format.layout import Layout, Planner, Reserved
+from h5ckpt._format.layout import Layout, Planner, Reserved, metadata_checksum
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.memory import collector_paused, require_free
 from h5ckpt._write.plan import Plan
@@ -15,10 +16,10 @@ _PLANNING_BYTES, _PLANNING_BYTES_PER_RECORD = 48 << 20, 2048
 
 
 @contextmanager
-def planning(plan: Plan, reserved: Reserved) -> Iterator[Planner]:
+def planning(plan: Plan, reserved: Reserved, allocates: bool = True) -> Iterator[Planner]:
     # libhdf5 crashes where an allocation fails.
     require_free(_PLANNING_BYTES + _PLANNING_BYTES_PER_RECORD * len(plan.spec.records))
-    planner = Planner(plan.spec.records, reserved, plan.codecs, plan.virtuals)
+    planner = Planner(plan.spec.records, reserved, plan.codecs, plan.virtuals, allocates)
     forks.close_in_child(planner)  # at a child's exit, libhdf5 would close it by calling into a Python that is gone
     with closing(planner):
         planner.place_datasets()
@@ -46,5 +47,10 @@ class Layouts:
 
 
 def _planned(plan: Plan, reserved: Reserved) -> Layout:
+    # In an archive, datasets alternate with the chunks that hold its headers, which only libhdf5 can place.
+    if not reserved.tail_bytes and metadata_checksum() is not None:
+        with planning(plan, reserved, allocates=False) as planner:
+            if (layout := allocated(planner.finish(), plan.spec.records, planner.headers)) is not None:
+                return layout
     with planning(plan, reserved) as planner:
         return planner.finish()
