@@ -5,6 +5,7 @@ to them, first promotes the backing to memory, so no write is lost and the file 
 """
 
 import copy
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
@@ -27,6 +28,7 @@ from h5ckpt._tensors.raw import (
     has_memory,
     is_channels_last,
     is_freed,
+    is_ordinary,
     on_storage,
     storage_key,
 )
@@ -50,11 +52,31 @@ def _on_resident(name: str) -> Callable[..., Any]:
     return method
 
 
+class _OnlyWhileRestoring:
+    """A `__torch_function__` that only torch's own loader of modules finds. To all other callers it is switched off.
+
+    It takes that loader's copies before they are dispatched. The first dispatch on any subclass makes torch import
+    DTensor and sympy, which takes longer than restoring a gigabyte.
+    """
+
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        return _restore if private.is_stock_loader(sys._getframe().f_back) else private.NO_TORCH_FUNCTION
+
+
+def _restore(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if function is torch.Tensor.copy_ and is_ordinary(target := args[0]):
+        torch.autograd.graph.increment_version(target)
+        is_writable = not target.is_inference() or torch.is_inference_mode_enabled()  # if not, torch says so
+        if is_writable and _read_straight_into(target, args[1]):
+            return target
+    return function(*args, **(kwargs or {}))
+
+
 class LazyTensor(torch.Tensor):
     _backing: Backing
     _saved_as_parameter = False
 
-    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = _OnlyWhileRestoring()  # type: ignore[assignment]
 
     @staticmethod
     def _wrap(backing: Backing, shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> "LazyTensor":

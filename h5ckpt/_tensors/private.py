@@ -8,6 +8,7 @@ import datetime
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 # The names under which wrappers keep the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_STOCK_LOADER = getattr(torch.nn.Module._load_from_state_dict, "__code__", None)
 # The fused copy counts elements in 32 bits in the older versions of torch (pytorch/pytorch#156261).
 _MAX_FUSED_ELEMENTS = 1 << 30
 
@@ -160,6 +162,11 @@ def has_own_loader(module: torch.nn.Module) -> bool:
     """Tell whether a module's class does more than copy tensors when it loads its own part of a state dict."""
     plain = torch.nn.Module, torch.nn.modules.batchnorm._NormBase
     return all(type(module)._load_from_state_dict is not cls._load_from_state_dict for cls in plain)
+
+
+def is_stock_loader(frame: FrameType | None) -> bool:
+    """Tell whether a frame is that of torch's own method for loading one module's part of a state dict."""
+    return frame is not None and frame.f_code is _STOCK_LOADER
 
 
 def has_load_hooks(module: torch.nn.Module) -> bool:

@@ -106,6 +106,10 @@ def test_modules():
     assert list(private.submodules(wrapped := checkpoint_wrapper(layer))) == [private.CHECKPOINTED]
     layer.register_load_state_dict_pre_hook(print)
     assert private.has_load_hooks(layer) and not private.has_load_hooks(wrapped)
+    layer.register_load_state_dict_pre_hook(lambda *_: callers.extend([sys._getframe(2), sys._getframe(), None]))
+    callers = []
+    layer.load_state_dict(layer.state_dict())
+    assert [private.is_stock_loader(frame) for frame in callers] == [True, False, False]
     assert [len(slots) for slots in private.tensor_slots(norm)] == [2, 3]
     state = norm.state_dict()
     assert private.module_versions(state) == {"": {"version": 2}}
