@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._format.blocks import PAGE_BYTES, checksum
+from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, PAGE_BYTES, checksum
 from h5ckpt._format.containers import BlockTable, Changed, Hdf5Frame, Margins
 from h5ckpt._format.layout import Planner, file_order
 from h5ckpt._format.zips import DESCRIPTOR_BYTES
@@ -159,7 +159,9 @@ class Writer:
                 write(offsets[index] + self._records[index].nbytes, memoryview(trail))
             self._control.advance(sum(stop - start for index, start, stop in segment.spans if index not in owners))
 
-        spans = spans_of(self._records, sorted(offsets, key=offsets.__getitem__), buffer_bytes)
+        # Cut at every block, spans fill each buffer, which takes fewer requests. With margins, a cut costs a write.
+        span_bytes = min(buffer_bytes, DEFAULT_BLOCK_BYTES) if margins is None else buffer_bytes
+        spans = spans_of(self._records, sorted(offsets, key=offsets.__getitem__), span_bytes)
         threads = 1 if self.sink.is_sequential else self._gatherer.threads(min(8, max(4, system.usable_cores())))
         placed = ((span, offsets[span.record] + span.start, offsets[span.record] + span.stop) for span in spans)
         if margins is not None:  # they leave no gaps, but for the trails that are written apart
@@ -239,6 +241,8 @@ def _segments(
             group = []
         if not group:
             first = offset
+        elif group[-1].record == span.record:
+            span = span._replace(start=group.pop().start)
         group.append(span)
         end = stop
     if group:

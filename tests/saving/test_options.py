@@ -104,6 +104,15 @@ def test_the_mock_writer_writes_nothing(tmp_path):
 
 
 @linux
+def test_tensors_are_cut_to_fill_the_write_buffers(path, monkeypatch):
+    tree, sizes, pwrite = [torch.randn(5 * MB // 4) for _ in range(7)], [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *args: sizes.append(pwrite(*args)) or sizes[-1])
+    h5ckpt.Saver(writer="buffered").save(tree, path)
+    assert [size // MB for size in sizes if size >= MB] == [7] * 5
+    assert_same(h5ckpt.load(path, "cpu"), tree)
+
+
+@linux
 @pytest.mark.parametrize("writer", ["direct", "buffered"])
 def test_writers_gather_small_tensors_into_large_requests(path, monkeypatch, writer):
     tree, writes, reads = {str(number): torch.randn(333) for number in range(3000)}, [], []
