@@ -7,17 +7,21 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+import xxhash
 
 import h5ckpt
 from benchmarks.harness import Bench, evict, is_installed, remove, sync, warm
 from benchmarks.states import Training, holder
+from h5ckpt._io.sources import Source
 
 _RAW_BYTES = 8 << 20
 _RAW_THREADS = 4
+_BLOCK_BYTES = 1 << 20
 _NOISE = os.urandom(_RAW_BYTES)
 
 
@@ -38,6 +42,29 @@ def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> No
 
     with ThreadPoolExecutor(_RAW_THREADS) as pool:
         list(pool.map(work, range(_RAW_THREADS)))
+    os.close(fd)
+
+
+def _blocks_of(model: torch.nn.Module) -> list[tuple[int, memoryview]]:
+    """Cut a model's memory into blocks, each with its offset in a file that has them end to end."""
+    views = [tensor.view(-1).view(torch.uint8).numpy().data for tensor in model.state_dict().values()]
+    blocks = [view[start : start + _BLOCK_BYTES] for view in views for start in range(0, len(view), _BLOCK_BYTES)]
+    return list(zip(accumulate(map(len, blocks), initial=0), blocks, strict=False))
+
+
+def _read_and_hash(path: Path, blocks: list[tuple[int, memoryview]]) -> None:
+    """The least that a verified restore must do, on as many threads as h5ckpt uses."""
+    fd, remaining = os.open(path, os.O_RDONLY), iter(blocks)
+
+    def work(_: int) -> None:
+        for offset, block in remaining:
+            os.preadv(fd, [block], offset)
+            state = xxhash.xxh3_64()
+            state.update(block)  # releases the GIL
+            state.intdigest()
+
+    with ThreadPoolExecutor(Source.threads) as pool:
+        list(pool.map(work, range(Source.threads)))
     os.close(fd)
 
 
@@ -118,6 +145,9 @@ def large_state(bench: Bench) -> None:
         "safetensors": lambda: model.load_state_dict(load_file(at("safetensors"))),
         "DCP": lambda: dcp.load(model.state_dict(), checkpoint_id=at("DCP")),
     }
+    if device.type == "cpu":
+        blocks = _blocks_of(model)
+        restorers["raw preadv and XXH3"] = lambda: _read_and_hash(at("h5ckpt"), blocks)
     bench.report("Restore into a model, warm", bench.time(chosen(restorers)))
 
     if bench.is_brief:
