@@ -40,6 +40,7 @@ def slow_store(bench: Bench) -> None:
             "A local folder alone": {"directory": bench.folder / "alone"},
         }.items():
             blocked[name], paces, copied, most = [], [], set(), 0
+            alone = [_pace_for(interval) for _ in range(saves // 3)]  # before and after, as the machine's speed drifts
             with h5ckpt.CheckpointManager(**where, keep_last=2) as manager:
                 manager.save(0, state).result()
                 for step in range(1, saves + 1):
@@ -49,8 +50,8 @@ def slow_store(bench: Bench) -> None:
                     paces.append(_pace_for(interval))
                     most = max(most, _bytes_in(bench.folder / ("local" if where is tiered else "alone")))
                     copied.add(sent_bytes.value // nbytes)  # each copy is read back once
-            alone = statistics.mean(_pace_for(interval) for _ in range(saves // 3))
-            pace = statistics.mean(paces) / alone
+            alone += [_pace_for(interval) for _ in range(saves // 3)]
+            pace = statistics.mean(paces) / statistics.mean(alone)
             print(f"| {name} | {pace:.2f} | {len(copied) - 1} of {saves} | {most / nbytes:.1f} |")
         bench.report("Training blocked by a save", blocked)
         with h5ckpt.CheckpointManager(**tiered, keep_last=2) as manager:
