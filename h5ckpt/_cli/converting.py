@@ -22,7 +22,7 @@ from h5ckpt._save.options import SaveArgs, SaveOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.restreaming import plan_of_copy
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tensors.raw import TORCH_DTYPES
+from h5ckpt._tensors.raw import DTYPE_NAMES, TORCH_DTYPES
 
 _FORMATS = {".safetensors": "safetensors", **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], "torch")}
 _SUFFIXES_OF_OTHERS = (
@@ -72,7 +72,7 @@ def run(options: Namespace) -> int:
         return 0
     plan = plan_of_copy(source, tree, settings)
     if is_folder:
-        export_folder(plan, destination, options, dtype and str(dtype).removeprefix("torch."))
+        export_folder(plan, destination, options, None if dtype is None else DTYPE_NAMES[dtype])
         return 0
     if target == "h5ckpt":
         nbytes = Engine().submit(SaveRequest(plan, destination, settings, basis), blocking=True).result().nbytes

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -13,9 +14,12 @@ from accelerate.utils import SAFE_WEIGHTS_NAME
 from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError, warn, warn_once
+from h5ckpt._format.shards import INDEX_NAME, OWN_FILES
 from h5ckpt._frameworks import unfinished
 from h5ckpt._frameworks.folders import DRAFTS, Draft
-from h5ckpt._frameworks.parallelism import unhandled_parallelism
+from h5ckpt._frameworks.metrics import log_to_trackers
+from h5ckpt._frameworks.parallelism import is_split, unhandled_parallelism, uses_fsdp, wants_full_state
+from h5ckpt._frameworks.sharded import NamedState, collect_beside, folder_request, is_sharded_folder, split_options
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
@@ -32,14 +36,20 @@ from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._save.torch_compatible import asks_for_compression
 from h5ckpt._state.per_rank import RNGState
+from h5ckpt._state.unwrapping import module_state
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.offloading import with_offloaded_values
 from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer
-from h5ckpt._write.folder_commit import RenameFolder
+from h5ckpt._write.folder_commit import RemoveReplaced, RenameFolder
 
 STATE_FILE = "state.h5"
 _STOCK_FILE = "random_states_0.pkl"
 _LARGE_STATES = "optimizer*.bin", "custom_checkpoint_*.pkl"
+# A sharded save removes these from its folder, or the accelerator's own `load_state` would take the older state.
+_OTHER_LAYOUTS = (
+    *("pytorch_model*", "model.safetensors", "model_[0-9]*.safetensors", "optimizer*.bin", "optimizer_[0-9]"),
+    *("random_states_*.pkl", STATE_FILE),
+)
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
 
@@ -66,27 +76,29 @@ def save_state(
     accelerator: Accelerator,
     directory: PathLike | None = None,
     *,
+    incremental: bool = False,
     saver: Saver | None = None,
     storage_options: StorageOptions = None,
     **options: Unpack[SaveKeywords],
 ) -> "Future[SaveResult | None]":
     """Capture all that `accelerator.save_state` saves, and write it in the background. Every rank must call this.
 
-    Only the main process writes in the background, so on the others the future is done at once, with None.
+    Under FSDP2 and tensor parallelism, and with `incremental`, the folder is a sharded checkpoint, of which each rank
+    writes its share. Otherwise only the main process writes, and on the others the future is done at once, with None.
 
     Args:
         directory: Gets the file `state.h5`. With `automatic_checkpoint_naming`, the accelerator chooses it.
+        incremental: Keep the tensors that do not change, such as a frozen base, in shared files beside the folder.
         saver: Whose settings and staging memory to use. By default, the shared one.
         options: The keywords of `h5ckpt.save`. With `torch_compatible=True` the folder gets the stock files in place
             of `state.h5`, so the accelerator's own `load_state` reads it.
     """
-    parts, project, settings = Registered.of(accelerator), accelerator.project_configuration, SaveOptions(**options)
+    began_at, parts, project = time.perf_counter(), Registered.of(accelerator), accelerator.project_configuration
+    settings = split_options({**options, "incremental": True})[0] if incremental else SaveOptions(**options)
+    is_sharded, engine = incremental or is_split(parts.models), engine_of(saver)
     future: Future[Any] = Future()
     future.set_result(None)
-    unhandled = unhandled_parallelism(accelerator, parts.models)
-    if settings.torch_compatible and project.save_on_each_node:
-        unhandled = unhandled or "save_on_each_node with torch_compatible=True"
-    if unhandled:
+    if unhandled := _unhandled(accelerator, settings, is_sharded):
         warn_once("save_state", f"h5ckpt does not handle {unhandled}, so the accelerator's own method saves.")
         accelerator.save_state(directory and os.fspath(directory))
         return future
@@ -100,39 +112,63 @@ def save_state(
         )
     if is_numbered and any(ranks_of(None).all(lambda: _is_complete(folder))):
         raise ValueError(f"{folder.name} exists. Set accelerator.project_configuration.iteration to a later number.")
-    weights = [with_offloaded_values(model, accelerator.get_state_dict(model, unwrap=False)) for model in parts.models]
-    for optimizer in filter(local_optimizer, map(plain_optimizer, parts.optimizers)):
-        optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
+    weights = list(map(module_state, parts.models)) if is_sharded else _whole_weights(accelerator, parts)
+    replaced = RemoveReplaced.of(folder, _OTHER_LAYOUTS) if is_sharded and accelerator.is_main_process else None
     folder.make_folder(settings.fsync)  # hooks, and the caller, may put files of their own there at once
+    # Under FSDP, the accelerator's own methods give hooks no weights to take out of a save, and no models to load.
     for hook in parts.save_model_state_pre_hook.values():
-        hook(parts.models, weights, folder.name)
+        hook(parts.models, [] if uses_fsdp(accelerator) else weights, folder.name)
+    is_writer = accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process
     number, limit = project.iteration, project.total_limit if is_numbered else None
 
     def after_commit(result: SaveResult) -> None:
+        if not is_writer:
+            return
         log_save(folder.parent(), folder.basename, result)
         if limit is not None:  # the accelerator's own method prunes before it saves
             RunFolder(folder.parent(), Retention(max(1, limit)), naming=_naming, fsync=settings.fsync).prune(number)
+        if incremental:
+            collect_beside(folder, settings)
 
     def submit() -> None:
         nonlocal future
-        if accelerator.is_local_main_process if project.save_on_each_node else accelerator.is_main_process:
-            future = saving = engine_of(saver).submit(request, then=after_commit)
+        if is_writer or is_sharded:
+            future = saving = engine.submit(request, then=after_commit)
             unfinished.announce(saving)
+            log_to_trackers(accelerator, saving, began_at)
 
-    make_request = _stock_layout if settings.torch_compatible else _one_file
-    request = make_request(accelerator, parts, weights, folder, settings)
+    if is_sharded:
+        state = NamedState(_tree(accelerator, parts, weights), Registered.of(accelerator).models)
+        request = folder_request(engine, state, folder, settings, incremental, [replaced] if replaced else [])
+    elif settings.torch_compatible:
+        request = _stock_layout(accelerator, parts, weights, folder, settings)
+    else:
+        request = SaveRequest(_tree(accelerator, parts, weights), folder.child(STATE_FILE), settings)
     ranks_of(None).all(submit)  # so that no rank goes on to load before it can know of this save
     project.iteration += 1
     return future
 
 
-def _one_file(
-    accelerator: Accelerator, parts: Registered, weights: list[Any], folder: Place, options: SaveOptions
-) -> SaveRequest:
+def _unhandled(accelerator: Accelerator, options: SaveOptions, is_sharded: bool) -> str | None:
+    if unhandled := unhandled_parallelism(accelerator):
+        return unhandled
+    if wants_full_state(accelerator):
+        return "FSDP's FULL_STATE_DICT"
+    if accelerator.project_configuration.save_on_each_node and (is_sharded or options.torch_compatible):
+        return "save_on_each_node with sharded parameters, incremental or torch_compatible"
+    return "torch_compatible=True with sharded parameters" if is_sharded and options.torch_compatible else None
+
+
+def _whole_weights(accelerator: Accelerator, parts: Registered) -> list[Any]:
+    for optimizer in filter(local_optimizer, map(plain_optimizer, parts.optimizers)):
+        optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
+    return [with_offloaded_values(model, accelerator.get_state_dict(model, unwrap=False)) for model in parts.models]
+
+
+def _tree(accelerator: Accelerator, parts: Registered, weights: list[Any]) -> dict[str, Any]:
     # Gathered now, so that the process group may be destroyed while the file is being written.
     ranks = ranks_of(None).all(lambda: _own_state(accelerator, parts))
-    tree = {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
-    return SaveRequest(tree, folder.child(STATE_FILE), options)
+    return {**_by_position({"models": weights, **parts.others()}), "scaler": accelerator.scaler, "ranks": ranks}
 
 
 def _stock_layout(
@@ -195,18 +231,23 @@ def load_state(
         folder = steps[max(steps)].place if steps else folder
     if not _is_complete(folder):
         raise CheckpointError(f"{folder.name} holds no finished checkpoint. Check the path, or use an earlier one.")
-    if _is_stock(folder):
+    is_sharded = is_sharded_folder(folder, [STATE_FILE, _STOCK_FILE])
+    if not is_sharded and _is_stock(folder):
         return accelerator.load_state(folder.name)
     parts = Registered.of(accelerator)
     for hook in parts.load_model_state_pre_hook.values():
-        hook(parts.models, folder.name)
+        hook([] if uses_fsdp(accelerator) else parts.models, folder.name)
     target: dict[str, Any] = {
         **_by_position({"models": parts.models, **parts.others()}),
         "scaler": accelerator.scaler,
         "ranks": None,
     }
-    file: Any = folder.child(STATE_FILE)
-    load_into(target, file, ignore=["scaler"] * (accelerator.scaler is None), allow_pickle=allow_pickle)
+    file: Any = folder if is_sharded else folder.child(STATE_FILE)
+    options: dict[str, Any] = {"ignore": ["scaler"] * (accelerator.scaler is None), "allow_pickle": allow_pickle}
+    if is_sharded:
+        NamedState(target, Registered.of(accelerator).models).fill_from(folder, skip_per_rank=True, **options)
+    else:
+        load_into(target, file, **options)
     ranks = target["ranks"]
     if len(ranks) != accelerator.num_processes:
         warn(
@@ -272,7 +313,7 @@ def _is_stock(folder: Place) -> bool:
 
 
 def _is_complete(folder: Place) -> bool:
-    return folder.child(STATE_FILE).exists() or folder.child(_STOCK_FILE).exists()
+    return any(folder.child(name).exists() for name in (STATE_FILE, INDEX_NAME, _STOCK_FILE))
 
 
 class _StateFolder(Step):
@@ -287,8 +328,10 @@ class _StateFolder(Step):
         if is_link(self.place):
             self.place.remove()
             return 0
-        nbytes = sum(size or 0 for size in self.place.entries().values())
-        for name in (STATE_FILE, _STOCK_FILE):  # first, so that a half-removed checkpoint is none
+        entries = self.place.entries()
+        nbytes = sum(size or 0 for size in entries.values())
+        # Those that commit it go first, so that a half-removed checkpoint is none.
+        for name in (STATE_FILE, INDEX_NAME, _STOCK_FILE, *filter(OWN_FILES.fullmatch, entries)):
             self.place.child(name).remove()
         if isinstance(self.place, LocalPath):
             if fsync:

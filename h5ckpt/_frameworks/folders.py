@@ -8,8 +8,9 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._tensors.raw import DTYPE_NAMES, is_ordinary
 from h5ckpt._write.folder_commit import RenameFolder, require_unchanged
 from h5ckpt._write.safetensors import as_safetensors
-from h5ckpt._write.saves import Output, SavePlan
+from h5ckpt._write.saves import Commit, Output, SavePlan
 
 DRAFTS = ".h5ckpt-draft"
 # The names under which the libraries call `safetensors.torch.save_file`. Any other call just blocks, as in stock.
@@ -57,8 +58,8 @@ def standing_in(owner: Any, name: str, take: Callable[..., bool]) -> Iterator[No
 class Draft:
     """One checkpoint, while the framework is making it."""
 
-    def __init__(self, commit: RenameFolder, options: SaveOptions) -> None:
-        self.commit, self.folder = commit, commit.draft
+    def __init__(self, commit: RenameFolder, options: SaveOptions, then: Sequence[Commit] = ()) -> None:
+        self.commit, self.folder, self.commits = commit, commit.draft, (commit, *then)
         self._options = StandInOptions(**{**vars(options), "torch_compatible": True})
         self._weights: dict[Path, tuple[dict[str, torch.Tensor], dict[str, str] | None]] = {}
         self._states: dict[Path, Any] = {}
@@ -109,16 +110,26 @@ class Draft:
                     plan = plan_of_file(encoder, self._states.pop(file), name, options)
                 yield Output(LocalPath(name, str(file)), plan)
 
+        files = signals.interruptibly(lambda: tuple(outputs()))
+        mode, guards = resources.mode(options), self._orphan_guards()
+        return SavePlan(request.location, files, mode, resources.tuning, self.commits, **guards)
+
+    def redirect(self, request: SaveRequest) -> SaveRequest:
+        """Have a sharded save of the final folder write to the draft. It must end with `commits`."""
+        folder = LocalPath(request.location.name, str(self.folder))
+
+        def plan(own: SaveRequest, resources: SaverResources) -> SavePlan:
+            return replace(request.planner(replace(own, location=folder), resources), **guards)
+
+        guards = {} if request.ranks.rank else self._orphan_guards()  # before another rank can write there
+        return replace(request, planner=plan)
+
+    def _orphan_guards(self) -> dict[str, Any]:
         versions = {file: LocalPath(str(file)).version() for file in self.folder.iterdir() if file.is_file()}
-        return SavePlan(
-            request.location,
-            signals.interruptibly(lambda: tuple(outputs())),
-            resources.mode(options),
-            resources.tuning,
-            (commit,),
-            replaces=LocalPath(str(commit.final / commit.gates[0])),
-            orphan_checks=(functools.partial(require_unchanged, versions),),
-        )
+        return {
+            "replaces": LocalPath(str(self.commit.final / self.commit.gates[0])),
+            "orphan_checks": (functools.partial(require_unchanged, versions),),
+        }
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -5,9 +5,10 @@ import errno
 import inspect
 import io
 import pickle
+import shutil
 import warnings
-from collections.abc import Hashable
-from contextlib import closing, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, TypeVar
@@ -17,14 +18,21 @@ from typing_extensions import Unpack
 
 from h5ckpt._errors import PickleWarning, logger, reworded, warn
 from h5ckpt._foreign.torch_files import is_zip
+from h5ckpt._format.shards import RANK_FILE
 from h5ckpt._frameworks import lightning_hooks as hooks
 from h5ckpt._frameworks import unfinished
+from h5ckpt._frameworks.folders import standing_in
+from h5ckpt._frameworks.metrics import SaveLog
+from h5ckpt._frameworks.sharded import NamedState, folder_request, is_sharded_folder
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
+from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import SourceFile
 from h5ckpt._load.api import load
+from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._runs.pending import log_save
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
+from h5ckpt._runs.steps import ShardedStep, is_link
 from h5ckpt._runtime import claims
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
@@ -32,11 +40,13 @@ from h5ckpt._save.options import SaveKeywords, SaveOptions, StandInOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.torch_compatible import TORCH_SUFFIXES, asks_for_compression
+from h5ckpt._write.folder_commit import RemoveReplaced
 
 Module = TypeVar("Module")
 
 _WHEN_SAVING = {"load(..., allow_pickle=True)": "weights_only=False when it is loaded"}
 _WHEN_LOADING = {"allow_pickle=True": "weights_only=False"}
+_STOCK_SHARDED_FILES = "meta.pt", ".metadata", "*.distcp"
 
 
 class Internals:
@@ -85,11 +95,12 @@ class BackgroundIO:
     def _start_afresh(self) -> None:
         self._engine = Engine()
         self._last_save: SaveFuture[Any] | None = None
+        self._log = SaveLog()
         self._recent: list[Place] = []
         self._pools: dict[Hashable, SharedPool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        running = "_engine", "_last_save", "_recent", "_pools"
+        running = "_engine", "_last_save", "_log", "_recent", "_pools"
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -97,19 +108,31 @@ class BackgroundIO:
         self._start_afresh()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
-        place = locate_place(path, storage_options or self._storage_options)
+        self._save(checkpoint, path, storage_options)
+
+    def _save(
+        self, tree: Any, path: PathLike, storage_options: Any, is_sharded: bool = False, blocking: bool | None = None
+    ) -> None:
+        """Every rank makes a sharded save. `blocking` counts if the plugin was given no such option."""
+        place, is_writer = locate_place(path, storage_options or self._storage_options), not is_sharded or _is_first()
         periodic, pool = hooks.periodic_save(self), self._pool_beside(place)
         # A file that is uploaded must stand alone.
         stands_alone = pool is None or (periodic is not None and periodic.is_uploaded())
-        basis = None if pool is None or stands_alone else pool.next_basis(self._earlier(pool, place), is_pruned=True)
-        request = SaveRequest(checkpoint, place, self._options_for(place), basis)
-        collect = pool.collect if pool else lambda: None
-        blocks = (periodic is None or not periodic.may_be_late(path)) if self._blocking is None else self._blocking
+        if is_sharded:
+            replaced = ranks_of(None).all(lambda: _make_way_for_folder(place) if is_writer else [])[0]
+            request = folder_request(self._engine, tree, place, self._options, not stands_alone, replaced)
+        else:
+            basis = None if not pool or stands_alone else pool.next_basis(self._earlier(pool, place), is_pruned=True)
+            request = SaveRequest(tree, place, self._options_for(place), basis)
+        collect = pool.collect if pool and is_writer else lambda: None
+        blocking = blocking if self._blocking is None else self._blocking
+        blocks = (periodic is None or not periodic.may_be_late(path)) if blocking is None else blocking
         if not blocks:
             place.parent().make_folder(self._options.fsync)  # Lightning may link to the file at once
 
         def after_commit(result: SaveResult) -> None:
-            log_save(place.parent(), place.basename, result)
+            if is_writer:
+                log_save(place.parent(), place.basename, result)
             collect()
 
         try:
@@ -122,6 +145,29 @@ class BackgroundIO:
         if not blocks:
             unfinished.announce(future)
         self._last_save, self._recent = future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
+
+    def _check_layout(self, is_sharded: bool) -> None:
+        """For `H5ModelParallelStrategy`, which leaves a full state dict to `torch.load`."""
+        if is_sharded and self._options.torch_compatible:
+            raise ValueError(
+                "torch.load cannot read a sharded checkpoint. Leave out torch_compatible, or pass "
+                "save_distributed_checkpoint=False."
+            )
+        if not is_sharded and (not self._may_be_archive or self._options.torch_compatible is False):
+            raise ValueError(
+                "With save_distributed_checkpoint=False, Lightning resumes through torch.load. Leave out "
+                "incremental, compression and torch_compatible."
+            )
+
+    def _sharded_folder(self, path: PathLike) -> Place | None:
+        """Every rank calls this, and gets None for any checkpoint that is not a sharded one of ours."""
+        self._wait()
+        place = locate_place(path, self._storage_options)
+        return place if any(ranks_of(None).all(lambda: _holds_shards(place))) else None
+
+    def _fill(self, state: NamedState, folder: Place, strict: bool, weights_only: bool | None) -> None:
+        with reworded({**_WHEN_LOADING, "skip_per_rank=True": "strict=False"}):
+            state.fill_from(folder, strict=strict, skip_per_rank=not strict, allow_pickle=weights_only is False)
 
     def _options_for(self, place: Place) -> SaveOptions:
         """Lightning opens a checkpoint with `torch.load`, whatever its name."""
@@ -165,7 +211,7 @@ class BackgroundIO:
 
         def remove() -> None:
             if successor is None or successor.failure is None:
-                place.remove()
+                _remove(place, self._options.fsync)
             else:
                 logger.warning("Keeping %s, because %s could not be saved", place.name, successor.name)
 
@@ -185,6 +231,36 @@ class BackgroundIO:
             return claims.wait_for(locate_place(only_for, self._storage_options).identity)
         self._engine.wait()
         unfinished.wait()
+        self._log.flush()
+
+
+def _is_first() -> bool:
+    return rank_and_size()[0] == 0
+
+
+def _make_way_for_folder(place: Place) -> list[RemoveReplaced]:
+    """A full checkpoint of this name must go first, as in stock. A stock sharded one goes once ours is committed."""
+    if not place.is_folder():
+        claims.wait_for(place.identity)
+        if not place.is_folder() and place.exists():
+            place.remove()
+    return [RemoveReplaced.of(place, _STOCK_SHARDED_FILES)]
+
+
+def _holds_shards(place: Place) -> bool:
+    """An unfinished save counts, so that the error says what it is."""
+    if is_sharded_folder(place, _STOCK_SHARDED_FILES[:1]):
+        return True
+    names = place.entries() if place.is_folder() else {}
+    return _STOCK_SHARDED_FILES[0] not in names and any(map(RANK_FILE.fullmatch, names))
+
+
+def _remove(place: Place, fsync: bool) -> None:
+    if not place.is_folder() or is_link(place):
+        return place.remove()
+    ShardedStep(0, place).remove(fsync)
+    if isinstance(place, LocalPath) and place.exists():  # with the files of a stock strategy, or the user's
+        shutil.rmtree(place.path)
 
 
 def _load(path: FileLike, map_location: Any, weights_only: bool | None, storage_options: StorageOptions) -> Any:
@@ -228,14 +304,39 @@ class Loader:
             checkpoint[key] = internals.read_hyperparameters(hparams_file)
         checkpoint[key] = copy.deepcopy(checkpoint.get(key, {}))  # with plain tensors for lazy ones
         checkpoint[key].update(kwargs)
-        built = internals.build(cls, checkpoint, strict=strict, **kwargs)
+        with _without_a_mesh(cls) if _configures_for_a_mesh(cls) else nullcontext():
+            built = internals.build(cls, checkpoint, strict=strict, **kwargs)
         if isinstance(built, package.LightningModule):
             tensors = (value for value in checkpoint["state_dict"].values() if isinstance(value, torch.Tensor))
             built.to((map_location or "cpu") if on_one_device else next(tensors, torch.empty(0)).device)
         return built
 
 
+def _configures_for_a_mesh(cls: Any) -> bool:
+    code = getattr(inspect.unwrap(getattr(cls, "configure_model", print)), "__code__", None)
+    return code is not None and "device_mesh" in code.co_names
+
+
+@contextmanager
+def _without_a_mesh(cls: Any) -> Iterator[None]:
+    """Lightning calls `configure_model` here too, where one that shards the model finds that `device_mesh` is None."""
+    configure = cls.configure_model
+
+    def configure_what_can_be(module: Any) -> bool:
+        try:
+            configure(module)
+        except (TypeError, AttributeError) as error:
+            if "'NoneType'" not in str(error):
+                raise
+            warn(f"{cls.__name__}.configure_model needs a device mesh, so it was cut short, and nothing is sharded.")
+        return True
+
+    with standing_in(cls, "configure_model", configure_what_can_be):
+        yield
+
+
 def adapt(package: str) -> Loader:
     """Prepare one of Lightning's packages for the plugin."""
     hooks.install(package, lambda plugin, *path: plugin._wait(*path) if isinstance(plugin, BackgroundIO) else None)
+    hooks.install_logging(package, BackgroundIO)
     return Loader(Internals(package))

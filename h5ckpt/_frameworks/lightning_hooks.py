@@ -6,6 +6,7 @@ nothing for a trainer with another plugin.
 
 import functools
 import os
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from importlib import import_module
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from h5ckpt._errors import warn_once
 from h5ckpt._frameworks import unfinished
+from h5ckpt._frameworks.metrics import Metrics
 from h5ckpt._io.files import PathLike
 
 PERIODIC_HOOKS = "on_train_batch_end", "on_train_epoch_end", "on_validation_end"
@@ -106,6 +108,57 @@ def install(package_name: str, wait: Callable[..., None]) -> None:
     _wrap(loop, "on_run_end", before_on_train_end)
     _wrap(loop, "run", before_on_exception)
     _wrap(import_module(f"{package_name}.core.saving"), "pl_load", before_loading)
+
+
+def install_logging(package_name: str, plugin_class: type) -> None:
+    """Send each save's figures to the loggers, and give notice of a strategy that saves without the plugin."""
+    package = import_module(package_name)
+    fabric = import_module({"lightning.pytorch": "lightning.fabric"}.get(package_name, "lightning_fabric")).Fabric
+
+    def plugin_of(owner: Any) -> Any:
+        plugin = getattr(owner.strategy, "_checkpoint_io", None)  # the public name raises in some strategies
+        return plugin if isinstance(plugin, plugin_class) else None
+
+    def timed_save(save: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+        began_at, earlier = time.perf_counter(), getattr(plugin_of(owner), "_last_save", None)
+        result = save(owner, *args, **kwargs)
+        if (plugin := plugin_of(owner)) is None or not owner.is_global_zero:
+            return result
+        log = plugin._log
+        if plugin._last_save is earlier:
+            warn_once(
+                type(owner.strategy).__name__,
+                "this strategy saves without H5CheckpointIO, so training waits as in stock. "
+                "For FSDP2 and tensor parallelism, use H5ModelParallelStrategy.",
+            )
+        elif isinstance(owner, fabric):
+            log.watch(plugin._last_save, began_at, functools.partial(_log_metrics, owner.loggers, lambda: log.step))
+        elif owner.state.status == "running":  # afterwards, the loggers may be closed
+            step = owner.global_step
+            log.watch(plugin._last_save, began_at, functools.partial(_log_metrics, owner.loggers, lambda: step))
+        log.flush()
+        return result
+
+    def after_batch(hook: Callable[..., Any], callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if plugin := plugin_of(trainer):
+            plugin._log.flush()
+        return hook(callback, trainer, *args, **kwargs)
+
+    def after_fabrics_entry(log_dict: Callable[..., Any], owner: Any, metrics: Any, step: int | None = None) -> None:
+        log_dict(owner, metrics, step)
+        if plugin := plugin_of(owner):
+            plugin._log.step = step
+            plugin._log.flush()
+
+    _wrap(package.Trainer, "save_checkpoint", timed_save)
+    _wrap(package.callbacks.ModelCheckpoint, "on_train_batch_end", after_batch)
+    _wrap(fabric, "save", timed_save)
+    _wrap(fabric, "log_dict", after_fabrics_entry)
+
+
+def _log_metrics(loggers: list[Any], step: Callable[[], int | None], metrics: Metrics) -> None:
+    for logger in loggers:
+        logger.log_metrics(metrics=dict(metrics), step=step())
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -1,33 +1,38 @@
 """The mixin for Transformers' `Trainer`.
 
 The stock code, and any subclass's, still makes each checkpoint. If training goes on from it, that happens in a draft,
-whose large files are written in the background. Otherwise it happens in place, under a mark.
+whose large files are written in the background. Otherwise it happens in place, under a mark. If the stock files cannot
+hold the state, as under FSDP2, a sharded save takes the place of the large ones.
 """
 
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-import torch
 import transformers
 from transformers import trainer_utils
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from h5ckpt._errors import warn
+from h5ckpt._frameworks import trainer_loading as loading
+from h5ckpt._frameworks import trainer_shards as shards
 from h5ckpt._frameworks.folders import Draft, standing_in
-from h5ckpt._frameworks.parallelism import unhandled_parallelism
+from h5ckpt._frameworks.metrics import Metrics, SaveLog, metrics_of
+from h5ckpt._frameworks.parallelism import is_split, unhandled_parallelism, wants_full_state
+from h5ckpt._frameworks.sharded import collect_beside, folder_request, needs_own_layout, split_options
 from h5ckpt._frameworks.trainer_folders import TrainerFolders
 from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._load.api import load
-from h5ckpt._load.opening import identified
-from h5ckpt._load.verifying import verify
 from h5ckpt._ranks import ranks_of
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.requests import SaveRequest
+from h5ckpt._write.folder_commit import RemoveReplaced
+from h5ckpt._write.saves import Commit
 
-_PLAIN_OPTIMIZER_NAME = "optimizer.h5"  # in the folders of earlier releases
 # The overrides in these packages are known not to open the large files that they have just saved.
 _KNOWN_PACKAGES = "h5ckpt", "transformers", "trl"
 # Integrations whose `on_save` does nothing unless this attribute asks them to upload.
@@ -59,12 +64,37 @@ def _guarded(save_checkpoint: Callable[..., None]) -> Callable[..., None]:
 
 
 class H5TrainerMixin(_Trainer):
-    """Makes a `Trainer` write its checkpoints in the background: `class Mine(H5TrainerMixin, Seq2SeqTrainer): ...`."""
+    """Makes a `Trainer` write its checkpoints in the background: `class Mine(H5TrainerMixin, Seq2SeqTrainer): ...`.
+
+    Attributes:
+        checkpoint_options: The keywords of `h5ckpt.save`, and `incremental`. Set it on a trainer, or in a subclass.
+    """
+
+    checkpoint_options: Mapping[str, Any] = MappingProxyType({})
 
     _h5_engine: Engine | None = None  # only while training
     _h5_draft: Draft | None = None
     _h5_saved_step: int | None = None
-    _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = False
+    _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = _h5_hides_optimizer = False
+
+    @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.checkpoint_options = dict(self.checkpoint_options)
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            if self._h5_hides_optimizer:
+                self.args.save_only_model = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        # The stock constructor goes on to refuse a model that `from_pretrained` has sharded, unless only the model
+        # is to be saved. Pipeline stages and experts are not all DTensors, so for those the refusal stands.
+        layout = getattr(getattr(self.model, "config", None), "distributed_config", None)
+        is_handled = all((getattr(layout, name, None) or 1) == 1 for name in ("pp_size", "ep_size"))
+        is_sharded = getattr(self.model, "is_distributed_loading_by_transformers", False)
+        if is_sharded and is_handled and not self.args.save_only_model and not hasattr(self, "state"):
+            self._h5_hides_optimizer = self.args.save_only_model = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -72,6 +102,8 @@ class H5TrainerMixin(_Trainer):
             cls._save_checkpoint = _guarded(cls._save_checkpoint)  # type: ignore[method-assign]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._h5_options, self._h5_is_incremental = split_options(self.checkpoint_options)
+        self._h5_log, self._h5_metrics = SaveLog(), list[Metrics]()
         folders = TrainerFolders(self.args.output_dir)
         if resume_from_checkpoint:
             folders.finish_commits()
@@ -87,16 +119,32 @@ class H5TrainerMixin(_Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "train_runtime" in logs:  # the end of training, which goes on to list and delete folders
             self._h5_wait()
+            self._h5_log_saves()
         elif self._h5_engine is not None:
             self._h5_engine.raise_unseen_failure()
         super().log(logs, *args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        is_due = self.control.should_log or self.control.should_save
         try:
             self._h5_is_scheduled = True
-            return super()._maybe_log_save_evaluate(*args, **kwargs)
+            result = super()._maybe_log_save_evaluate(*args, **kwargs)
         finally:
             self._h5_is_scheduled = False
+        if is_due:
+            self._h5_log_saves()
+        return result
+
+    def _h5_log_saves(self) -> None:
+        """All ranks log rank 0's figures at the same step, as a callback's `on_log` may meet the other ranks."""
+        if self._h5_saved_step is not None:
+            self._h5_log.flush()
+            found, self._h5_metrics = self._h5_metrics, []
+            for metrics in ranks_of(None).all(lambda: found)[0]:
+                transformers.Trainer.log(self, metrics)  # an override may add its own averages, and reset them
+
+    def _h5_note(self, step: int, metrics: Metrics) -> None:
+        self._h5_metrics.append({**metrics, "checkpoint_step": step})
 
     @_guarded
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -107,17 +155,18 @@ class H5TrainerMixin(_Trainer):
             self._h5_notice(f"h5ckpt does not handle {unhandled}, so checkpoints are saved as by a stock Trainer.")
             return save()
         folders, step = TrainerFolders(self._get_output_dir(trial=trial)), self.state.global_step
+        began_at = time.perf_counter()
         engine.wait()
         if not self._h5_is_scheduled:  # as on SIGTERM, when each rank has a timer of its own and must meet no other
             if step == self._h5_saved_step and getattr(self.args, "enable_jit_checkpoint", False):
                 return engine.raise_unseen_failure()  # saving the step again would only put it at risk
-            return self._h5_save_in_place(save, folders)
+            return self._h5_save_in_place(engine, save, folders, began_at)
         engine.raise_unseen_failure()
         if obstacle := next(filter(None, ranks_of(None).all(lambda: self._h5_prepare(folders))), None):
             self._h5_notice(f"Training waits for each checkpoint to be written, as {obstacle}.")
-            self._h5_save_in_place(save, folders)
+            self._h5_save_in_place(engine, save, folders, began_at)
         else:
-            self._h5_save_in_background(engine, save, folders)
+            self._h5_save_in_background(engine, save, folders, began_at)
         self._h5_saved_step = step
 
     def _h5_prepare(self, folders: TrainerFolders) -> str | None:
@@ -130,45 +179,77 @@ class H5TrainerMixin(_Trainer):
                 return f"folders cannot be renamed in {folders.run}"
         return None
 
-    def _h5_save_in_place(self, save: Callable[[], None], folders: TrainerFolders) -> None:
-        step = self.state.global_step
-        with folders.marking(step) if self.args.should_save else nullcontext(), self._h5_without_rotation():
-            save()
+    def _h5_save_in_place(
+        self, engine: Engine, save: Callable[[], None], folders: TrainerFolders, began: float
+    ) -> None:
+        step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
+        folder = LocalPath(str(folders.folder_of(step)))
+        replaced = RemoveReplaced.of(folder, shards.STATE_FILES if is_writer else ())
+        with folders.marking(step) if is_writer else nullcontext(), self._h5_without_rotation():
+            if is_sharded:
+                engine.submit(self._h5_sharded_request(engine, folder), blocking=True)
+            with shards.leaving_out_the_state(self, Path(folder.name)) if is_sharded else nullcontext():
+                save()
             if self._h5_is_scheduled:
                 self.accelerator.wait_for_everyone()
-        if self.args.should_save:
+            replaced.remove()
+        if is_writer:
+            seconds = time.perf_counter() - began
+            self._h5_note(step, metrics_of(seconds, seconds, sum(size or 0 for size in folder.entries().values())))
             self._h5_rotate(folders)
 
-    def _h5_save_in_background(self, engine: Engine, save: Callable[[], None], folders: TrainerFolders) -> None:
-        step, final = self.state.global_step, str(folders.folder_of(self.state.global_step))
-        draft = Draft(folders.commit_of(step), SaveOptions())
-        for_weights = self._h5_override("save_model") or self._h5_override("_save")
-        for_optimizer = self._h5_override("_save_optimizer_and_scheduler")
-        if override := for_weights or for_optimizer:
-            self._h5_notice(f"Training waits for the files that {override} writes, as it may use them.")
+    def _h5_sharded_request(self, engine: Engine, folder: LocalPath, then: Sequence[Commit] = ()) -> SaveRequest:
+        state = shards.state_to_save(self)
+        return folder_request(engine, state, folder, self._h5_options, self._h5_is_incremental, then)
+
+    def _h5_save_in_background(
+        self, engine: Engine, save: Callable[[], None], folders: TrainerFolders, began: float
+    ) -> None:
+        step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
+        final = LocalPath(str(folders.folder_of(step)))
+        replaced = RemoveReplaced.of(final, shards.STATE_FILES if is_writer else ())
+        # Only a full state dict brings options here that stock files cannot hold.
+        options = self._h5_options
+        options = SaveOptions(fsync=options.fsync) if needs_own_layout(options, False) else options
+        draft = Draft(folders.commit_of(step), options, [replaced])
         try:
             self._h5_draft = draft
-            with draft.taking_writes(weights=not for_weights, states=[] if for_optimizer else [OPTIMIZER_NAME]):
+            with shards.leaving_out_the_state(self, draft.folder) if is_sharded else self._h5_taking_writes(draft):
                 save()
         finally:
             self._h5_draft = None
             if is_best := self.state.best_model_checkpoint == str(draft.folder):
-                self.state.best_model_checkpoint = final
+                self.state.best_model_checkpoint = final.name
         readers = ranks_of(None).all(self._h5_reader)  # by now each rank has written its random state
 
         def after_commit(_: object) -> None:
-            folders.mark_of(step).unlink(missing_ok=True)
-            self._h5_rotate(folders)
+            if is_writer:
+                folders.mark_of(step).unlink(missing_ok=True)
+                self._h5_rotate(folders)
 
-        if self.args.should_save:
-            if is_best:
-                self.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
-            engine.submit(draft.request(), then=after_commit)
+        if is_writer and is_best:
+            self.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
+        future = None
+        if is_sharded:
+            request = draft.redirect(self._h5_sharded_request(engine, final, draft.commits))
+            future = engine.submit(request, then=after_commit)
+        elif is_writer:
+            future = engine.submit(draft.request(), then=after_commit)
         if reader := next(filter(None, readers), None):
             self._h5_notice(f"Training waits for each checkpoint to be written, as {reader} expects to find it.")
             self._h5_wait()
+        if future is not None:
+            self._h5_log.watch(future, began, functools.partial(self._h5_note, step))
         if self.args.push_to_hub:
-            self._push_from_checkpoint(final)
+            self._push_from_checkpoint(final.name)
+
+    def _h5_taking_writes(self, draft: Draft) -> AbstractContextManager[None]:
+        for_weights = self._h5_override("save_model") or self._h5_override("_save")
+        for_optimizer = self._h5_override("_save_optimizer_and_scheduler")
+        if override := for_weights or for_optimizer:
+            self._h5_notice(f"Training waits for the files that {override} writes, as it may use them.")
+        states = [] if for_optimizer else [OPTIMIZER_NAME, *shards.FULL_STATE_FILES]
+        return draft.taking_writes(weights=not for_weights, states=states)
 
     def _h5_wait(self) -> None:
         """Every rank calls this, and returns once the last checkpoint is in place."""
@@ -187,7 +268,23 @@ class H5TrainerMixin(_Trainer):
             return "a hyperparameter search"
         if self.args.save_on_each_node:
             return "save_on_each_node"
-        return unhandled_parallelism(self.accelerator, [self.model])
+        if getattr(self, "is_fsdp_xla_enabled", False):
+            return "XLA"
+        if is_split([self.model]) and not wants_full_state(self.accelerator):
+            if self.args.save_only_model:  # whose purpose is a folder that `from_pretrained` opens
+                return "save_only_model with sharded parameters"
+            if self._h5_options.torch_compatible:
+                return "torch_compatible=True with sharded parameters"
+        return unhandled_parallelism(self.accelerator)
+
+    def _h5_saves_shards(self) -> bool:
+        if wants_full_state(self.accelerator):
+            self._h5_notice(
+                "FSDP's state_dict_type is FULL_STATE_DICT, so training waits while each checkpoint is gathered, and "
+                'none is incremental or compressed. To avoid that, set it to "SHARDED_STATE_DICT".'
+            )
+            return False
+        return is_split([self.model]) or needs_own_layout(self._h5_options, self._h5_is_incremental)
 
     def _h5_override(self, name: str) -> str | None:
         owners = (kind for kind in type(self).__mro__ if name in vars(kind))
@@ -210,6 +307,11 @@ class H5TrainerMixin(_Trainer):
         return standing_in(owner, name, lambda *args, **kwargs: True)
 
     def _h5_rotate(self, folders: TrainerFolders) -> None:
+        self._h5_rotate_folders(folders)
+        if self._h5_is_incremental:
+            collect_beside(LocalPath(str(folders.folder_of(0))), self._h5_options)
+
+    def _h5_rotate_folders(self, folders: TrainerFolders) -> None:
         if hasattr(trainer_utils, "rotate_checkpoints"):
             limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
             trainer_utils.rotate_checkpoints(str(folders.run), limit, best, use_mtime=True)
@@ -224,26 +326,17 @@ class H5TrainerMixin(_Trainer):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None:
-            stock, plain = (LocalPath(str(checkpoint)).child(name) for name in (OPTIMIZER_NAME, _PLAIN_OPTIMIZER_NAME))
-            if stock.exists():
-                _verify_if_ours(stock)
-            elif plain.exists():  # the stock code then finds nothing, but a subclass still has its own state to load
-                self.optimizer.load_state_dict(load(plain.path, "cpu"))
-                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
-        super()._load_optimizer_and_scheduler(checkpoint)
+        with loading.optimizer_loader(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with loading.weights_loader("_load_from_checkpoint", self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         self._h5_wait()
-        super()._load_best_model()
-
-
-def _verify_if_ours(file: LocalPath) -> None:
-    """`torch.load` checks nothing."""
-    with identified(file) as (_, source, kind):
-        source.close()
-    if kind == "hdf5":
-        verify(file.path)
+        with loading.weights_loader("_load_best_model", self, self.state.best_model_checkpoint):
+            super()._load_best_model()
 
 
 class H5Trainer(H5TrainerMixin, transformers.Trainer):

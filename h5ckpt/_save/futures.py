@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures.thread  # noqa: F401  # so that its exit hook is older than ours, and runs after it
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
@@ -32,7 +33,12 @@ class SaveFuture(Future[Result]):
         self.resolved = Latch()  # its outcome is known
         self.finished = Latch()  # and its callbacks have run
         self.is_reported = False
-        super().add_done_callback(lambda future: future.resolved.set())  # type: ignore[attr-defined]
+        self.resolved_at = 0.0  # by `perf_counter`
+        super().add_done_callback(SaveFuture._note_resolved)  # type: ignore[arg-type]
+
+    def _note_resolved(self) -> None:
+        self.resolved_at = time.perf_counter()
+        self.resolved.set()
 
     def track(self) -> None:
         _unsettled[self] = None

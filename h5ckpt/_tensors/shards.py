@@ -1,8 +1,11 @@
 """Tensors of which this process holds only parts, such as DTensors."""
 
+import itertools
 from typing import Any
 
 import torch
+
+from h5ckpt._errors import UnsupportedTypeError
 
 Corner = tuple[int, ...]
 
@@ -21,8 +24,45 @@ def local_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
     if hasattr(tensor, "device_mesh") and tensor.device_mesh.get_coordinate() is None:
         return {}
     with torch.no_grad():
+        if _is_interleaved(tensor):
+            return _interleaved_parts(tensor)
         return {
             tuple(chunk.offsets): tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, place)).detach()
             for place, chunk in enumerate(tensor.__create_chunk_list__())
             if all(chunk.sizes)
         }
+
+
+def _is_interleaved(tensor: Any) -> bool:
+    """A fused weight, such as a gate and an up projection, gives each rank a slice of each half.
+
+    torch describes those slices as one box, which they are not. It is right where a plain shard follows a strided one.
+    """
+    last = {place.dim % tensor.dim(): place for place in getattr(tensor, "placements", ()) if hasattr(place, "dim")}
+    return any(getattr(place, "split_factor", 1) > 1 for place in last.values())
+
+
+def _interleaved_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
+    mesh, local = tensor.device_mesh, tensor.to_local().detach()
+    held = [torch.arange(size, device="cpu") for size in tensor.shape]  # the indices here, along each dimension
+    for place, count, own in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if hasattr(place, "dim"):
+            blocks = held[place.dim].chunk(getattr(place, "split_factor", 1))
+            held[place.dim] = torch.cat(
+                [blocks[0][:0], *(part for block in blocks for part in block.chunk(count)[own : own + 1])]
+            )
+    if tuple(map(len, held)) != local.shape:
+        raise UnsupportedTypeError(
+            f"A DTensor of {tuple(tensor.shape)} has the placements {tensor.placements}, which do not explain its "
+            f"local shape, {tuple(local.shape)}. Redistribute it to Shard or Replicate first."
+        )
+    return {
+        tuple(first for first, _ in box): local[tuple(where for _, where in box)]
+        for box in itertools.product(*map(_runs, held))
+    }
+
+
+def _runs(indices: torch.Tensor) -> list[tuple[int, slice]]:
+    """Give the first index of each unbroken run, and its place among `indices`."""
+    edges = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist(), len(indices)]
+    return [(int(indices[start]), slice(start, stop)) for start, stop in itertools.pairwise(edges) if start < stop]

@@ -1,14 +1,16 @@
 """The commit of a folder that is made under another name, and counts as a checkpoint only when whole."""
 
+import fnmatch
 import os
 import shutil
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from h5ckpt._errors import CheckpointError
+from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place
 from h5ckpt._runtime import system
 from h5ckpt._write.plan import Written
 from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
@@ -79,6 +81,37 @@ class RenameFolder(Commit):
         """Move the rest of the files, if a process died while it was moving them."""
         if _exists(self._whole_mark) and _exists(self.final) and not _exists(self.final / self.gates[0]):
             self._move_files(system.sync_folder)
+
+
+@dataclass(frozen=True)
+class RemoveReplaced(Commit):
+    """Removes what is left of a checkpoint in another layout, which its own reader would take for the new one.
+
+    What has been written again since `of` stays.
+    """
+
+    versions: tuple[tuple[Place, Hashable], ...]
+
+    @classmethod
+    def of(cls, folder: Place, globs: Iterable[str]) -> "RemoveReplaced":
+        names = folder.entries() if folder.is_folder() else {}
+        files = [folder.child(name) for glob in globs for name in fnmatch.filter(names, glob)]
+        return cls(tuple((file, file.version()) for file in files))
+
+    def carry_out(
+        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
+    ) -> Written:
+        if save.mode.writer != "mock":
+            self.remove()
+        return written
+
+    def remove(self) -> None:
+        for file, version in self.versions:
+            try:
+                if file.version() == version:
+                    shutil.rmtree(file.path) if isinstance(file, LocalPath) and file.is_folder() else file.remove()
+            except OSError as error:  # the new checkpoint is committed all the same
+                logger.warning("%s belongs to a replaced checkpoint, but could not be removed: %s", file.name, error)
 
 
 def _exists(path: Path) -> bool:

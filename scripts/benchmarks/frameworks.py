@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import h5ckpt
+from benchmarks import frameworks_sharded
 from benchmarks.harness import Bench, is_installed
 from benchmarks.states import SIZES, Training
 
@@ -102,3 +103,4 @@ def blocked_time(bench: Bench) -> None:
             bench.report(
                 f"Training blocked by a checkpoint in {package}", {**later, "h5ckpt, first save": timings["h5ckpt"][:1]}
             )
+    frameworks_sharded.blocked_time(bench)

@@ -351,7 +351,7 @@ def test_the_private_names_are_there():
     overridden = [
         name for name, value in vars(H5TrainerMixin).items() if inspect.isfunction(value) and "h5" not in name
     ]
-    assert len(overridden) == 8
+    assert len(overridden) == 11
     for name in overridden:
         ours, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (H5TrainerMixin, STOCK))
         named = [parameter for parameter in ours if parameter not in ("args", "kwargs")]
@@ -360,3 +360,46 @@ def test_the_private_names_are_there():
     assert all(callable(getattr(sys.modules[module], name)) for module, name in SAFETENSORS_WRITERS)
     for callback, switch in adapter.UPLOAD_SWITCHES.items():
         assert f"self.{switch}" in inspect.getsource(getattr(transformers.integrations, callback).on_save)
+
+
+class WideMoments(torch.optim.SGD):
+    """Keeps float32 state for bfloat16 parameters."""
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["total"] = state.get("total", 0) + parameter.grad.float() / 3
+
+
+def test_optimizer_state_that_is_wider_than_its_parameter_resumes_whole(tmp_path):
+    def moments(folder, resume=None):
+        trainer = new_trainer(H5Trainer, folder, max_steps=4)
+        trainer.model.bfloat16()
+        trainer.optimizer = optimizer = WideMoments(trainer.model.parameters())
+        trainer.train(resume)
+        return optimizer.state_dict()["state"]
+
+    unbroken = moments(tmp_path / "first")
+    assert_same(moments(tmp_path / "second", str(tmp_path / "first/checkpoint-2")), unbroken)
+
+
+@pytest.mark.parametrize("options", [{"compression": "zstd"}, {"incremental": True}, {"fsync": False}])
+def test_checkpoint_options_and_logging_in_one_process(tmp_path, options):
+    trainer = new_trainer(H5Trainer, tmp_path / "first", max_steps=4)
+    trainer.checkpoint_options = options
+    trainer.train()
+    assert [entry.get("checkpoint_step") for entry in trainer.state.log_history] == [2, 4, None]
+    assert (tmp_path / "first/checkpoint-4/index.h5").exists() == ("fsync" not in options)
+    resumed = trained(H5Trainer, tmp_path / "first", tmp_path / "first/checkpoint-2", max_steps=4)
+    assert_same_tensors(resumed, trainer.model.state_dict())
+    # The step was saved again with stock files, and nothing of the other layout is left to mislead.
+    assert_same_tensors(trained(STOCK, tmp_path / "first", True, max_steps=4), resumed)
+
+
+@pytest.mark.parametrize("options", [{"incremental": True, "torch_compatible": True}, {"incremntal": True}])
+def test_wrong_checkpoint_options_show_before_training(tmp_path, options):
+    trainer = new_trainer(H5Trainer, tmp_path)
+    trainer.checkpoint_options = options
+    with pytest.raises((ValueError, TypeError), match=list(options)[-1]):
+        trainer.train()
+    assert trainer.state.global_step == 0

@@ -1,0 +1,105 @@
+"""A Transformers checkpoint whose weights and optimizer are a sharded save, beside the stock small files."""
+
+import copy
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+
+from h5ckpt._format.shards import INDEX_NAME
+from h5ckpt._frameworks.folders import standing_in
+from h5ckpt._frameworks.sharded import NamedState, is_sharded_folder
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._state import unwrapping
+
+FULL_STATE_FILES = "pytorch_model_fsdp.bin", "optimizer.bin"  # of stock FSDP
+# A stock `Trainer` stops at a file of this name. Otherwise it could take weights that a callback has put in the
+# folder, and go on with a fresh optimizer.
+_STOP_FILE = FULL_STATE_FILES[0]
+_STOP_TEXT = "This checkpoint is in index.h5. Resume it with h5ckpt.transformers.H5Trainer, or run `h5ckpt convert`.\n"
+_STOCK_STATES = OPTIMIZER_NAME, FULL_STATE_FILES[1], "optimizer_0"
+# What an earlier save of the same step may have left, in any layout.
+STATE_FILES = (
+    *(INDEX_NAME, "rank-*.h5", *_STOCK_STATES, "pytorch_model_fsdp*"),
+    *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors"),
+)
+
+
+def holds_shards(folder: Any) -> bool:
+    return is_sharded_folder(LocalPath(os.fspath(folder)), _STOCK_STATES)
+
+
+def state_to_save(trainer: Any) -> NamedState:
+    optimizer = {} if trainer.args.save_only_model else {"optimizer": trainer.optimizer}
+    return NamedState({"model": weights_of(trainer), **optimizer}, [trainer.model])
+
+
+@contextmanager
+def leaving_out_the_state(trainer: Any, folder: Path) -> Iterator[None]:
+    """Have the stock code write only its small files. Overrides of its methods still run."""
+
+    def save_model(_: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> bool:
+        return output_dir is not None and Path(output_dir).absolute() == folder.absolute()
+
+    def save_optimizer(_: Any, output_dir: str) -> bool:
+        if trainer.args.should_save:
+            torch.save(trainer.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        return True
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if trainer.args.should_save:
+        _save_side_files(trainer, folder)
+    stock = transformers.Trainer
+    with standing_in(stock, "_save", save_model), standing_in(stock, "_save_optimizer_and_scheduler", save_optimizer):
+        yield
+
+
+def _save_side_files(trainer: Any, folder: Path) -> None:
+    """With these, `h5ckpt convert` makes a folder that `from_pretrained` opens."""
+    (folder / _STOP_FILE).write_text(_STOP_TEXT)
+    model = _plain_model(trainer)
+    if _is_peft(model):
+        model.active_peft_config.save_pretrained(str(folder))
+    elif isinstance(model, transformers.PreTrainedModel):
+        config = copy.copy(model.config)
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.dtype = model.dtype
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+    if (processor := trainer.processing_class) is None:
+        processor = getattr(trainer.data_collator, "tokenizer", None)
+    if processor is not None:
+        processor.save_pretrained(str(folder))
+    torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
+
+
+def _plain_model(trainer: Any) -> Any:
+    return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+
+
+def _is_peft(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
+
+
+def weights_of(trainer: Any) -> Any:
+    """As in stock, a PEFT model's frozen base is left out. The active adapter has the names of PEFT's own files."""
+    if not _is_peft(model := _plain_model(trainer)):
+        return trainer.model
+    from peft import get_peft_model_state_dict
+
+    state, plain = unwrapping.module_state(model), unwrapping.namer(model)
+    active = get_peft_model_state_dict(model, dict(state), model.active_adapter)
+    names = {id(tensor): name for name, tensor in active.items()}
+    trained = {plain(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {
+        names.get(id(tensor), key): tensor
+        for key, tensor in state.items()
+        if id(tensor) in names or key in trained or not model.peft_config.keys().isdisjoint(key.split("."))
+    }
