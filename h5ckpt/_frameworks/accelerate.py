@@ -199,9 +199,11 @@ def _stock_layout(
 
 
 def _commit_of(folder: Place) -> RenameFolder:
-    # The accelerator's own `load_state` does without random states, but not without the weights.
+    # The accelerator's own `load_state` does without random states, but not without the weights or the optimizer.
     final = Path(cast(LocalPath, folder).path)
-    return RenameFolder(final / DRAFTS / "state", final, (_STOCK_FILE, STATE_FILE, SAFE_WEIGHTS_NAME))
+    return RenameFolder(
+        final / DRAFTS / "state", final, (_STOCK_FILE, SAFE_WEIGHTS_NAME, "optimizer.bin"), (STATE_FILE,)
+    )
 
 
 def _wait_before_loading(models: list[Any], folder: str) -> None:

@@ -49,16 +49,26 @@ class PeriodicSave(NamedTuple):
         has_fixed_name = bool(callback.filename) and "{" not in callback.filename and callback.save_top_k != 0
         if has_fixed_name or callback.save_last == "link" or self.is_uploaded():
             return False
-        kind, stock = type(callback), self.package.callbacks.ModelCheckpoint
+        if override := self._override():
+            warn_once(
+                override,
+                "training waits for each checkpoint, as this override may use the file. "
+                "If it does not, pass H5CheckpointIO(blocking=False).",
+            )
+        return override is None
+
+    def _override(self) -> str | None:
+        """Name a method between the hook and the file that is neither Lightning's nor ours."""
+        kind, stock = type(self.callback), self.package.callbacks.ModelCheckpoint
         for name in (*PERIODIC_HOOKS, *SAVING_METHODS):
             if getattr(kind, name, None) is not getattr(stock, name, None):
-                warn_once(
-                    f"{kind.__name__}.{name}",
-                    "training waits for each checkpoint, as this override may use the file. "
-                    "If it does not, pass H5CheckpointIO(blocking=False).",
-                )
-                return False
-        return True
+                return f"{kind.__name__}.{name}"
+        known, strategy = ("h5ckpt", self.package.__name__.partition(".")[0]), self.trainer.strategy
+        for kind in map(type, (self.trainer, strategy, strategy.checkpoint_io)):
+            owner = next(base for base in kind.__mro__ if "save_checkpoint" in vars(base))
+            if owner.__module__.partition(".")[0] not in known:
+                return f"{owner.__name__}.save_checkpoint"
+        return None
 
 
 _periodic: ContextVar[PeriodicSave | None] = ContextVar("periodic", default=None)

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
@@ -77,9 +77,38 @@ class TrainerFolders:
             return False
         return not LocalPath(str(self.mark_of(step))).exists()
 
+    def limit_for(self, limit: int | None, has_best: bool) -> int | None:
+        """The stock rotation counts unfinished folders too, and would keep one in place of the last whole one."""
+        if limit is None or limit <= 0:
+            return limit
+        unfinished = len(steps := self.steps())
+        for step in steps:
+            with suppress(OSError):  # one that cannot be read just now is not relied on either
+                unfinished -= self.is_whole(step)
+        return max(limit, 1 + has_best) + unfinished if unfinished else limit
+
+    def whole_step_at(self, checkpoint: str) -> int | None:
+        """Give the step of a path, if that is one of this run's whole folders."""
+        folder = Path(checkpoint).resolve()
+        steps = (step for step in self.steps() if self.folder_of(step).resolve() == folder)
+        return next(filter(self.is_whole, steps), None)
+
     def latest_whole(self) -> str:
         for step in reversed(self.steps()):
             if self.is_whole(step):
                 return str(self.folder_of(step))
             warn(f"{self.folder_of(step)} is passed over, as its save did not finish. To try it, resume from its path.")
         raise ValueError(f"No valid checkpoint found in output directory ({self.run})")
+
+
+def make_ready(checkpoint: str) -> None:
+    """For a folder that is resumed by its path, which may be in another run."""
+    folder = Path(checkpoint).resolve()
+    if match := _NUMBERED.fullmatch(folder.name):
+        folders, step = TrainerFolders(str(folder.parent)), int(match[1])
+        folders.commit_of(step).finish_if_cut_short()
+        if folders.mark_of(step).exists():
+            warn(
+                f"{checkpoint} may mix two saves or lack files, as its last save did not finish. "
+                "With resume_from_checkpoint=True, the latest whole checkpoint is taken."
+            )

@@ -5,6 +5,7 @@ whose large files are written in the background. Otherwise it happens in place, 
 hold the state, as under FSDP2, a sharded save takes the place of the large ones.
 """
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ from h5ckpt._frameworks.folders import Draft, standing_in
 from h5ckpt._frameworks.metrics import Metrics, SaveLog, metrics_of
 from h5ckpt._frameworks.parallelism import is_split, unhandled_parallelism, wants_full_state
 from h5ckpt._frameworks.sharded import collect_beside, folder_request, needs_own_layout, split_options
-from h5ckpt._frameworks.trainer_folders import TrainerFolders
+from h5ckpt._frameworks.trainer_folders import TrainerFolders, make_ready
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._ranks import ranks_of
 from h5ckpt._save.engine import Engine
@@ -63,6 +64,41 @@ def _guarded(save_checkpoint: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
+def _scheduling(maybe_save: Callable[..., Any]) -> Callable[..., Any]:
+    """For an override of `_maybe_log_save_evaluate`, which may never call ours."""
+
+    @functools.wraps(maybe_save)
+    def scheduling(self: "H5TrainerMixin", *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._h5_is_scheduled = True
+            return maybe_save(self, *args, **kwargs)
+        finally:
+            self._h5_is_scheduled = False
+
+    return scheduling
+
+
+def _waiting_at_the_end(log: Callable[..., Any]) -> Callable[..., Any]:
+    """For an override of `log`, which may never call ours."""
+
+    @functools.wraps(log)
+    def waiting(self: "H5TrainerMixin", logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "train_runtime" in logs:
+            self._h5_wait()
+        return log(self, logs, *args, **kwargs)
+
+    return waiting
+
+
+_AROUND_OVERRIDES = {"_save_checkpoint": _guarded, "_maybe_log_save_evaluate": _scheduling, "log": _waiting_at_the_end}
+
+
+def _unknown_override(kind: type, name: str) -> str | None:
+    owners = (owner for owner in kind.__mro__ if name in vars(owner))
+    unknown = (owner for owner in owners if owner.__module__.partition(".")[0] not in _KNOWN_PACKAGES)
+    return next((f"{owner.__name__}.{name}" for owner in unknown), None)
+
+
 class H5TrainerMixin(_Trainer):
     """Makes a `Trainer` write its checkpoints in the background: `class Mine(H5TrainerMixin, Seq2SeqTrainer): ...`.
 
@@ -98,8 +134,8 @@ class H5TrainerMixin(_Trainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "_save_checkpoint" in vars(cls):
-            cls._save_checkpoint = _guarded(cls._save_checkpoint)  # type: ignore[method-assign]
+        for name in _AROUND_OVERRIDES.keys() & vars(cls).keys():
+            setattr(cls, name, _AROUND_OVERRIDES[name](getattr(cls, name)))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._h5_options, self._h5_is_incremental = split_options(self.checkpoint_options)
@@ -109,6 +145,9 @@ class H5TrainerMixin(_Trainer):
             folders.finish_commits()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = folders.latest_whole()
+        elif resume_from_checkpoint:
+            make_ready(resume_from_checkpoint)
+        self._h5_resumed_step = folders.whole_step_at(resume_from_checkpoint) if resume_from_checkpoint else None
         engine = self._h5_engine = Engine()
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -158,10 +197,14 @@ class H5TrainerMixin(_Trainer):
         began_at = time.perf_counter()
         engine.wait()
         if not self._h5_is_scheduled:  # as on SIGTERM, when each rank has a timer of its own and must meet no other
-            if step == self._h5_saved_step and getattr(self.args, "enable_jit_checkpoint", False):
+            is_saved = step in (self._h5_saved_step, self._h5_resumed_step)
+            if is_saved and getattr(self.args, "enable_jit_checkpoint", False):
                 return engine.raise_unseen_failure()  # saving the step again would only put it at risk
             return self._h5_save_in_place(engine, save, folders, began_at)
         engine.raise_unseen_failure()
+        # The stock code looks for the best checkpoint beside the new one, which in a draft finds no earlier one.
+        if (best := self.state.best_global_step) and folders.folder_of(best).exists():
+            self.state.best_model_checkpoint = str(folders.folder_of(best))
         if obstacle := next(filter(None, ranks_of(None).all(lambda: self._h5_prepare(folders))), None):
             self._h5_notice(f"Training waits for each checkpoint to be written, as {obstacle}.")
             self._h5_save_in_place(engine, save, folders, began_at)
@@ -173,6 +216,8 @@ class H5TrainerMixin(_Trainer):
         """Clear away the last draft, and say what rules out another."""
         if override := self._h5_override("_save_checkpoint"):
             return f"{override} may use the folder"
+        if type(self)._get_output_dir is not H5TrainerMixin._get_output_dir:
+            return f"{type(self).__name__}._get_output_dir chooses the folder"
         if self.args.should_save:
             folders.finish_commits()
             if not folders.can_rename():  # which leaves no drafts
@@ -287,9 +332,11 @@ class H5TrainerMixin(_Trainer):
         return is_split([self.model]) or needs_own_layout(self._h5_options, self._h5_is_incremental)
 
     def _h5_override(self, name: str) -> str | None:
-        owners = (kind for kind in type(self).__mro__ if name in vars(kind))
-        unknown = (kind for kind in owners if kind.__module__.partition(".")[0] not in _KNOWN_PACKAGES)
-        return next((f"{kind.__name__}.{name}" for kind in unknown), None)
+        """The model's `save_pretrained` counts as a part of `_save`, which calls it."""
+        if (override := _unknown_override(type(self), name)) or name != "_save":
+            return override
+        kind = type(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        return _unknown_override(kind, "save_pretrained") if issubclass(kind, transformers.PreTrainedModel) else None
 
     def _h5_reader(self) -> str | None:
         """Name something that looks at the folder as soon as it is saved."""
@@ -313,10 +360,16 @@ class H5TrainerMixin(_Trainer):
 
     def _h5_rotate_folders(self, folders: TrainerFolders) -> None:
         if hasattr(trainer_utils, "rotate_checkpoints"):
-            limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+            limit, best = self._h5_limit(folders), self.state.best_model_checkpoint
             trainer_utils.rotate_checkpoints(str(folders.run), limit, best, use_mtime=True)
-        else:
-            self._rotate_checkpoints(use_mtime=True, output_dir=str(folders.run))
+        else:  # this method takes the limit from the arguments, which the training thread is using too
+            twin = copy.copy(self)
+            twin.args = copy.copy(self.args)
+            twin.args.save_total_limit = self._h5_limit(folders)
+            twin._rotate_checkpoints(use_mtime=True, output_dir=str(folders.run))
+
+    def _h5_limit(self, folders: TrainerFolders) -> int | None:
+        return folders.limit_for(self.args.save_total_limit, self.state.best_model_checkpoint is not None)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._h5_draft is None else str(self._h5_draft.folder.parent)

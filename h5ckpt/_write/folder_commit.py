@@ -24,12 +24,15 @@ class RenameFolder(Commit):
 
     Attributes:
         gates: The files without which no reader takes the folder for a checkpoint. The old ones are removed before
-            anything moves, in this order, and the new ones move last, in reverse. Every draft has the first.
+            anything moves, in this order, and the new ones move last, in reverse. Every draft has the first. One that
+            the draft lacks stays, as a hook may have written it for this checkpoint.
+        obsolete: The files of a checkpoint in another layout, which are removed after the gates.
     """
 
     draft: Path
     final: Path
     gates: tuple[str, ...]
+    obsolete: tuple[str, ...] = ()
 
     @property
     def _whole_mark(self) -> Path:
@@ -40,22 +43,38 @@ class RenameFolder(Commit):
     ) -> Written:
         if save.mode.writer != "mock":
             sync_folder = system.sync_folder if save.mode.fsync else lambda _: None
-            for folder, _, names in os.walk(self.draft) if save.mode.fsync else ():
-                for name in names:
-                    with open(os.path.join(folder, name), "rb+") as file:
-                        system.sync_file(file.fileno())
-                sync_folder(folder)
+            contents = self._contents()
+            for path in (*contents, self.draft) if save.mode.fsync else ():
+                self._sync(path)
             control.check_before_commit()
             if not self._rename_whole():
                 self._whole_mark.touch()
                 sync_folder(str(self.draft.parent))
                 self.final.mkdir(exist_ok=True)
-                for name in self.gates:
+                for name in (*(gate for gate in self.gates if self.draft / gate in contents), *self.obsolete):
                     (self.final / name).unlink(missing_ok=True)
-                self._move_files(sync_folder)
+                self._move_files(contents, sync_folder)
             sync_folder(str(self.final.parent))
         shutil.rmtree(self.draft.parent, ignore_errors=True)
         return written
+
+    def _contents(self) -> list[Path]:
+        """Unlike `rglob`, this raises if a folder cannot be listed. Its files would be missing, or the older ones."""
+
+        def fail(error: OSError) -> None:
+            raise error
+
+        walk = os.walk(self.draft, onerror=fail)
+        return [Path(folder, name) for folder, folders, files in walk for name in (*folders, *files)]
+
+    @staticmethod
+    def _sync(path: Path) -> None:
+        if path.is_symlink():
+            return
+        if path.is_dir():
+            return system.sync_folder(str(path))
+        with open(path, "rb+" if os.name == "nt" else "rb") as file:  # a side file may be read-only
+            system.sync_file(file.fileno())
 
     def _rename_whole(self) -> bool:
         if not _exists(self.final):
@@ -64,13 +83,15 @@ class RenameFolder(Commit):
                 return True
         return False
 
-    def _move_files(self, sync_folder: Callable[[str], None]) -> None:
+    def _move_files(self, contents: list[Path], sync_folder: Callable[[str], None]) -> None:
         gates = [self.draft / name for name in reversed(self.gates)]
-        for files in ([file for file in self.draft.rglob("*") if file not in gates and not file.is_dir()], gates):
+        for files in ([file for file in contents if file not in gates], gates):
             sync_folder(str(self.final))  # so that a power cut keeps the order
             for file in files:
                 target = self.final / file.relative_to(self.draft)
-                target.parent.mkdir(parents=True, exist_ok=True)
+                if file.is_dir() and not file.is_symlink():
+                    target.mkdir(exist_ok=True)
+                    continue
                 with suppress(FileNotFoundError):  # a dead trainer's helper and the next job may both be at it
                     file.replace(target)
                 if target.parent != self.final:
@@ -80,7 +101,8 @@ class RenameFolder(Commit):
     def finish_if_cut_short(self) -> None:
         """Move the rest of the files, if a process died while it was moving them."""
         if _exists(self._whole_mark) and _exists(self.final) and not _exists(self.final / self.gates[0]):
-            self._move_files(system.sync_folder)
+            with suppress(FileNotFoundError):  # a dead trainer's helper has finished them, and removed the draft
+                self._move_files(self._contents(), system.sync_folder)
 
 
 @dataclass(frozen=True)

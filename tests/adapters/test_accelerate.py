@@ -1,4 +1,5 @@
 import copy
+import errno
 import os
 import random
 from pathlib import Path
@@ -177,6 +178,66 @@ def test_a_folder_that_was_half_replaced_is_never_read_as_a_mix(tmp_path, monkey
         Run(0).accelerator.load_state(tmp_path)
     load_state((second := Run(0)).accelerator, tmp_path)
     assert_same(second.epoch(1), expected)
+
+
+def save_weights_by_hook(run):
+    """As the hooks for Transformers' models do, with `save_pretrained`."""
+
+    def save(models, weights, folder):
+        h5ckpt.save(weights[0], Path(folder, "model.safetensors"))
+        weights.clear()
+
+    run.accelerator.register_save_state_pre_hook(save)
+    run.accelerator.register_load_state_pre_hook(lambda models, folder: models.clear())
+
+
+def test_weights_that_a_hook_wrote_under_the_stock_name_stay(tmp_path):
+    save_weights_by_hook(run := Run(0))
+    save_state(run.accelerator, tmp_path, torch_compatible=True).result()
+    assert_same(dict(h5ckpt.load(tmp_path / "model.safetensors")), dict(run.parts[0].state_dict()))
+
+
+def test_a_half_replaced_folder_is_refused_when_hooks_save_the_weights(tmp_path, monkeypatch):
+    run, replace, left = Run(0), Path.replace, iter(range(1))
+    save_weights_by_hook(run)
+    run.accelerator.save_state(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(Path, "replace", lambda *paths: os.close(-1) if next(left, None) is None else replace(*paths))
+        save_state(run.accelerator, tmp_path, torch_compatible=True).result()
+    with pytest.raises(FileNotFoundError):
+        run.accelerator.load_state(tmp_path)
+
+
+def test_a_draft_that_cannot_be_listed_replaces_nothing(tmp_path, monkeypatch, request):
+    run, scandir = Run(0), os.scandir
+    run.accelerator.save_state(tmp_path)
+    expected, disk = copy.deepcopy(run.epoch(0)), request.getfixturevalue("slow_disk")
+    saving = save_state(run.accelerator, tmp_path, torch_compatible=True)
+
+    def failing(path):
+        if str(path).endswith("draft/state"):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", failing)
+        disk.release()
+        failure = saving.exception()
+    load_state((second := Run(0)).accelerator, tmp_path)
+    assert_same(second.epoch(0), expected)
+    assert isinstance(failure, PermissionError)
+
+
+def test_tied_weights_in_the_stock_layout_replace_a_plain_save(tmp_path):
+    accelerator, model = accelerate.Accelerator(cpu=True), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    model, expected = accelerator.prepare(model), copy.deepcopy(model.state_dict())
+    save_state(accelerator, tmp_path)
+    save_state(accelerator, tmp_path, torch_compatible=True)
+    nn.init.zeros_(model[0].weight)
+    accelerator.load_state(tmp_path)
+    assert_same(model.state_dict(), expected)
+    assert sorted(os.listdir(tmp_path)) == ["model.safetensors", "random_states_0.pkl"]
 
 
 def test_automatic_names_in_the_stock_layout(tmp_path):

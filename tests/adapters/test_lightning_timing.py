@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import time
+import warnings
 
 import pytest
 import torch
@@ -196,6 +197,30 @@ def test_a_subclass_of_the_callback_finds_what_it_has_saved(tmp_path, slow_sync,
     with pytest.warns(UserWarning, match="Exporting._save_checkpoint: training waits"):
         fit(tmp_path, callbacks=[Exporting(tmp_path)])
     assert steps == [1]
+
+
+@pytest.mark.parametrize("owner", ["trainer", "strategy", "plugin"])
+def test_an_override_of_save_checkpoint_finds_what_it_has_saved(tmp_path, slow_sync, owner):
+    keeper, seen = callbacks().ModelCheckpoint(tmp_path, "{step}"), []
+    from lightning.pytorch import Trainer, strategies
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    from h5ckpt.lightning import H5CheckpointIO
+
+    kinds = {"trainer": Trainer, "strategy": strategies.SingleDeviceStrategy, "plugin": H5CheckpointIO}
+
+    class Uploading(kinds[owner]):
+        def save_checkpoint(self, *args, **kwargs):
+            super().save_checkpoint(*args, **kwargs)
+            seen.extend(files(tmp_path))
+
+    kinds[owner] = Uploading
+    options = {"max_steps": 1, "limit_val_batches": 0, "logger": False, "enable_progress_bar": False}
+    trainer = kinds["trainer"](strategy=kinds["strategy"](), plugins=[kinds["plugin"]()], callbacks=[keeper], **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Uploading.save_checkpoint: training waits")
+        trainer.fit(BoringModel())
+    assert seen == ["step=1.ckpt"]
 
 
 def fit_on_two_ranks(rank, folder):

@@ -3,6 +3,7 @@ import errno
 import inspect
 import json
 import os
+import shutil
 import signal
 import sys
 import warnings
@@ -295,6 +296,121 @@ def test_a_just_in_time_checkpoint_is_whole_at_once_and_meets_no_other_rank(tmp_
         signal.signal(signal.SIGTERM, manager._original_sigterm_handler)
     assert_same_tensors(trained(H5Trainer, tmp_path / "ours", True), trained(STOCK, tmp_path / "stock"))
     assert set(seen) == set(os.listdir(tmp_path / "stock/checkpoint-2"))
+
+
+@pytest.mark.parametrize("best", [False, True])
+def test_an_unfinished_folder_does_not_push_out_a_whole_one(tmp_path, best):
+    """A killed save leaves such a folder, and a just-in-time one makes it while the previous save is pending."""
+    (tmp_path / "checkpoint-9").mkdir()
+    os.utime(tmp_path / "checkpoint-9", (2**32, 2**32))
+    scoring = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+    seen = []
+
+    class Watch(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            seen[:] = sorted(os.listdir(tmp_path))
+
+    options = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1, **(scoring if best else {})}
+    trained(H5Trainer, tmp_path, callbacks=[Watch()], **options)
+    assert seen == ["checkpoint-1"] * best + ["checkpoint-3", "checkpoint-9"]
+
+
+@pytest.mark.parametrize("kind", [STOCK, H5Trainer])
+def test_the_best_checkpoint_is_kept_when_a_run_is_resumed_under_another_path(tmp_path, monkeypatch, kind):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+    monkeypatch.chdir(tmp_path)
+    trained(kind, "run", max_steps=4, **options)
+    (trainer := new_trainer(kind, tmp_path / "run", max_steps=6, save_total_limit=2, **options)).train(True)
+    assert sorted(os.listdir("run")) == ["checkpoint-2", "checkpoint-6"]
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "run/checkpoint-2")
+
+
+def test_a_just_in_time_save_leaves_alone_the_step_that_was_resumed(tmp_path):
+    pytest.importorskip("transformers.trainer_jit_checkpoint")
+    trained(H5Trainer, tmp_path, max_steps=2)
+    handler, before = signal.getsignal(signal.SIGTERM), (tmp_path / "checkpoint-2/optimizer.pt").stat().st_mtime_ns
+    try:
+        trainer = new_trainer(H5Trainer, tmp_path, enable_jit_checkpoint=True)
+        (manager,) = (each.jit_manager for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager"))
+        manager.is_checkpoint_requested = True
+        trainer.train(True)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert trainer.state.global_step == 3
+    assert (tmp_path / "checkpoint-2/optimizer.pt").stat().st_mtime_ns == before
+
+
+def test_a_folder_that_is_named_is_finished_first_or_warned_of(tmp_path):
+    trained(H5Trainer, tmp_path / "old", max_steps=2)
+    (draft := tmp_path / "old/.h5ckpt-draft/checkpoint-2").mkdir(parents=True)
+    draft.with_suffix(".whole").touch()
+    shutil.move(tmp_path / "old/checkpoint-2/trainer_state.json", draft)
+    trained(H5Trainer, tmp_path / "new", tmp_path / "old/checkpoint-2", max_steps=3)
+    assert os.listdir(tmp_path / "new") == ["checkpoint-3"]
+    (tmp_path / "old/.h5ckpt-unfinished-2").touch()
+    with pytest.warns(UserWarning, match="checkpoint-2 may mix two saves"):
+        trained(H5Trainer, tmp_path / "new", tmp_path / "old/checkpoint-2", max_steps=3)
+
+
+def test_overrides_that_do_not_call_ours_save_in_the_background_and_end_with_the_folder(tmp_path, slow_disk):
+    seen = []
+
+    class Own(H5Trainer):
+        def log(self, logs, start_time=None):
+            seen.append((tmp_path / "checkpoint-2").exists())
+
+        def _maybe_log_save_evaluate(self, *args, **kwargs):
+            if self.control.should_save:
+                STOCK._maybe_log_save_evaluate(self, *args, **kwargs)
+                seen.append((tmp_path / "checkpoint-2").exists())
+                slow_disk.release_soon()
+
+    trained(Own, tmp_path, max_steps=2)
+    assert seen == [False, True]
+
+
+def test_a_subclass_chooses_the_output_folder(tmp_path):
+    class Elsewhere(H5Trainer):
+        def _get_output_dir(self, trial):
+            return str(tmp_path / "elsewhere")
+
+    with pytest.warns(UserWarning, match="Elsewhere._get_output_dir"):
+        trained(Elsewhere, tmp_path, max_steps=4, save_total_limit=1)
+    assert os.listdir(tmp_path / "elsewhere") == ["checkpoint-4"]
+
+
+def test_a_model_may_save_other_weights_than_it_trains_with(tmp_path):
+    class Averaged(transformers.GPT2LMHeadModel):
+        def save_pretrained(self, *args, **kwargs):
+            bias = self.transformer.ln_f.bias.data
+            live = bias.clone()
+            bias.fill_(7)
+            super().save_pretrained(*args, **kwargs)
+            bias.copy_(live)
+
+    trainer = new_trainer(H5Trainer, tmp_path, max_steps=2)
+    trainer.model.__class__ = Averaged
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    assert h5ckpt.load(tmp_path / "checkpoint-2/model.safetensors")["transformer.ln_f.bias"].tolist() == [7] * 16
+    assert any("Averaged.save_pretrained" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("is_there", [False, True], ids=["new", "again"])
+def test_links_and_empty_folders_among_the_side_files_are_kept(tmp_path, is_there):
+    class Linking(H5Trainer):
+        def _save_rng_state(self, output_dir):
+            super()._save_rng_state(output_dir)
+            Path(output_dir, "data").symlink_to(tmp_path)
+            Path(output_dir, "later").symlink_to("nowhere")
+            Path(output_dir, "samples").mkdir()
+
+    folder = tmp_path / "run/checkpoint-2"
+    if is_there:
+        folder.mkdir(parents=True)
+    trained(Linking, folder.parent, max_steps=2)
+    assert (folder / "data").is_symlink() and (folder / "later").is_symlink() and (folder / "samples").is_dir()
 
 
 @pytest.mark.filterwarnings("error:Training waits")
