@@ -471,7 +471,7 @@ def test_the_private_names_are_there():
     for name in overridden:
         ours, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (H5TrainerMixin, STOCK))
         named = [parameter for parameter in ours if parameter not in ("args", "kwargs")]
-        assert theirs[: len(named)] == named, name
+        assert ours == theirs or theirs[: len(named)] == named, name
     assert hasattr(transformers.trainer_utils, "rotate_checkpoints") or hasattr(STOCK, "_rotate_checkpoints")
     assert all(callable(getattr(sys.modules[module], name)) for module, name in SAFETENSORS_WRITERS)
     for callback, switch in adapter.UPLOAD_SWITCHES.items():
