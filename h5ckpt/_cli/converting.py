@@ -8,7 +8,7 @@ import torch
 
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export
-from h5ckpt._cli.model_folders import export_folder, root_of_model
+from h5ckpt._cli.model_folders import export_folder, root_of_model, wrapper_prefix
 from h5ckpt._cli.output import complain, counted, say, shows_progress
 from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
@@ -58,7 +58,8 @@ def run(options: Namespace) -> int:
     source = open_argument(options.source, options)
     tree = _selected(source, options.select)
     root = root_of_model(tree) if is_folder and options.root is None else options.root or ""
-    tree = renamed(select(tree, root, source.name), dict(options.rename or ()), source.name)
+    tree = select(tree, root, source.name)
+    tree = renamed(tree, dict(options.rename or (wrapper_prefix(tree) if is_folder else ())), source.name)
     lost = [node["class"] for node in tagged_in(tree) if node.get("type") == "unsaved"]
     if lost and source.format in ("torch", "dcp") and target == "h5ckpt":
         remedy = "" if options.allow_pickle else " If you trust it, pass --allow-pickle to keep them."

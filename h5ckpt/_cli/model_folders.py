@@ -19,6 +19,7 @@ DEFAULT_SHARD_BYTES = 5 * 10**9
 _MODEL_KEYS = "model", "state_dict", "models.0", "model_state_dict"
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")
 _SIDE_FILES = re.compile(
     r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt"
     r"|(tokenizer|spiece|sentencepiece[.\w]*)\.model|[\w.]+\.(tiktoken|spm)|chat_template\.(jinja|json)"
@@ -30,6 +31,12 @@ def root_of_model(tree: Node) -> str:
     """Give the branch of a training state that holds the weights, or "" if there is none."""
     below = dict(children(tree) or ())
     return next((key for key in _MODEL_KEYS if type_of(below.get(key)) in ("dict", "ordered_dict")), "")
+
+
+def wrapper_prefix(weights: Node) -> dict[str, str]:
+    """Give the renaming that undoes DDP and `torch.compile`. `from_pretrained` would start from random weights."""
+    prefixes = {found[0] if (found := _WRAPPERS.match(name)) else "" for name, _ in children(weights) or ()}
+    return dict.fromkeys(prefixes - {""}, "") if len(prefixes) == 1 else {}
 
 
 def export_folder(plan: Plan, folder: Place, options: Namespace, dtype: str | None) -> None:

@@ -1,5 +1,6 @@
 """Stand-ins for `Accelerator.save_state` and `Accelerator.load_state`."""
 
+import fnmatch
 import os
 import re
 import shutil
@@ -46,10 +47,9 @@ STATE_FILE = "state.h5"
 _STOCK_FILE = "random_states_0.pkl"
 _LARGE_STATES = "optimizer*.bin", "custom_checkpoint_*.pkl"
 # A sharded save removes these from its folder, or the accelerator's own `load_state` would take the older state.
-_OTHER_LAYOUTS = (
-    *("pytorch_model*", "model.safetensors", "model_[0-9]*.safetensors", "optimizer*.bin", "optimizer_[0-9]"),
-    *("random_states_*.pkl", STATE_FILE),
-)
+_FSDP_WEIGHTS = "pytorch_model_fsdp*"
+_OTHER_LAYOUTS = _FSDP_WEIGHTS, "optimizer*.bin", "optimizer_[0-9]", "random_states_*.pkl", STATE_FILE
+_WHOLE_WEIGHTS = "model.safetensors", "model_[0-9]*.safetensors", "pytorch_model.bin", "pytorch_model_[0-9]*.bin"
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
 
@@ -113,7 +113,7 @@ def save_state(
     if is_numbered and any(ranks_of(None).all(lambda: _is_complete(folder))):
         raise ValueError(f"{folder.name} exists. Set accelerator.project_configuration.iteration to a later number.")
     weights = list(map(module_state, parts.models)) if is_sharded else _whole_weights(accelerator, parts)
-    replaced = RemoveReplaced.of(folder, _OTHER_LAYOUTS) if is_sharded and accelerator.is_main_process else None
+    replaced = _replaced_in(folder) if is_sharded and accelerator.is_main_process else None
     folder.make_folder(settings.fsync)  # hooks, and the caller, may put files of their own there at once
     # Under FSDP, the accelerator's own methods give hooks no weights to take out of a save, and no models to load.
     for hook in parts.save_model_state_pre_hook.values():
@@ -157,6 +157,13 @@ def _unhandled(accelerator: Accelerator, options: SaveOptions, is_sharded: bool)
     if accelerator.project_configuration.save_on_each_node and (is_sharded or options.torch_compatible):
         return "save_on_each_node with sharded parameters, incremental or torch_compatible"
     return "torch_compatible=True with sharded parameters" if is_sharded and options.torch_compatible else None
+
+
+def _replaced_in(folder: Place) -> RemoveReplaced:
+    """Whole weights that are no part of a stock checkpoint are the program's own export, as by `save_model`."""
+    names = folder.entries() if folder.is_folder() else {}
+    are_stock = _STOCK_FILE in names and not fnmatch.filter(names, _FSDP_WEIGHTS)
+    return RemoveReplaced.of(folder, _OTHER_LAYOUTS + (_WHOLE_WEIGHTS if are_stock else ()))
 
 
 def _whole_weights(accelerator: Accelerator, parts: Registered) -> list[Any]:

@@ -22,7 +22,7 @@ from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._save.torch_compatible import asks_for_compression
-from h5ckpt._state.app import AppState
+from h5ckpt._state.app import WITH_STATE, AppState
 from h5ckpt._write.plan import Basis
 from h5ckpt._write.saves import Commit, SavePlan
 
@@ -33,7 +33,8 @@ class NamedState(AppState):
     Args:
         models: They name the optimizers' parameters, whether or not they are members.
         skips: Tells which other keys of a checkpoint a load leaves unread.
-        takes_rest: Whether a load adds the remaining keys to `members`. Otherwise they are unexpected.
+        takes_rest: Whether a load adds the remaining keys to `members`, but for optimizers. Otherwise they are
+            unexpected.
     """
 
     def __init__(
@@ -58,9 +59,15 @@ class NamedState(AppState):
         return next((model for model in found if model is not None), None)
 
     def _plan(self, walk: Walk, node: Node, path: str) -> None:
+        def is_skipped(key: Any, item: Node) -> bool:
+            """An optimizer that nobody asked for would be read whole, on every rank."""
+            tree = walk.plan.saved
+            is_optimizer = self._takes_rest and tree.is_dict(item) and WITH_STATE in (tree.members(item, path) or ())
+            return is_optimizer or bool(self._skips(key))
+
         if (saved := walk.match.mapping(node, path)) is not None:
             self.saved_keys.update(saved)
-            wanted = {key: item for key, item in saved.items() if key in self._others or not self._skips(key)}
+            wanted = {key: item for key, item in saved.items() if key in self._others or not is_skipped(key, item)}
             self._others.update(dict.fromkeys(wanted.keys() - self._others.keys() if self._takes_rest else ()))
             super()._plan(walk, dict_node_of(wanted), path)
 

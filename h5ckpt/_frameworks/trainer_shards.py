@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._frameworks.folders import standing_in
@@ -25,10 +26,13 @@ _STOP_FILE = FULL_STATE_FILES[0]
 _STOP_TEXT = "This checkpoint is in index.h5. Resume it with h5ckpt.transformers.H5Trainer, or run `h5ckpt convert`.\n"
 _STOCK_STATES = OPTIMIZER_NAME, FULL_STATE_FILES[1], "optimizer_0"
 # What an earlier save of the same step may have left, in any layout.
-STATE_FILES = (
-    *(INDEX_NAME, "rank-*.h5", *_STOCK_STATES, "pytorch_model_fsdp*"),
-    *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors"),
-)
+_STATE_FILES = INDEX_NAME, "rank-*.h5", *_STOCK_STATES, "pytorch_model_fsdp*"
+_WEIGHT_FILES = "model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors"
+
+
+def replaced_files(folder: LocalPath) -> tuple[str, ...]:
+    """Weights in a folder that is no checkpoint yet are the program's own export, and stay."""
+    return _STATE_FILES + (_WEIGHT_FILES if folder.child(TRAINER_STATE_NAME).exists() else ())
 
 
 def holds_shards(folder: Any) -> bool:
@@ -70,6 +74,9 @@ def _save_side_files(trainer: Any, folder: Path) -> None:
         config = copy.copy(model.config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         config.dtype = model.dtype
+        if model._auto_class is not None:  # a model for `trust_remote_code`, whose class FSDP2 may have replaced
+            kind = next(base for base in type(model).__mro__ if base.__name__ == config.architectures[0])
+            custom_object_save(object.__new__(kind), folder, config)
         config.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)

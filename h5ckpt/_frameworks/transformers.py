@@ -53,7 +53,10 @@ def _guarded(save_checkpoint: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(save_checkpoint)
     def guarded(self: "H5TrainerMixin", model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         save = functools.partial(save_checkpoint, self, model, trial, *args, **kwargs)
-        if self._h5_engine is None or self._h5_is_saving:
+        if self._h5_is_saving:
+            return save()
+        if self._h5_engine is None:
+            self._h5_check_fallback("a save outside `train`")
             return save()
         try:
             self._h5_is_saving = True
@@ -91,6 +94,12 @@ def _waiting_at_the_end(log: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _AROUND_OVERRIDES = {"_save_checkpoint": _guarded, "_maybe_log_save_evaluate": _scheduling, "log": _waiting_at_the_end}
+
+
+def _upload_switch(callback: Any) -> bool | None:
+    """Tell whether a reporting integration uploads each checkpoint. Any other callback gives None."""
+    name = UPLOAD_SWITCHES.get(type(callback).__name__)
+    return None if name is None else getattr(callback, name, True) not in (False, None, "false", "end")
 
 
 def _unknown_override(kind: type, name: str) -> str | None:
@@ -139,6 +148,8 @@ class H5TrainerMixin(_Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._h5_options, self._h5_is_incremental = split_options(self.checkpoint_options)
+        if self._h5_hides_optimizer and self.args.save_strategy != "no":
+            self._h5_check_fallback(self._h5_unhandled(None))
         self._h5_log, self._h5_metrics = SaveLog(), list[Metrics]()
         folders = TrainerFolders(self.args.output_dir)
         if resume_from_checkpoint:
@@ -191,6 +202,7 @@ class H5TrainerMixin(_Trainer):
 
     def _h5_save(self, engine: Engine, save: Callable[[], None], trial: Any) -> None:
         if unhandled := self._h5_unhandled(trial):
+            self._h5_check_fallback(unhandled)
             self._h5_notice(f"h5ckpt does not handle {unhandled}, so checkpoints are saved as by a stock Trainer.")
             return save()
         folders, step = TrainerFolders(self._get_output_dir(trial=trial)), self.state.global_step
@@ -229,7 +241,7 @@ class H5TrainerMixin(_Trainer):
     ) -> None:
         step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
         folder = LocalPath(str(folders.folder_of(step)))
-        replaced = RemoveReplaced.of(folder, shards.STATE_FILES if is_writer else ())
+        replaced = RemoveReplaced.of(folder, shards.replaced_files(folder) if is_writer else ())
         with folders.marking(step) if is_writer else nullcontext(), self._h5_without_rotation():
             if is_sharded:
                 engine.submit(self._h5_sharded_request(engine, folder), blocking=True)
@@ -244,15 +256,19 @@ class H5TrainerMixin(_Trainer):
             self._h5_rotate(folders)
 
     def _h5_sharded_request(self, engine: Engine, folder: LocalPath, then: Sequence[Commit] = ()) -> SaveRequest:
-        state = shards.state_to_save(self)
-        return folder_request(engine, state, folder, self._h5_options, self._h5_is_incremental, then)
+        # A folder that is uploaded must stand alone.
+        incremental = self._h5_is_incremental and not any(ranks_of(None).all(self._h5_is_uploaded))
+        return folder_request(engine, shards.state_to_save(self), folder, self._h5_options, incremental, then)
+
+    def _h5_is_uploaded(self) -> bool:
+        return any(map(_upload_switch, self.callback_handler.callbacks))
 
     def _h5_save_in_background(
         self, engine: Engine, save: Callable[[], None], folders: TrainerFolders, began: float
     ) -> None:
         step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
         final = LocalPath(str(folders.folder_of(step)))
-        replaced = RemoveReplaced.of(final, shards.STATE_FILES if is_writer else ())
+        replaced = RemoveReplaced.of(final, shards.replaced_files(final) if is_writer else ())
         # Only a full state dict brings options here that stock files cannot hold.
         options = self._h5_options
         options = SaveOptions(fsync=options.fsync) if needs_own_layout(options, False) else options
@@ -322,6 +338,14 @@ class H5TrainerMixin(_Trainer):
                 return "torch_compatible=True with sharded parameters"
         return unhandled_parallelism(self.accelerator)
 
+    def _h5_check_fallback(self, unhandled: str | None) -> None:
+        """The stock code would save rank 0's part of the optimizer, and a resume would give that to every rank."""
+        if unhandled and self._h5_hides_optimizer and not self.args.save_only_model:
+            raise ValueError(
+                f"h5ckpt does not handle {unhandled}, and the stock code cannot save the optimizer of a model that "
+                "from_pretrained has sharded. Do without that, or pass save_only_model=True."
+            )
+
     def _h5_saves_shards(self) -> bool:
         if wants_full_state(self.accelerator):
             self._h5_notice(
@@ -342,8 +366,7 @@ class H5TrainerMixin(_Trainer):
         """Name something that looks at the folder as soon as it is saved."""
         for callback in self.callback_handler.callbacks:
             hook, name = getattr(callback.on_save, "__func__", None), type(callback).__name__
-            switch = getattr(callback, UPLOAD_SWITCHES.get(name, ""), True)
-            if hook is not transformers.TrainerCallback.on_save and switch not in (False, None, "false", "end"):
+            if hook is not transformers.TrainerCallback.on_save and _upload_switch(callback) is not False:
                 return f"{name}.on_save"
         return "push_to_hub" if self.args.push_to_hub else None
 

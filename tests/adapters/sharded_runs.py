@@ -106,7 +106,8 @@ def with_transformers(folder, resume=None, incremental=True, **settings):
     trainer = new_trainer(folder, **settings)
     trainer.checkpoint_options = {"incremental": incremental}
     trainer.train(resume)
-    return whole(trainer.model, settings.get("how") != "ddp"), trainer.state.log_history
+    is_plain = settings.get("how") == "ddp" or (settings.get("how") == "tp" and dist.get_world_size() == 1)
+    return whole(trainer.model, not is_plain), trainer.state.log_history
 
 
 class Net(nn.Module):
@@ -236,6 +237,8 @@ def with_fabric(folder, resume=None, stock=False, steps=STEPS, **options):
     own = {"own": PerRank(None if resume else dist.get_rank())} if dist.get_world_size() == 2 else {}
     if resume:
         state.update({} if stock or "stock" in str(resume) or options else own)
+        if "own" in state:
+            assert fabric.load(resume, {"model": model, **own}) == {"step": 4, "note": "kept"}
         assert fabric.load(resume, state)["note"] == "kept"
         assert "own" not in state or state["own"].value == dist.get_rank()
     elif not stock and not options:

@@ -257,3 +257,12 @@ def test_a_folder_of_an_earlier_release_loads():
     assert_same([model.state_dict() for model in run.parts[:2]], expected[:2])
     assert_same([part.state_dict()["state"] for part in run.parts[2:]], [part["state"] for part in expected[2:4]])
     assert (run.scheduler.state_dict()["last_epoch"], run.tally.count) == (4, 4)
+
+
+def test_a_sharded_save_removes_stock_weights_and_keeps_exported_ones(tmp_path):
+    run = Run(0)
+    run.accelerator.save_model(run.parts[0], tmp_path / "exported")
+    run.accelerator.save_state(tmp_path / "stock")
+    for name in ("exported", "stock"):
+        save_state(run.accelerator, tmp_path / name, incremental=True).result()
+    assert [file.parent.name for file in tmp_path.glob("*/*.safetensors")] == ["exported"]

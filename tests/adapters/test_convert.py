@@ -79,3 +79,11 @@ def test_a_wrong_shard_size(size, capsys):
     with pytest.raises(SystemExit):
         cli("convert", "a", "b", "--max-shard-size", size)
     assert "such as 5GB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_a_model_folder_has_no_prefixes_of_wrappers(tmp_path, prefix):
+    model = nn.Linear(2, 2)
+    torch.save({"model": model.state_dict(prefix=prefix)}, tmp_path / "a.pt")
+    assert cli("convert", tmp_path / "a.pt", tmp_path / "out", "--max-shard-size", "5GB") == 0
+    assert_same_tensors(h5ckpt.load(tmp_path / "out"), model.state_dict())

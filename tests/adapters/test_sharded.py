@@ -186,7 +186,7 @@ def check_other_trainers(root):
 
 def check_tensor_parallel_transformers(root):
     assert forked(1, lambda: runs.language_model().save_pretrained(root / "base")) == [0]
-    kill_and_resume(root, "transformers-tp", [2, 3])
+    kill_and_resume(root, "transformers-tp", [1, 2, 3])
 
 
 def check_accelerate(root):

@@ -519,3 +519,48 @@ def test_wrong_checkpoint_options_show_before_training(tmp_path, options):
     with pytest.raises((ValueError, TypeError), match=list(options)[-1]):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("case", ["save_on_each_node", "outside"])
+def test_the_stock_code_never_saves_the_optimizer_of_a_model_that_was_sharded_at_load(tmp_path, case):
+    model, settings = new_model(), {"save_on_each_node": case != "outside", "use_cpu": True, "report_to": []}
+    model.__class__ = type("Sharded", (type(model),), {"is_distributed_loading_by_transformers": True})
+    trainer = H5Trainer(model, transformers.TrainingArguments(str(tmp_path), **settings), train_dataset=TEXTS)
+    with pytest.raises(ValueError, match=f"{case}.*cannot save the optimizer"):
+        trainer._save_checkpoint(model, None) if case == "outside" else trainer.train()
+    assert trainer.state.global_step == 0 and not os.listdir(tmp_path)
+
+
+def test_an_uploaded_checkpoint_stands_alone(tmp_path):
+    class WandbCallback(transformers.TrainerCallback):
+        _log_model = "checkpoint"
+
+        def on_save(self, args, state, control, **kwargs):
+            shutil.copytree(tmp_path / f"run/checkpoint-{state.global_step}", tmp_path / f"cloud/{state.global_step}")
+
+    trainer = new_trainer(H5Trainer, tmp_path / "run", callbacks=[WandbCallback()], max_steps=4)
+    trainer.model.transformer.h.requires_grad_(False)
+    trainer.checkpoint_options = {"incremental": True}
+    trainer.train()
+    assert_same_tensors(h5ckpt.load(tmp_path / "cloud/4")["model"], trainer.model.state_dict())
+
+
+def test_weights_that_the_program_has_exported_to_the_folder_stay(tmp_path):
+    trainer = new_trainer(H5Trainer, tmp_path, max_steps=2)
+    new_model().save_pretrained(tmp_path / "checkpoint-2")
+    trainer.checkpoint_options = {"incremental": True}
+    trainer.train()
+    assert {"index.h5", "model.safetensors"} <= set(os.listdir(tmp_path / "checkpoint-2"))
+
+
+def test_a_sharded_checkpoint_holds_the_code_of_a_custom_model(tmp_path, monkeypatch):
+    (tmp_path / "modeling_own.py").write_text("import transformers\nclass Own(transformers.GPT2LMHeadModel): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (kind := __import__("modeling_own").Own).register_for_auto_class("AutoModelForCausalLM")
+    trainer = new_trainer(H5Trainer, tmp_path, max_steps=2)
+    trainer.model.__class__ = type("FSDPOwn", (kind,), {})
+    trainer.checkpoint_options = {"incremental": True}
+    trainer.train()
+    config = json.loads((tmp_path / "checkpoint-2/config.json").read_text())
+    assert config["auto_map"] == {"AutoModelForCausalLM": "modeling_own.Own"}
+    assert (tmp_path / "checkpoint-2/modeling_own.py").exists()
