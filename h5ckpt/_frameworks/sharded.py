@@ -77,10 +77,16 @@ class NamedState(AppState):
 
 
 def folder_request(
-    engine: Engine, state: Any, folder: Place, options: SaveOptions, incremental: bool, then: Sequence[Commit] = ()
+    engine: Engine,
+    state: Any,
+    folder: Place,
+    options: SaveOptions,
+    incremental: bool,
+    then: Sequence[Commit] = (),
+    is_pruned: bool = True,
 ) -> SaveRequest:
     """Give every rank its request. Rank 0 carries out `then` once the index is committed."""
-    request = sharded_request(state, folder, options, engine, basis=_basis(engine, folder, options, incremental))
+    request = sharded_request(state, folder, options, engine, basis=_basis(engine, folder, incremental, is_pruned))
 
     def plan(own: SaveRequest, resources: SaverResources) -> SavePlan:
         save = request.planner(own, resources)
@@ -93,7 +99,7 @@ def folder_request(
 _recent: "weakref.WeakKeyDictionary[Engine, dict[Hashable, list[Place]]]" = weakref.WeakKeyDictionary()
 
 
-def _basis(engine: Engine, folder: Place, options: SaveOptions, incremental: bool) -> Basis | None:
+def _basis(engine: Engine, folder: Place, incremental: bool, is_pruned: bool) -> Basis | None:
     if not incremental:
         return None
     # Rank 0 may still be removing unused shared files, and would take another rank's new one for such.
@@ -103,7 +109,7 @@ def _basis(engine: Engine, folder: Place, options: SaveOptions, incremental: boo
     if earlier is None:
         earlier = list(map(run.child, ranks.all(lambda: [] if ranks.rank else _latest_folders(run))[0]))
     by_run[run.identity] = [folder.resolved(), *earlier[:EARLIER_STEPS_TRIED]]
-    return SharedPool(run).next_basis(earlier, is_pruned=True)
+    return SharedPool(run).next_basis(earlier, is_pruned)
 
 
 def _latest_folders(run: Place) -> list[str]:

@@ -258,7 +258,8 @@ class H5TrainerMixin(_Trainer):
     def _h5_sharded_request(self, engine: Engine, folder: LocalPath, then: Sequence[Commit] = ()) -> SaveRequest:
         # A folder that is uploaded must stand alone.
         incremental = self._h5_is_incremental and not any(ranks_of(None).all(self._h5_is_uploaded))
-        return folder_request(engine, shards.state_to_save(self), folder, self._h5_options, incremental, then)
+        state, is_pruned = shards.state_to_save(self), bool(self.args.save_total_limit)
+        return folder_request(engine, state, folder, self._h5_options, incremental, then, is_pruned)
 
     def _h5_is_uploaded(self) -> bool:
         return any(map(_upload_switch, self.callback_handler.callbacks))
