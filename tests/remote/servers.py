@@ -125,6 +125,8 @@ def object_store(scheme):
                 server = emulator.create_server(LOOPBACK, port, in_memory=True, default_bucket="bucket")
             server.start()
             stack.callback(server.stop)
+            if scheme == "s3":  # moto keeps its buckets for the process, and not for one server
+                stack.callback(import_module("moto.s3.models").s3_backends.reset)
         proxy = Proxy(port)
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         stack.callback(proxy.shutdown)

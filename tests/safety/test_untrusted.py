@@ -63,6 +63,8 @@ OTHER_FILES = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("message", OTHER_FILES)
 def test_other_files_are_named_with_a_remedy(path, message):
+    if message.startswith("TorchScript") and not hasattr(torch.jit, "save"):
+        pytest.skip("this torch cannot write TorchScript")
     content = OTHER_FILES[message]
     content(path) if callable(content) else Path(path).write_bytes(content)
     for call in (h5ckpt.load, h5ckpt.inspect, h5ckpt.verify):
