@@ -67,7 +67,7 @@ class Gds:
 
     def _obstacle(self, output: Output, is_overlapped: bool, device: torch.device) -> str | None:
         place, plan = output
-        if not hasattr(torch.cuda.gds, "GdsFile"):
+        if not devices.has_gds():
             return "it needs torch 2.7 or later"
         if not isinstance(place, LocalPath) or not place.is_reachable_from_other_processes():
             return "it writes only ordinary files on a disk or a mount"
@@ -196,7 +196,7 @@ class _DeviceBuffer:
             self._first = first = PAGE_BYTES + -self._memory.data_ptr() % PAGE_BYTES
             self._window = self._memory[first : first + nbytes]
             self.storage = self._memory.untyped_storage()[first : first + nbytes]  # torch writes only whole storages
-            torch.cuda.gds.gds_register_buffer(self.storage)
+            devices.register_for_gds(self.storage)
 
     def gather(self, offset: int, extents: list[_Extent]) -> None:
         self._window.zero_()
@@ -224,7 +224,7 @@ def _borrowed(device: torch.device, nbytes: int, marks: devices.Marks) -> Iterat
         except IndexError:
             buffer = _DeviceBuffer(device, nbytes)
         try:
-            with buffer.streams.after(marks), torch.cuda.device(device):
+            with buffer.streams.after(marks), devices.made_current(device):
                 yield buffer
         finally:
             idle_buffers[device, nbytes].append(buffer)
@@ -249,7 +249,7 @@ def _send(path: str, extents: list[_Extent], marks: devices.Marks, nbytes: int, 
     if extents:
         os.close(os.open(path, os.O_WRONLY | getattr(os, "O_DIRECT", 0)))  # if `GdsFile` fails at this, so does its del
         with _borrowed(extents[0].payload.form.device, nbytes, marks):  # cuFile needs a CUDA context on this thread
-            file = torch.cuda.gds.GdsFile(path, os.O_WRONLY)
+            file = devices.open_for_gds(path)
         forks.leak_in_child(file)
         try:
             run_parallel(work, windows, _BUFFERS)

@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -305,6 +305,22 @@ def buffer_pool_for(devices: Iterable[torch.device]) -> BufferPool:
     if len(marks) < len(accelerators):
         pool.most_threads = 1
     return pool
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device)
+
+
+def has_gds() -> bool:
+    return hasattr(torch.cuda.gds, "GdsFile")
+
+
+def register_for_gds(storage: Any) -> None:
+    torch.cuda.gds.gds_register_buffer(storage)
+
+
+def open_for_gds(path: str) -> "torch.cuda.gds.GdsFile":
+    return torch.cuda.gds.GdsFile(path, os.O_WRONLY)
 
 
 def random_states() -> tuple[torch.Tensor, ...]:
