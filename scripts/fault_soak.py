@@ -107,6 +107,7 @@ def local_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
 def s3_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
     """moto's server, on loopback. The clients repeat a request only once, so that most failures get through."""
     import s3fs
+    from moto.s3.models import s3_backends
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
@@ -133,6 +134,7 @@ def s3_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
     options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
     with ExitStack() as stack:
         stack.callback(server.shutdown)
+        stack.callback(s3_backends.reset)  # moto keeps its buckets for the process, and not for one server
         stack.enter_context(mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"))
         stack.enter_context(mock.patch("h5ckpt._io.remote.client.RETRY_DELAYS_SECONDS", (0.0,)))
         stack.enter_context(mock.patch.object(s3fs.S3FileSystem, "retries", 1))

@@ -117,6 +117,7 @@ def test_every_way_of_loading_reaches_the_gpu_without_a_spare_buffer(path):
         assert_same(loaded, weights())
     lazy, target = h5ckpt.load(path), on_gpu(weights(1))
     assert_same(lazy["other"].to("cuda"), weights()["other"])
+    gc.collect()  # or what earlier tests left would count in the peak
     torch.cuda.reset_peak_memory_stats()
     keep_the_stream_busy()
     target["other"].zero_()
