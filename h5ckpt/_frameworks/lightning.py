@@ -4,6 +4,7 @@ import copy
 import errno
 import inspect
 import io
+import os
 import pickle
 import shutil
 import warnings
@@ -18,12 +19,13 @@ from typing_extensions import Unpack
 
 from h5ckpt._errors import PickleWarning, logger, reworded, warn
 from h5ckpt._foreign.torch_files import is_zip
-from h5ckpt._format.shards import RANK_FILE
+from h5ckpt._format.shards import INDEX_NAME, RANK_FILE
 from h5ckpt._frameworks import lightning_hooks as hooks
 from h5ckpt._frameworks import unfinished
 from h5ckpt._frameworks.folders import standing_in
 from h5ckpt._frameworks.metrics import SaveLog
 from h5ckpt._frameworks.sharded import NamedState, folder_request, is_sharded_folder
+from h5ckpt._io.copying import copy_file
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
@@ -165,6 +167,13 @@ class BackgroundIO:
         place = locate_place(path, self._storage_options)
         return place if any(ranks_of(None).all(lambda: _holds_shards(place))) else None
 
+    def _finished_among(self, paths: set[str]) -> set[str]:
+        self._wait()
+        passed_over = {path for path in paths if _is_unfinished(locate_place(path, self._storage_options))}
+        for path in passed_over:
+            warn(f"{path} is passed over, as its save never finished.")
+        return paths - passed_over
+
     def _fill(self, state: NamedState, folder: Place, strict: bool, weights_only: bool | None) -> None:
         with reworded({**_WHEN_LOADING, "skip_per_rank=True": "strict=False"}):
             state.fill_from(folder, strict=strict, skip_per_rank=not strict, allow_pickle=weights_only is False)
@@ -239,12 +248,31 @@ def _is_first() -> bool:
 
 
 def _make_way_for_folder(place: Place) -> list[RemoveReplaced]:
-    """A full checkpoint of this name must go first, as in stock. A stock sharded one goes once ours is committed."""
+    """A checkpoint of this name in another layout goes only once ours is committed.
+
+    A full one waits under another name, at which `ckpt_path="last"` still finds it.
+    """
+    stem, suffix = os.path.splitext(place.basename)
+    aside = place.parent().child(f"{stem}-h5ckpt-replaced{suffix}")
     if not place.is_folder():
         claims.wait_for(place.identity)
         if not place.is_folder() and place.exists():
-            place.remove()
-    return [RemoveReplaced.of(place, _STOCK_SHARDED_FILES)]
+            _move(place, aside)
+    full = () if (version := aside.version()) is None else ((aside, version),)
+    return [RemoveReplaced(full), RemoveReplaced.of(place, _STOCK_SHARDED_FILES)]
+
+
+def _move(file: Place, destination: Place) -> None:
+    if isinstance(file, LocalPath) and isinstance(destination, LocalPath):
+        return os.replace(file.path, destination.path)
+    with closing(file.open()) as source:
+        copy_file(source, destination, lambda _: False, lambda _: None, lambda: None, fsync=True)
+    file.remove()
+
+
+def _is_unfinished(place: Place) -> bool:
+    """Tell whether this is the folder of a sharded save that was never committed."""
+    return place.is_folder() and not any(place.child(name).exists() for name in (INDEX_NAME, _STOCK_SHARDED_FILES[0]))
 
 
 def _holds_shards(place: Place) -> bool:

@@ -108,6 +108,9 @@ def install(package_name: str, wait: Callable[..., None]) -> None:
         wait(trainer.strategy.checkpoint_io, filepath)
         return file_exists(callback, filepath, trainer)
 
+    def without_unfinished(find: Callable[..., Any], callback: Any, trainer: Any) -> Any:
+        return getattr(trainer.strategy, "_resumable_among", set)(find(callback, trainer))
+
     def before_loading(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         unfinished.wait()
         return load(*args, **kwargs)
@@ -115,6 +118,7 @@ def install(package_name: str, wait: Callable[..., None]) -> None:
     for name in PERIODIC_HOOKS:
         _wrap(keeper, name, as_periodic)
     _wrap(keeper, "file_exists", before_choosing_a_name)
+    _wrap(keeper, "_find_last_checkpoints", without_unfinished)
     _wrap(loop, "on_run_end", before_on_train_end)
     _wrap(loop, "run", before_on_exception)
     _wrap(import_module(f"{package_name}.core.saving"), "pl_load", before_loading)

@@ -79,6 +79,10 @@ class TrainerStrategy(_OnThePlugin):
             raise TypeError(f"{cls.__name__} is for the Trainer. For Fabric, pass H5ModelParallelStrategy itself.")
         return cls._fabric_class(*args, **kwargs)
 
+    def _resumable_among(self, paths: set[str]) -> set[str]:
+        """For `ckpt_path="last"`, which takes the newest by name and time. After a kill, that may be unfinished."""
+        return self.checkpoint_io._finished_among(paths)
+
     # The stock methods copy every shard to the CPU, and step an optimizer that has no state yet.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
