@@ -48,6 +48,11 @@ def export_folder(plan: Plan, folder: Place, options: Namespace, dtype: str | No
     if _CONFIG not in sides and _ADAPTER_CONFIG not in sides and not folder.child(_CONFIG).exists():
         complain(f"warning: no {_CONFIG} lies beside {source.name}. from_pretrained needs one in {folder.name}.")
     is_adapter = _ADAPTER_CONFIG in sides  # PEFT reads no shards
+    if is_adapter and any(name.startswith("prompt_encoder.") for name, _ in children(plan.spec.tree) or ()):
+        raise CheckpointError(
+            f"{source.name} holds a prompt encoder, and PEFT's files hold its output. Resume the checkpoint with "
+            "H5Trainer, and call save_model."
+        )
     parts = safetensors_parts(plan, source.name, None if is_adapter else options.max_shard_size or DEFAULT_SHARD_BYTES)
     whole = "adapter_model.safetensors" if is_adapter else "model.safetensors"
     names = [f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors" for number in range(len(parts))]

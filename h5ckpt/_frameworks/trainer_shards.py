@@ -99,10 +99,15 @@ def weights_of(trainer: Any) -> Any:
     """As in stock, a PEFT model's frozen base is left out. The active adapter has the names of PEFT's own files."""
     if not _is_peft(model := _plain_model(trainer)):
         return trainer.model
-    from peft import get_peft_model_state_dict
+    import peft
 
     state, plain = unwrapping.module_state(model), unwrapping.namer(model)
-    active = get_peft_model_state_dict(model, dict(state), model.active_adapter)
+    # PEFT would run a prompt encoder, which fails on shards. One that is only an embedding is its own output.
+    prompts = [tensor for key, tensor in state.items() if key.startswith(f"prompt_encoder.{model.active_adapter}.")]
+    with standing_in(peft.PeftModel, "get_prompt_embedding_to_save", lambda *_: True):
+        active = peft.get_peft_model_state_dict(model, dict(state), model.active_adapter)
+    if len(prompts) == 1:
+        active["prompt_embeddings"] = prompts[0]
     names = {id(tensor): name for name, tensor in active.items()}
     trained = {plain(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     return {

@@ -25,6 +25,8 @@ from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
 from h5ckpt._stores.opening import open_native
 from h5ckpt._stores.sharded import open_sharded
 
+STATE_FILE = "state.h5"  # the one file in a folder of `h5ckpt.accelerate.save_state`
+
 
 @contextmanager
 def identified(location: Location) -> Iterator[tuple[Location, Source, Format]]:
@@ -51,6 +53,8 @@ def _main_file(folder: Place) -> Place:
         return folder.child(INDEX_NAME)
     if (name := dcp.METADATA_NAME if dcp.METADATA_NAME in names else weights_among(names, folder.name)) is not None:
         return folder.child(name)
+    if STATE_FILE in names:
+        return folder.child(STATE_FILE)
     if any(name.startswith("step-") for name in names):
         remedy = "Use CheckpointManager(folder).load_latest(), or name one step."
     elif any(name.endswith(".distcp") for name in names):

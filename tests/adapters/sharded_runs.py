@@ -25,6 +25,11 @@ from h5ckpt.transformers import H5Trainer
 STEPS, BATCH = 6, 6
 TOKENS = torch.arange(STEPS * BATCH * 5).view(-1, 5).pow(2).remainder(31)
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "use_distributed_sampler": False}
+ADAPTERS = {
+    "lora": lambda: peft.LoraConfig(target_modules=["q_proj"], r=3),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "encoded-prompt": lambda: peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+}
 
 if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, which do nothing on a CPU in later torch
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
@@ -85,8 +90,8 @@ def new_trainer(folder, kind=H5Trainer, how="fsdp", callbacks=None, **settings):
     forget_accelerate()
     model = language_model()
     model.model.embed_tokens.requires_grad_(False)
-    if how == "lora":
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], r=3))
+    if how in ADAPTERS:
+        model = peft.get_peft_model(model, ADAPTERS[how]())
     if how == "tp":
         config = transformers.DistributedConfig(tp_size=dist.get_world_size())
         model = transformers.LlamaForCausalLM.from_pretrained(folder.parent / "base", distributed_config=config)
@@ -126,8 +131,12 @@ def optimize(model):
     return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
 
 
+def whole_batch(step):
+    return TOKENS[step * BATCH : (step + 1) * BATCH]
+
+
 def own_batch(step):
-    return TOKENS[step * BATCH : (step + 1) * BATCH].chunk(dist.get_world_size())[dist.get_rank()]
+    return whole_batch(step).chunk(dist.get_world_size())[dist.get_rank()]
 
 
 class Tracker(accelerate.tracking.GeneralTracker):
@@ -140,13 +149,19 @@ class Tracker(accelerate.tracking.GeneralTracker):
         self.entries.append({**values, "step": step})
 
 
-def with_accelerate(folder, resume=None, stock=False):
+def with_accelerate(folder, resume=None, stock=False, how="fsdp"):
     forget_accelerate()
-    plugin, tracker = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2), Tracker()
+    tracker, size = Tracker(), dist.get_world_size()
+    if how == "tp":
+        layout = {"parallelism_config": accelerate.ParallelismConfig(tp_size=size) if size > 1 else None}
+    else:
+        layout = {"fsdp_plugin": accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)}
     project = accelerate.utils.ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=2)
-    accelerator = accelerate.Accelerator(cpu=True, fsdp_plugin=plugin, project_config=project, log_with=tracker)
+    accelerator = accelerate.Accelerator(cpu=True, project_config=project, log_with=tracker, **layout)
     accelerator.init_trackers("run")
     model = Net()
+    if how == "tp" and size > 1:
+        in_columns_and_rows(model, {"tensor_parallel": dist.init_device_mesh("cpu", (size,))}).tp_size = size
     optimizer, scheduler = optimize(model)
     model, optimizer = accelerator.prepare(model, optimizer)
     accelerator.register_for_checkpointing(scheduler)
@@ -154,15 +169,16 @@ def with_accelerate(folder, resume=None, stock=False):
         accelerator.load_state(folder / "checkpoints/checkpoint_2") if stock else load_state(accelerator)
     project.iteration = scheduler.last_epoch // 2
     for step in range(scheduler.last_epoch, STEPS):
-        accelerator.backward(model(own_batch(step)))
+        accelerator.backward(model(whole_batch(step) if how == "tp" else own_batch(step)))
         optimizer.step(), scheduler.step(), optimizer.zero_grad()
         accelerator.log({"loss": 0}, step)
         if step % 2:
             accelerator.save_state() if stock else save_state(accelerator, incremental=True)
         if stock and step == 3:
             return None
-    assert accelerator.is_fsdp2
-    weights, accelerator.state.destroy_process_group = whole(model), lambda: None
+    assert accelerator.is_fsdp2 == (how == "fsdp")
+    weights = whole(accelerator.unwrap_model(model), how == "fsdp" or size > 1)
+    accelerator.state.destroy_process_group = lambda: None
     accelerator.end_training()
     load_state(accelerator)
     return weights, tracker.entries
@@ -199,6 +215,14 @@ class Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class TensorParallelModule(Module):
+    def configure_model(self):
+        in_columns_and_rows(self.net, self.device_mesh)
+
+    def training_step(self, _):
+        return self.net(whole_batch(self.global_step))
+
+
 def launched():
     return {"accelerator": "cpu", "devices": dist.get_world_size(), "plugins": [Launched()]}
 
@@ -207,12 +231,13 @@ class Launched(lightning.fabric.plugins.environments.TorchElasticEnvironment):
     """The ranks are running already."""
 
 
-def with_lightning(folder, resume=None, stock=False, steps=STEPS, plugin=None, **options):
-    sizes = {"data_parallel_size": dist.get_world_size(), "tensor_parallel_size": 1}
+def with_lightning(folder, resume=None, stock=False, steps=STEPS, plugin=None, how="fsdp", keeping=None, **options):
+    sizes = {"data_parallel_size": 1, "tensor_parallel_size": 1}
+    sizes["tensor_parallel_size" if how == "tp" else "data_parallel_size"] = dist.get_world_size()
     kind = lightning.pytorch.strategies.ModelParallelStrategy if stock else H5ModelParallelStrategy
     strategy = kind(**sizes, **(options if options or stock else {"incremental": True}))
-    keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=2)
-    module, logger, where = Module(rate=0.5), Logger(), launched()
+    keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=2, **keeping or {})
+    module, logger, where = (TensorParallelModule if how == "tp" else Module)(rate=0.5), Logger(), launched()
     where["plugins"] += [plugin] if plugin else []
     callbacks = [keeper, lightning.pytorch.callbacks.Timer()]
     trainer = lightning.Trainer(
@@ -244,7 +269,7 @@ def with_fabric(folder, resume=None, stock=False, steps=STEPS, **options):
     elif not stock and not options:
         state.update(own)
     for step in range(state["step"], steps):
-        fabric.backward(model(TOKENS[step * BATCH : (step + 1) * BATCH]))
+        fabric.backward(model(whole_batch(step)))
         optimizer.step(), optimizer.zero_grad()
         fabric.log("loss", 0, step)
         if step % 2:

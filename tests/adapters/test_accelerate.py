@@ -2,11 +2,12 @@ import copy
 import errno
 import os
 import random
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, run_ranks
+from helpers import ROOT, assert_same, assert_same_tensors, cli, run_ranks
 from torch import nn
 
 import h5ckpt
@@ -266,3 +267,21 @@ def test_a_sharded_save_removes_stock_weights_and_keeps_exported_ones(tmp_path):
     for name in ("exported", "stock"):
         save_state(run.accelerator, tmp_path / name, incremental=True).result()
     assert [file.parent.name for file in tmp_path.glob("*/*.safetensors")] == ["exported"]
+
+
+def test_the_folder_stands_for_its_file(tmp_path):
+    run = Run(0)
+    save_state(run.accelerator, tmp_path / "step").result()
+    assert cli("convert", tmp_path / "step", tmp_path / "out", "--max-shard-size", "5GB") == 0
+    assert_same_tensors(h5ckpt.load(tmp_path / "out", "cpu"), run.parts[0].state_dict())
+
+
+@pytest.mark.parametrize(("kind", "name"), [("DEEPSPEED", "DeepSpeed"), ("FSDP", "FSDP1"), ("XLA", "XLA")])
+def test_other_parallelism_is_left_to_the_accelerator_with_one_notice(tmp_path, monkeypatch, kind, name):
+    accelerator, asked = Run(0).accelerator, []
+    monkeypatch.setattr(accelerate.Accelerator, "distributed_type", accelerate.DistributedType(kind))
+    monkeypatch.setattr(accelerator, "save_state", asked.append)
+    with pytest.warns(UserWarning, match=f"does not handle {name},") as notices:
+        warnings.simplefilter("default")
+        assert [save_state(accelerator, tmp_path / step).result() for step in "ab"] == [None, None]
+    assert len(notices) == 1 and asked == [str(tmp_path / step) for step in "ab"] and not os.listdir(tmp_path)

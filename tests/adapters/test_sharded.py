@@ -33,6 +33,8 @@ RUNS = {
     "transformers": (runs.with_transformers, lambda folder: True),
     "transformers-tp": (partial(runs.with_transformers, how="tp"), lambda folder: True),
     "accelerate": (runs.with_accelerate, lambda folder: True),
+    "accelerate-tp": (partial(runs.with_accelerate, how="tp"), lambda folder: True),
+    "lightning-tp": (partial(runs.with_lightning, how="tp"), lambda folder: folder / "step=4.ckpt"),
     "lightning": (runs.with_lightning, lambda folder: folder / "step=4.ckpt"),
     "fabric": (runs.with_fabric, lambda folder: folder / "step=4.ckpt"),
 }
@@ -113,7 +115,10 @@ class InPlace(H5Trainer):
 
 
 def other_trainers(root):
-    for name, options in {"lora": {"how": "lora"}, "ddp": {"how": "ddp"}, "in-place": {"kind": InPlace}}.items():
+    for name, options in {
+        "in-place": {"kind": InPlace},
+        **{how: {"how": how} for how in ("ddp", *runs.ADAPTERS)},
+    }.items():
         weights = runs.with_transformers(root / name, **options)[0]
         again = runs.with_transformers(root / f"{name}-again", str(root / name / "checkpoint-4"), **options)[0]
         assert_same_tensors(again, weights)
@@ -178,15 +183,26 @@ def check_other_trainers(root):
     kill_and_resume(root, "transformers", [])
     assert forked(2, loading_the_best, root) == [0, 0]
     assert forked(2, other_trainers, root) == [0, 0]
-    assert cli("convert", root / "lora/checkpoint-6", root / "out", "--max-shard-size", "2kB") == 0
-    adapted = peft.PeftModel.from_pretrained(runs.language_model(), root / "out")
-    assert_same_tensors(adapted.state_dict(), torch.load(root / "lora.pt"))
+    for name in ("lora", "prompt"):
+        assert cli("convert", root / name / "checkpoint-6", root / f"{name}-out", "--max-shard-size", "2kB") == 0
+        adapted = peft.PeftModel.from_pretrained(runs.language_model(), root / f"{name}-out")
+        assert_same_tensors(adapted.state_dict(), torch.load(root / f"{name}.pt"))
+    assert cli("convert", root / "encoded-prompt/checkpoint-6", root / "refused", "--max-shard-size", "2kB") == 2
+    assert not (root / "refused").exists()
     assert all("lora_" in key for key in h5ckpt.load(root / "lora/checkpoint-6")["model"])
 
 
 def check_tensor_parallel_transformers(root):
     assert forked(1, lambda: runs.language_model().save_pretrained(root / "base")) == [0]
     kill_and_resume(root, "transformers-tp", [1, 2, 3])
+
+
+def check_tensor_parallel_accelerate(root):
+    kill_and_resume(root, "accelerate-tp", [1, 2, 3])
+
+
+def check_tensor_parallel_lightning(root):
+    kill_and_resume(root, "lightning-tp", [1, 2, 3])
 
 
 def check_accelerate(root):
@@ -206,6 +222,35 @@ def check_lightning(root):
         module = h5ckpt.lightning.load_from_checkpoint(runs.Module, root / "unbroken/step=6.ckpt")
     assert module.hparams.rate == 0.5
     assert_same_tensors(module.state_dict(), torch.load(root / "expected.pt"))
+
+
+ONLY_LAST = {"save_top_k": 0, "save_last": True}
+
+
+def killed_in_first_save(folder, resume=None):
+    runs.die_before_commit(1)
+    runs.with_lightning(folder, resume, keeping=ONLY_LAST)
+
+
+def resumed_from_last(folder, saves):
+    log = runs.with_lightning(folder, "last", keeping=ONLY_LAST)[1]
+    assert dist.get_rank() or sum("checkpoint_bytes" in entry for entry in log) == saves
+
+
+def check_lightnings_last(root):
+    """A killed job leaves a folder without an index, which is newer than the checkpoint to resume from."""
+    assert forked(2, partial(runs.with_lightning, steps=4, keeping=ONLY_LAST), root / "two") == [0, 0]
+    assert forked(2, killed_in_first_save, root / "two")[0] == -signal.SIGKILL
+    assert sorted(path.name for path in root.glob("two/*.ckpt")) == ["last-v1.ckpt", "last.ckpt"]
+    assert forked(2, resumed_from_last, root / "two", 1) == [0, 0]
+
+    full = partial(runs.with_lightning, steps=4, keeping=ONLY_LAST, save_distributed_checkpoint=False)
+    assert forked(2, full, root / "full") == [0, 0]
+    assert forked(2, killed_in_first_save, root / "full", "last")[0] == -signal.SIGKILL
+    assert forked(2, resumed_from_last, root / "full", 1) == [0, 0]
+    for run in ("two", "full"):
+        assert h5ckpt.load(root / run / "last.ckpt")["global_step"] == runs.STEPS
+    assert [path.name for path in root.glob("full/*.ckpt")] == ["last.ckpt"]
 
 
 def check_fabric(root):
@@ -232,7 +277,8 @@ def check_fused_weights(root):
 
 
 USUAL = [check_transformers, check_accelerate, check_lightning, check_fabric, check_fused_weights]
-RARER = [check_transformers_beside_stock, check_other_trainers, check_tensor_parallel_transformers]
+RARER = [check_transformers_beside_stock, check_other_trainers, check_lightnings_last]
+RARER += [check_tensor_parallel_transformers, check_tensor_parallel_accelerate, check_tensor_parallel_lightning]
 
 
 def check_each(root, checks):
