@@ -4,10 +4,11 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -40,19 +41,18 @@ def slow_store(bench: Bench) -> None:
             "A local folder alone": {"directory": bench.folder / "alone"},
         }.items():
             blocked[name], paces, copied, most = [], [], set(), 0
-            alone = [_pace_for(interval) for _ in range(saves // 3)]  # before and after, as the machine's speed drifts
             with h5ckpt.CheckpointManager(**where, keep_last=2) as manager:
                 manager.save(0, state).result()
                 for step in range(1, saves + 1):
                     began = time.perf_counter()
                     manager.save(step, state)
                     blocked[name].append(time.perf_counter() - began)
-                    paces.append(_pace_for(interval))
+                    paces.append(_pace_for(interval) / _pace_alone_for(interval / 3))
                     most = max(most, _bytes_in(bench.folder / ("local" if where is tiered else "alone")))
                     copied.add(sent_bytes.value // nbytes)  # each copy is read back once
-            alone += [_pace_for(interval) for _ in range(saves // 3)]
-            pace = statistics.mean(paces) / statistics.mean(alone)
-            print(f"| {name} | {pace:.2f} | {len(copied) - 1} of {saves} | {most / nbytes:.1f} |")
+            low, median, high = statistics.quantiles(paces, n=4)
+            pace = f"{median:.2f} (quartiles {low:.2f} and {high:.2f})"
+            print(f"| {name} | {pace} | {len(copied) - 1} of {saves} | {most / nbytes:.1f} |")
         bench.report("Training blocked by a save", blocked)
         with h5ckpt.CheckpointManager(**tiered, keep_last=2) as manager:
             sent_bytes.value = 0
@@ -63,6 +63,16 @@ def slow_store(bench: Bench) -> None:
 def _pace_for(seconds: float) -> float:
     end = time.perf_counter() + seconds
     return pace_until(lambda: time.perf_counter() > end)
+
+
+def _pace_alone_for(seconds: float) -> float:
+    """The helpers and the server are paused. A machine's speed drifts, so each pace needs its own to compare with."""
+    with ExitStack() as paused:
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.suspend()
+                paused.callback(child.resume)
+        return _pace_for(seconds)
 
 
 def _bytes_in(folder: Path) -> int:
