@@ -9,7 +9,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -128,25 +128,26 @@ class Gds:
     ) -> Iterator[Write]:
         devices.wait_on_host(marks)
         chosen.clear()  # they had to outlive their copies into a snapshot
-        if (file := sink.read_back()) is None:  # a later save has overtaken this one, which so writes nothing
-            yield sink.write_aligned
-            return
-        with closing(file):
-            assert file.path is not None
-            system = os.stat(file.path).st_dev
+        sent = refusal = None
+        with ExitStack() as stack:
             try:
-                sent = self._send_records(file, plan, offsets, marks, control)
+                if (file := sink.read_back()) is not None:  # a save that a later one has overtaken writes nothing
+                    stack.enter_context(closing(file))
+                    assert file.path is not None
+                    file_system = os.stat(file.path).st_dev
+                    sent = self._send_records(file, plan, offsets, marks, control)
             except (OSError, RuntimeError) as error:
+                refusal = _reason(error)
+            if refusal is not None:  # raised in the handler, a failure would keep the snapshot and the open file
                 control.check()
-                self._warn(name, _reason(error))
-                sent = None
+                self._warn(name, refusal)
             if sent is None:
                 yield sink.write_aligned
                 return
             sink.end_aligned_writes()  # what remains shares its pages with what was sent
             yield functools.partial(sent.write_around, sink)
         if sent.nonzero_bytes != sum(sent.nonzero_bytes_read):
-            self._refusals[system] = _OTHER_BYTES
+            self._refusals[file_system] = _OTHER_BYTES
             raise CheckpointError(
                 f"{name} was not saved: {_OTHER_BYTES}. Save again; this Saver now does without GPUDirect Storage on "
                 "that file system."

@@ -1,12 +1,14 @@
 """`Saver(writer="gds")`, on a real GPU or on the simulator."""
 
 import errno
+import gc
 import io
 import os
 import sys
 import threading
 import warnings
 
+import psutil
 import pytest
 import torch
 from gpu_helpers import on_gpu, training
@@ -14,7 +16,9 @@ from helpers import MB, assert_same, weights
 
 import h5ckpt
 from h5ckpt import distributed
+from h5ckpt._errors import SaveAborted
 from h5ckpt._io.files import locate
+from h5ckpt._io.local.sinks import AtomicFileSink
 from h5ckpt._save import gds, staging
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest
@@ -264,6 +268,30 @@ def test_a_short_write_is_never_committed(path, monkeypatch):
         saver.save(on_gpu(weights()), path)
     assert h5ckpt.load(path) == "old" and os.listdir(os.path.dirname(path)) == [os.path.basename(path)]
     warns_once("reads back differently", saver, path)
+
+
+@simulated
+def test_an_aborted_save_keeps_neither_its_snapshot_nor_its_file(path, monkeypatch):
+    state, saver, real = on_gpu(weights()), gds_saver(staging="device"), cufile.write
+    saver.save(state["step"], path)
+    gc.collect()
+    before, descriptors = torch.cuda.memory_allocated(), psutil.Process().num_fds()
+
+    def abort(*arguments):
+        engine_of(saver)._states.get().queue.unfinished[0].abort()
+        return real(*arguments)
+
+    monkeypatch.setattr(cufile, "write", abort)
+    failure = saver.async_save(state, path).exception()
+    assert isinstance(failure, SaveAborted) and psutil.Process().num_fds() == descriptors
+    assert torch.cuda.memory_allocated() <= before + WINDOW + 3 * 4096  # the second buffer may be new
+    assert_same(h5ckpt.load(path, "cpu"), weights()["step"])
+
+
+def test_a_file_that_may_not_be_read_gets_one_warning(path, monkeypatch):
+    """A temporary file takes the mode of the file that it replaces."""
+    monkeypatch.setattr(AtomicFileSink, "read_back", raising(OSError(errno.EACCES, "Permission denied")))
+    warns_once("Permission denied", gds_saver(), path)
 
 
 @simulated
