@@ -4,6 +4,7 @@ That comes first, in whole windows, with zeros wherever the file holds something
 always, but reads those records back from the file to hash them, and writes only what lies between them.
 """
 
+import errno
 import functools
 import os
 from bisect import bisect_left, bisect_right
@@ -21,7 +22,7 @@ from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.sinks import Sink
 from h5ckpt._io.sources import Source
 from h5ckpt._io.temporaries import temporary_name
-from h5ckpt._runtime import forks
+from h5ckpt._runtime import forks, system
 from h5ckpt._runtime.memory import ALIGNMENT, padded
 from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._stores.base import Span
@@ -81,23 +82,30 @@ class Gds:
             folder = place.resolved().parent()
             while not folder.exists():  # the save makes it, in its turn
                 folder = folder.parent()
-            if (system := os.stat(folder.path).st_dev) not in self._refusals:
-                self._refusals[system] = self._probe(folder.child(temporary_name(place.basename)).path, device)
+            if (file_system := os.stat(folder.path).st_dev) not in self._refusals:
+                self._refusals[file_system] = self._probe(folder.child(temporary_name(place.basename)).path, device)
         except (OSError, torch.OutOfMemoryError) as error:  # it may pass, so the next save tries again
             return _reason(error)
-        return self._refusals[system]
+        return self._refusals[file_system]
 
     def _probe(self, path: str, device: torch.device) -> str | None:
         """Write the second window of a file, as some mounts take writes only in order, and read it back."""
         nbytes = self._window_bytes
-        noise = bytearray(os.urandom(nbytes))
+        noise = bytearray(os.urandom(min(nbytes, DEFAULT_BUFFER_BYTES)))
         payload = tensor_payload(torch.frombuffer(noise, dtype=torch.uint8).to(device), torch.uint8)
+        extent = _Extent(2 * nbytes - len(noise), 2 * nbytes, payload)
         try:
             with open(path, "xb+") as file:
-                _send(path, [_Extent(nbytes, 2 * nbytes, payload)], devices.mark([device]), nbytes, lambda: None)
-                return None if file.read() == bytes(nbytes) + noise else _OTHER_BYTES
+                system.reserve_space(file.fileno(), extent.end)  # from cuFile, a full disk would pass for a refusal
+                _send(path, [extent], devices.mark([device]), nbytes, lambda: None)
+                file.seek(extent.offset)
+                return None if file.read() == noise else _OTHER_BYTES
         except torch.OutOfMemoryError:
             raise
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which means that there is no direct I/O
+                raise
+            return _reason(error)
         except RuntimeError as error:
             return _reason(error)
         finally:

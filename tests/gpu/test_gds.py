@@ -236,10 +236,11 @@ def test_a_refusal_gets_one_warning(path, monkeypatch, call):
 
 
 @simulated
-def test_a_file_system_without_direct_io_gets_one_warning(path, monkeypatch):
+def test_a_file_system_without_direct_io_gets_one_warning(path, monkeypatch, sent):
     real, refuse = os.open, raising(OSError(errno.EINVAL, "Invalid argument"))
     monkeypatch.setattr(os, "open", lambda *args, **named: (refuse if args[1] & os.O_DIRECT else real)(*args, **named))
     warns_once("file system refused", gds_saver(), path)
+    assert sent == [WINDOW]  # a probe waits for the device, so it is not made again
 
 
 @simulated
@@ -292,6 +293,28 @@ def test_a_file_that_may_not_be_read_gets_one_warning(path, monkeypatch):
     """A temporary file takes the mode of the file that it replaces."""
     monkeypatch.setattr(AtomicFileSink, "read_back", raising(OSError(errno.EACCES, "Permission denied")))
     warns_once("Permission denied", gds_saver(), path)
+
+
+@simulated
+def test_a_disk_that_was_full_for_the_probe_is_tried_again(path, sent):
+    resource = pytest.importorskip("resource")
+    state, saver, limits = on_gpu(weights()), gds_saver(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    h5ckpt.save("old", path)
+    with pytest.warns(UserWarning, match="too large"), pytest.raises(OSError, match="too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (WINDOW, limits[1]))
+        try:
+            saver.save(state, path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert h5ckpt.load(path) == "old" and os.listdir(os.path.dirname(path)) == [os.path.basename(path)]
+    saver.save(state, path)
+    assert state["model"]["big"].nbytes in sent
+    assert_same(h5ckpt.load(path, "cpu"), weights())
+
+
+def test_the_probe_of_a_large_buffer_takes_little_memory(path, sent):
+    gds_saver(io_buffer_bytes=9 * MB).save(torch.ones(1, device="cuda"), path)
+    assert sent == [8 * MB, 4]
 
 
 @simulated

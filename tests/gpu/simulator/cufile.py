@@ -74,6 +74,8 @@ def save_storage(handle, storage, offset):
         block.access(outside, start, start + nbytes, False, "cuFileWrite")
     try:
         write(handles[handle], (ctypes.c_char * nbytes).from_address(address), offset)
+    except OSError as error:  # torch keeps only the text
+        raise RuntimeError(f"cuFileWrite failed: {error.strerror}") from None
     finally:
         outside.synchronize()
         streams.used.discard(outside)
