@@ -50,6 +50,7 @@ class Gds:
 
     def __init__(self, tuning: Tuning) -> None:
         self._window_bytes = -(-(tuning.buffer_bytes or DEFAULT_BUFFER_BYTES) // PAGE_BYTES) * PAGE_BYTES
+        self.device_bytes = (_BUFFERS + 1) * self._window_bytes  # on each device, with room for temporaries
         self._refusals: dict[int, str | None] = {}  # of each file system that has been tried
         self._told: set[str] = set()
 

@@ -79,7 +79,7 @@ class RunningSave(Task, SaveControl):
         stager, workers, gds = self._resources.stager, self._resources.workers, self._resources.gds
         on_gpus, live_bytes = gds.chosen_for(save, bool(stager.overlapped)) if gds else {}, {}
         if gds and on_gpus:
-            live_bytes = stager.keep_on_devices(save.plans, on_gpus)
+            live_bytes = stager.keep_on_devices(save.plans, on_gpus, gds.device_bytes)
             gds.attach(save, on_gpus)
         shared = not on_gpus and workers.may_use_helper(save.plans, save.state_size)  # the helper has no CUDA
         staging, sources = stager.arrange(save.plans, shared=shared, left_out=on_gpus)

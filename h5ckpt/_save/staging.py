@@ -27,6 +27,10 @@ from h5ckpt._write.saves import Plans
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12
 
+# The snapshots of all savers that wait for the disk. Their memory counts as spare, but training cannot take it back.
+_kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_keeping = threading.Lock()
+
 
 @dataclass
 class Arrangement:
@@ -45,6 +49,10 @@ class Arrangement:
 
 def devices_of(payloads: dict[int, Payload]) -> set[torch.device]:
     return {payload.form.device for payload in payloads.values() if isinstance(payload, TensorPayload)}
+
+
+def _kept_bytes(device: torch.device) -> int:
+    return sum(storage.nbytes() for storage in _kept if storage.device == device)
 
 
 class Stager:
@@ -79,12 +87,22 @@ class Stager:
         self.drop_memory()
         self._user = None
 
-    def keep_on_devices(self, plans: Plans, tensors: dict[int, TensorPayload]) -> dict[int, int]:
-        """Swap the payloads that fit a snapshot for their parts of it. Gives the sizes of the rest, which stay live."""
+    def keep_on_devices(self, plans: Plans, tensors: dict[int, TensorPayload], leave_bytes: int) -> dict[int, int]:
+        """Swap the payloads that fit a snapshot for their parts of it. Gives the sizes of the rest, which stay live.
+
+        Args:
+            leave_bytes: What the writer may yet allocate on each device.
+        """
         records = plans.records()
         slots = [Slot(index, payload.form, 0, 0, records[index].nbytes) for index, payload in tensors.items()]
         if self._on_device:
-            slots, snapshots = self._snapshot(slots, tensors, {payload.form.device for payload in tensors.values()})
+            with _keeping:
+                spare = {
+                    device: devices.spare_memory.on(device) - _kept_bytes(device) - leave_bytes
+                    for device in {payload.form.device for payload in tensors.values()}
+                }
+                slots, snapshots = self._snapshot(slots, tensors, spare)
+                _kept.update(snapshot.memory.untyped_storage() for snapshot in snapshots.values())
             for whole, starts, _ in snapshots.values():
                 parts = ((index, whole[start : start + records[index].nbytes]) for index, start in starts.items())
                 plans.swap_payloads({index: tensor_payload(part, torch.uint8) for index, part in parts})
@@ -183,7 +201,8 @@ class Stager:
                 from_host, from_devices = ([s for s in slots if s not in later] for slots in (from_host, from_devices))
             devices.mark(device for device in arrangement.devices if not devices.has_streams(device))
             if self._on_device:
-                from_devices, snapshots = self._snapshot(from_devices, tensors, arrangement.devices)
+                spare = {device: devices.spare_memory.on(device) for device in arrangement.devices}
+                from_devices, snapshots = self._snapshot(from_devices, tensors, spare)
             copying.copy_from_devices(from_devices, tensors)
             for device in snapshots:
                 copying.drain(snapshots[device])
@@ -216,12 +235,12 @@ class Stager:
         return deferred
 
     def _snapshot(
-        self, slots: list[Slot], tensors: dict[int, TensorPayload], used: set[torch.device]
+        self, slots: list[Slot], tensors: dict[int, TensorPayload], spare_bytes: dict[torch.device, int]
     ) -> tuple[list[Slot], dict[torch.device, Snapshot]]:
         """Copy what fits into spare device memory. Gives the other slots, and the snapshots."""
         snapshots = {}
-        for device in used:
-            spare, chosen, others = devices.spare_memory.on(device), [], []
+        for device, spare in spare_bytes.items():
+            chosen, others = [], []
             for slot in slots:
                 form, nbytes = slot.form, padded(slot.nbytes)
                 if form and form.pinned_transfer and nbytes <= spare and form.device == device:

@@ -317,6 +317,53 @@ def test_the_probe_of_a_large_buffer_takes_little_memory(path, sent):
     assert sent == [8 * MB, 4]
 
 
+@pytest.fixture
+def crowded(fresh_ledger, monkeypatch):
+    """24 MB of state. Gives it, and the most that saves may allocate beside a step that needs some megabytes."""
+
+    def after_a_step(megabytes, fraction):
+        limit = torch.cuda.memory_allocated() + 80 * MB
+        monkeypatch.setattr(ledger, "capacity", [int(limit / fraction)] * 2)
+        torch.cuda.set_per_process_memory_fraction(fraction)
+        state = [torch.full((MB // 4,), float(number), device="cuda") for number in range(24)]
+        torch.empty(megabytes * MB, dtype=torch.uint8, device="cuda")
+        torch.cuda.reset_peak_memory_stats()
+        return state, limit - megabytes * MB
+
+    return after_a_step
+
+
+@simulated
+def test_two_snapshots_leave_training_its_memory(tmp_path, monkeypatch, crowded):
+    (state, most), second_done, send = crowded(24, 0.5), threading.Event(), gds._send
+
+    def late(path, *rest):
+        assert "first" not in os.path.basename(path) or second_done.wait(20)
+        return send(path, *rest)
+
+    with gds_saver(staging="device") as first, gds_saver(staging="device") as second:
+        first.save(state[0], tmp_path / "probed.h5")
+        monkeypatch.setattr(gds, "_send", late)
+        before = torch.cuda.memory_allocated()
+        first.async_save(state, tmp_path / "first.h5")
+        assert torch.cuda.memory_allocated() == before + 24 * MB
+        second.async_save(state, tmp_path / "second.h5").result()
+        second_done.set()
+    assert torch.cuda.max_memory_allocated() <= most
+    assert_same(h5ckpt.load(tmp_path / "second.h5", "cpu"), state)
+    assert torch.cuda.memory_allocated() < before + MB
+
+
+@simulated
+def test_a_snapshot_leaves_room_for_the_buffers(path, crowded):
+    state, most = crowded(48, 0.5)
+    with gds_saver(staging="device", io_buffer_bytes=2 * MB) as saver:
+        saver.save(torch.ones(1, device="cuda:1"), path)  # the probe's buffer is on that device
+        saver.async_save(state, path)
+    assert torch.cuda.max_memory_allocated() <= most
+    assert_same(h5ckpt.load(path, "cpu"), state)
+
+
 @simulated
 def test_the_simulated_cufile_enforces_its_rules(tmp_path):
     (path := tmp_path / "file").touch()
