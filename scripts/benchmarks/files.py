@@ -4,10 +4,10 @@ import mmap
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import torch
@@ -45,18 +45,20 @@ def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> No
     os.close(fd)
 
 
-def _blocks_of(model: torch.nn.Module) -> list[tuple[int, memoryview]]:
+def _blocks_by_tensor(model: torch.nn.Module) -> list[list[tuple[int, memoryview]]]:
     """Cut a model's memory into blocks, each with its offset in a file that has them end to end."""
     views = [tensor.view(-1).view(torch.uint8).numpy().data for tensor in model.state_dict().values()]
-    blocks = [view[start : start + _BLOCK_BYTES] for view in views for start in range(0, len(view), _BLOCK_BYTES)]
-    return list(zip(accumulate(map(len, blocks), initial=0), blocks, strict=False))
+    return [
+        [(offset + start, view[start : start + _BLOCK_BYTES]) for start in range(0, len(view), _BLOCK_BYTES)]
+        for offset, view in zip(accumulate(map(len, views), initial=0), views, strict=False)
+    ]
 
 
-def _read_and_hash(path: Path, blocks: list[tuple[int, memoryview]]) -> None:
-    """The least that a verified restore must do, on as many threads as h5ckpt uses."""
-    fd, remaining = os.open(path, os.O_RDONLY), iter(blocks)
+def _read_and_hash(path: Path, groups: list[list[tuple[int, memoryview]]]) -> None:
+    """The least that a verified restore must do, on as many threads as h5ckpt uses, one group after another."""
+    fd = os.open(path, os.O_RDONLY)
 
-    def work(_: int) -> None:
+    def work(remaining: Iterator[tuple[int, memoryview]]) -> None:
         for offset, block in remaining:
             os.preadv(fd, [block], offset)
             state = xxhash.xxh3_64()
@@ -64,7 +66,12 @@ def _read_and_hash(path: Path, blocks: list[tuple[int, memoryview]]) -> None:
             state.intdigest()
 
     with ThreadPoolExecutor(Source.threads) as pool:
-        list(pool.map(work, range(Source.threads)))
+        for blocks in groups:
+            remaining = iter(blocks)
+            helpers = [pool.submit(work, remaining) for _ in blocks[1 : Source.threads]]
+            work(remaining)
+            for helper in helpers:
+                helper.result()
     os.close(fd)
 
 
@@ -146,8 +153,10 @@ def large_state(bench: Bench) -> None:
         "DCP": lambda: dcp.load(model.state_dict(), checkpoint_id=at("DCP")),
     }
     if device.type == "cpu":
-        blocks = _blocks_of(model)
-        restorers["raw preadv and XXH3"] = lambda: _read_and_hash(at("h5ckpt"), blocks)
+        by_tensor = _blocks_by_tensor(model)
+        together = [list(chain.from_iterable(by_tensor))]
+        restorers["raw preadv and XXH3"] = lambda: _read_and_hash(at("h5ckpt"), together)
+        restorers["raw preadv and XXH3, tensor by tensor"] = lambda: _read_and_hash(at("h5ckpt"), by_tensor)
     bench.report("Restore into a model, warm", bench.time(chosen(restorers)))
 
     if bench.is_brief:
