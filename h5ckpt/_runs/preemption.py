@@ -4,6 +4,7 @@ import functools
 import multiprocessing.util
 import os
 import signal
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -19,11 +20,13 @@ class PreemptionWatch:
         self.seen = False
         self._pid = os.getpid()
         self._previous = {number: signal.signal(number, self._handle) for number in _NUMBERS}
-        self._is_open = torch.ones((), dtype=torch.bool, device="cpu").share_memory_()
+        # Shared memory takes a descriptor. Only the callbacks below refer to it, so `close` gives that back.
+        is_open = torch.ones((), dtype=torch.bool, device="cpu").share_memory_()
         private.loader_worker_loop()
-        self._unwrap_workers = private.start_loader_workers_through(functools.partial(_run_worker, self._is_open))
+        self._closing = ExitStack()
+        self._closing.callback(private.start_loader_workers_through(functools.partial(_run_worker, is_open)))
         # At exit, multiprocessing ends the workers with SIGTERM and waits for them. This runs just before.
-        self._release_workers = multiprocessing.util.Finalize(None, self._is_open.zero_, exitpriority=0)
+        self._closing.callback(multiprocessing.util.Finalize(None, is_open.zero_, exitpriority=0))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() == self._pid:
@@ -33,8 +36,7 @@ class PreemptionWatch:
             _die_of(number)
 
     def close(self) -> None:
-        self._release_workers()
-        self._unwrap_workers()
+        self._closing.close()
         while self._previous:
             number, handler = self._previous.popitem()
             if signal.getsignal(number) == self._handle:

@@ -138,6 +138,7 @@ def test_all_ranks_choose_the_helper_by_the_size_of_the_whole_state(tmp_path):
 
 
 def manage_on_a_subgroup(rank, folder):
+    gc.disable()  # closing must be enough
     pair, counts = dist.new_group([1, 2]), []
     for run in range(3) if rank else ():
         with h5ckpt.CheckpointManager(folder, sharded=True, group=pair, keep_last=1, handle_preemption=True) as manager:
@@ -149,7 +150,7 @@ def manage_on_a_subgroup(rank, folder):
             is_open = len(os.listdir("/proc/self/task"))
         counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
         assert counts[-1][1] < is_open
-    assert not counts or counts[-1][0] <= counts[0][0] + 1  # a connection takes several
+    assert not counts or counts[-1][0] == counts[0][0]
 
 
 @linux
