@@ -6,10 +6,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from itertools import accumulate, chain
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
@@ -45,9 +47,21 @@ def _raw_io(path: Path, nbytes: int, flags: int, call: Callable[..., int]) -> No
     os.close(fd)
 
 
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _gather_hash_and_write(state: np.ndarray, fd: int, buffers: list[mmap.mmap], offset: int) -> int:
+    """The least that a direct save with checksums must do for each buffer."""
+    part = state[offset : offset + _RAW_BYTES]
+    np.frombuffer(buffers[0], np.uint8)[: len(part)] = part
+    xxhash.xxh3_64().update(buffers[0])
+    return os.pwritev(fd, buffers, offset)
+
+
 def _blocks_by_tensor(model: torch.nn.Module) -> list[list[tuple[int, memoryview]]]:
     """Cut a model's memory into blocks, each with its offset in a file that has them end to end."""
-    views = [tensor.view(-1).view(torch.uint8).numpy().data for tensor in model.state_dict().values()]
+    views = [_bytes_of(tensor).numpy().data for tensor in model.state_dict().values()]
     return [
         [(offset + start, view[start : start + _BLOCK_BYTES]) for start in range(0, len(view), _BLOCK_BYTES)]
         for offset, view in zip(accumulate(map(len, views), initial=0), views, strict=False)
@@ -113,8 +127,8 @@ def large_state(bench: Bench) -> None:
     def chosen(contenders: dict[str, Callable[[], object]]) -> dict[str, Callable[[], object]]:
         return {name: work for name, work in contenders.items() if name not in left_out}
 
-    def raw_write(name: str, flags: int) -> None:
-        _raw_io(at(name), nbytes, os.O_WRONLY | os.O_CREAT | flags, os.pwritev)
+    def raw_write(name: str, flags: int, call: Callable[..., int] = os.pwritev) -> None:
+        _raw_io(at(name), nbytes, os.O_WRONLY | os.O_CREAT | flags, call)
         sync(at(name))
 
     savers = {
@@ -127,6 +141,9 @@ def large_state(bench: Bench) -> None:
         "raw disk direct": lambda: raw_write("raw disk direct", os.O_DIRECT),
         "raw disk": lambda: raw_write("raw disk", 0),
     }
+    if bench.device.type == "cpu" and not bench.is_brief:
+        gathering = partial(_gather_hash_and_write, torch.cat(list(map(_bytes_of, tensors.values()))).numpy())
+        savers["raw copy and XXH3"] = partial(raw_write, "raw copy and XXH3", os.O_DIRECT, gathering)
     if bench.device.type == "cuda" and _has_gds(gds := h5ckpt.Saver(writer="gds"), at("h5ckpt gds")):
         savers["h5ckpt gds"] = lambda: gds.save(tensors, at("h5ckpt gds"))
     bench.report("Durable save", bench.time(chosen(savers), lambda name: remove(at(name))))
