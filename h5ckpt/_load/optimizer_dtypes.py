@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from h5ckpt._load.containers import inner_objects, matched_keys
 from h5ckpt._load.memory import copy_own_parts
 from h5ckpt._load.plan import FillPlan
+from h5ckpt._tensors import private
 from h5ckpt._tensors.shards import is_sharded
 from h5ckpt._tensors.wrappers import local_optimizer, parameters_of, plain_optimizer
 
@@ -43,6 +44,8 @@ def keeping_dtypes(plan: FillPlan, target: Any, path: str, state: Any = None) ->
     if state is not None and id(target) in keepers:
         keepers[id(target)].note(target, state)
     with ExitStack() as hooks:
+        if keepers and private.casts_state_with_a_warning():  # it would warn of casts that are undone below
+            hooks.enter_context(vars(torch.optim)["preserve_state_dtype_on_load"](False))
         for keeper in keepers.values():
             hooks.enter_context(keeper.optimizer.register_load_state_dict_pre_hook(keeper.note))
             hooks.enter_context(keeper.optimizer.register_load_state_dict_post_hook(keeper.mend, prepend=True))

@@ -6,6 +6,7 @@ Lazy tensors also define hooks that torch looks for on them: `_is_param`, `_type
 import ctypes
 import datetime
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -189,6 +190,16 @@ def module_versions(state: Any) -> Any:
 
 def set_module_versions(state: Any, versions: Any) -> None:
     state._metadata = versions
+
+
+# Optimizers
+
+
+def casts_state_with_a_warning() -> bool:
+    """Tell whether `Optimizer.load_state_dict` warns of its casts, as newer versions do until the user chooses."""
+    if not hasattr(torch.optim, "preserve_state_dtype_on_load"):
+        return False
+    return vars(sys.modules[torch.optim.Optimizer.__module__])["_preserve_state_dtype_on_load"].get() is None
 
 
 # Processes

@@ -118,6 +118,14 @@ def test_modules():
     assert not norm.load_state_dict(state).missing_keys
 
 
+def test_optimizers():
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    assert private.casts_state_with_a_warning() == bool(choose)
+    for choice in (True, False) if choose else ():
+        with choose(choice):
+            assert not private.casts_state_with_a_warning()
+
+
 def with_a_group(rank):
     timeout, total = private.timeout_of(torch.distributed.group.WORLD), torch.ones(1)
     private.connect_gloo(torch.distributed.group.WORLD, timeout).allreduce([total]).wait()
