@@ -171,7 +171,7 @@ class Gds:
             owner = index if (link := records[index].link) is None else link
             if records[index].nbytes and _is_on_gpu(payload := plan.payloads.get(owner)):
                 extents.append(_Extent(offsets[index], offsets[index] + records[index].nbytes, payload))
-                places[owner] = offsets[index]
+                places[index] = offsets[index]  # each copy of a tie is read back, as any may have a hole
         assert file.path is not None
         sent = _Sent(extents, _send(file.path, extents, marks, self._window_bytes, control.check))
         plan.payloads.update((index, _InFile(file, offset)) for index, offset in places.items())

@@ -134,7 +134,8 @@ class Writer:
         total = sum(self._records[index].nbytes + PAGE_BYTES for index in offsets)
         usual_bytes = min(buffer_bytes, total) + 3 * PAGE_BYTES
         # A container without ties writes a copy of the owner, whose payload must therefore outlast its first reading.
-        owners = {index: link for index in offsets if (link := self._records[index].link) is not None}
+        ties = {index: link for index in offsets if (link := self._records[index].link) is not None}
+        owners = {index: link for index, link in ties.items() if index not in self._plan.payloads}  # else it was sent
         read_again, margins = {*owners.values(), *self._frame.read_again}, self._frame.margins
 
         def work(segment: _Segment) -> None:
@@ -157,7 +158,7 @@ class Writer:
                 write(segment.offset, buffer[shift : shift + segment.nbytes])
             for index, trail in finished:
                 write(offsets[index] + self._records[index].nbytes, memoryview(trail))
-            self._control.advance(sum(stop - start for index, start, stop in segment.spans if index not in owners))
+            self._control.advance(sum(stop - start for index, start, stop in segment.spans if index not in ties))
 
         # Cut at every block, spans fill each buffer, which takes fewer requests. With margins, a cut costs a write.
         span_bytes = min(buffer_bytes, DEFAULT_BLOCK_BYTES) if margins is None else buffer_bytes

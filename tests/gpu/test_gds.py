@@ -118,14 +118,18 @@ def test_a_sharded_save_has_the_same_files(tmp_path, sent, monkeypatch):
     assert ours == usual and state["model"]["big"].nbytes in sent
 
 
+def save_safetensors(state, file, **options):
+    with gds_saver(**options) as saver:
+        engine = engine_of(saver)
+        plan = as_safetensors(plan_of_file(engine.resources.encoder, state, file.name, SaveOptions(), False), None)
+        engine.submit(SaveRequest(plan, locate(file, None)))
+
+
 def test_a_safetensors_file_has_the_same_copies_of_tied_tensors(tmp_path, sent):
     state = {**on_gpu(weights()["model"]), "host": torch.randn(77)}
     state["tied"] = state["big"]
     for writer in ("auto", "gds"):
-        with gds_saver(writer=writer) as saver:
-            engine = engine_of(saver)
-            plan = as_safetensors(plan_of_file(engine.resources.encoder, state, writer, SaveOptions(), False), None)
-            engine.submit(SaveRequest(plan, locate(tmp_path / writer, None)))
+        save_safetensors(state, tmp_path / writer, writer=writer)
     assert (tmp_path / "gds").read_bytes() == (tmp_path / "auto").read_bytes() and sent.count(state["big"].nbytes) == 2
 
 
@@ -257,13 +261,26 @@ def test_a_refusal_midway_still_gives_a_correct_save(path, monkeypatch, how):
     warns_once("Input/output error", gds_saver(staging=how), path)
 
 
+def short_in(window):
+    return lambda fd, data, offset: os.pwrite(
+        fd, memoryview(data)[: WINDOW - 4096 * (offset == window * WINDOW)], offset
+    )
+
+
+@simulated
+@pytest.mark.parametrize("window", [2, 6, 10])
+def test_a_short_write_in_any_copy_of_a_tied_tensor_is_never_committed(tmp_path, monkeypatch, window):
+    state = dict.fromkeys("abc", torch.randn(WINDOW).cuda())  # each takes four windows
+    monkeypatch.setattr(cufile, "write", short_in(window))
+    with pytest.raises(h5ckpt.CheckpointError, match=r"was not saved: .*reads back differently"):
+        save_safetensors(state, tmp_path / "model.safetensors")
+    assert not os.listdir(tmp_path)
+
+
 @simulated
 def test_a_short_write_is_never_committed(path, monkeypatch):
-    def write(fd, data, offset):
-        return os.pwrite(fd, memoryview(data)[: WINDOW - 4096 * (offset == 3 * WINDOW)], offset)
-
     h5ckpt.save("old", path)
-    monkeypatch.setattr(cufile, "write", write)
+    monkeypatch.setattr(cufile, "write", short_in(3))
     saver = gds_saver()
     with pytest.raises(h5ckpt.CheckpointError, match=r"was not saved: .*reads back differently"):
         saver.save(on_gpu(weights()), path)
