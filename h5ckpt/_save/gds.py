@@ -143,7 +143,7 @@ class Gds:
                 if (file := sink.read_back()) is not None:  # a save that a later one has overtaken writes nothing
                     stack.enter_context(closing(file))
                     assert file.path is not None
-                    file_system = os.stat(file.path).st_dev
+                    file_system = os.stat(os.path.dirname(file.path)).st_dev  # on overlayfs, the file's may differ
                     sent = self._send_records(file, plan, offsets, marks, control)
             except (OSError, RuntimeError) as error:
                 refusal = _reason(error)

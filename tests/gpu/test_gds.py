@@ -289,6 +289,23 @@ def test_a_short_write_is_never_committed(path, monkeypatch):
 
 
 @simulated
+def test_a_short_write_is_remembered_where_files_and_folders_give_different_devices(path, monkeypatch):
+    """On overlayfs, a file may give the device of its layer."""
+
+    def status(file, real=os.stat, **options):
+        found = real(file, **options)
+        is_temporary = str(file).endswith("h5ckpt-tmp")
+        return os.stat_result((*found[:2], found.st_dev + 1, *found[3:])) if is_temporary else found
+
+    monkeypatch.setattr(os, "stat", status)
+    monkeypatch.setattr(cufile, "write", short_in(3))
+    saver = gds_saver()
+    with pytest.raises(h5ckpt.CheckpointError, match="Save again"):
+        saver.save(on_gpu(weights()), path)
+    warns_once("reads back differently", saver, path)
+
+
+@simulated
 def test_an_aborted_save_keeps_neither_its_snapshot_nor_its_file(path, monkeypatch):
     state, saver, real = on_gpu(weights()), gds_saver(staging="device"), cufile.write
     saver.save(state["step"], path)
