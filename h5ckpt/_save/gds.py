@@ -4,7 +4,6 @@ That comes first, in whole windows, with zeros wherever the file holds something
 always, but reads those records back from the file to hash them, and writes only what lies between them.
 """
 
-import errno
 import functools
 import os
 from bisect import bisect_left, bisect_right
@@ -104,7 +103,7 @@ class Gds:
         except torch.OutOfMemoryError:
             raise
         except OSError as error:
-            if error.errno != errno.EINVAL:  # which means that there is no direct I/O
+            if error.errno not in system.UNSUPPORTED:  # which mean that there is no direct I/O
                 raise
             return _reason(error)
         except RuntimeError as error:

@@ -240,8 +240,9 @@ def test_a_refusal_gets_one_warning(path, monkeypatch, call):
 
 
 @simulated
-def test_a_file_system_without_direct_io_gets_one_warning(path, monkeypatch, sent):
-    real, refuse = os.open, raising(OSError(errno.EINVAL, "Invalid argument"))
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EOPNOTSUPP])
+def test_a_file_system_without_direct_io_gets_one_warning(path, monkeypatch, sent, code):
+    real, refuse = os.open, raising(OSError(code, os.strerror(code)))
     monkeypatch.setattr(os, "open", lambda *args, **named: (refuse if args[1] & os.O_DIRECT else real)(*args, **named))
     warns_once("file system refused", gds_saver(), path)
     assert sent == [WINDOW]  # a probe waits for the device, so it is not made again
