@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import MB, assert_same, damage, in_process, linux, peak_growth, run_ranks
+from helpers import MB, assert_same, damage, in_process, linux, peak_growth, run_ranks, torch_from
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -192,6 +192,7 @@ def check_all(rank, folder):
         check(rank, folder)
 
 
+@torch_from("2.8", "gloo cannot average the gradients of hybrid shards")
 def test_the_job_reads_each_byte_once_and_fails_together(tmp_path):
     run_ranks(4, check_all, tmp_path)
     shutil.rmtree(tmp_path)
