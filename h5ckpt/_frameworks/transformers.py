@@ -27,7 +27,7 @@ from h5ckpt._frameworks.parallelism import is_split, unhandled_parallelism, want
 from h5ckpt._frameworks.sharded import collect_beside, folder_request, needs_own_layout, split_options
 from h5ckpt._frameworks.trainer_folders import TrainerFolders, make_ready
 from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._ranks import ranks_of
+from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest
@@ -170,7 +170,7 @@ class H5TrainerMixin(_Trainer):
         if "train_runtime" in logs:  # the end of training, which goes on to list and delete folders
             self._h5_wait()
             self._h5_log_saves()
-        elif self._h5_engine is not None:
+        elif self._h5_engine is not None and rank_and_size()[1] == 1:  # several ranks raise in `_h5_log_saves`
             self._h5_engine.raise_unseen_failure()
         super().log(logs, *args, **kwargs)
 
@@ -187,10 +187,16 @@ class H5TrainerMixin(_Trainer):
 
     def _h5_log_saves(self) -> None:
         """All ranks log rank 0's figures at the same step, as a callback's `on_log` may meet the other ranks."""
-        if self._h5_saved_step is not None:
+
+        def take() -> list[Metrics]:
+            if self._h5_engine is not None:  # one rank may learn of a failure first, and must not leave alone
+                self._h5_engine.raise_unseen_failure()
             self._h5_log.flush()
             found, self._h5_metrics = self._h5_metrics, []
-            for metrics in ranks_of(None).all(lambda: found)[0]:
+            return found
+
+        if self._h5_saved_step is not None:
+            for metrics in ranks_of(None).all(take)[0]:
                 transformers.Trainer.log(self, metrics)  # an override may add its own averages, and reset them
 
     def _h5_note(self, step: int, metrics: Metrics) -> None:

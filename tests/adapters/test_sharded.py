@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 import warnings
+from concurrent.futures import Future
 from functools import partial
 
 import pytest
@@ -21,6 +23,7 @@ peft = pytest.importorskip("peft")
 
 import sharded_runs as runs  # noqa: E402
 
+from h5ckpt._write.shard_commit import WriteIndex  # noqa: E402
 from h5ckpt.transformers import H5Trainer  # noqa: E402
 
 pytestmark = [
@@ -192,6 +195,29 @@ def check_other_trainers(root):
     assert all("lora_" in key for key in h5ckpt.load(root / "lora/checkpoint-6")["model"])
 
 
+def told_late_of_a_failure(root):
+    def fail(index, written, save, control, write):
+        control.gather(written)
+        raise OSError("the disk is full")
+
+    def set_late(future, error, stock=Future.set_exception):
+        time.sleep(0 if dist.get_rank() else 2)
+        stock(future, error)
+
+    class Slow(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            time.sleep(0.1)
+
+    WriteIndex.carry_out, Future.set_exception = fail, set_late
+    trainer = runs.new_trainer(root, callbacks=[Slow()], logging_steps=1, save_steps=8, max_steps=15)
+    with pytest.raises((OSError, h5ckpt.CheckpointError), match="the disk is full"):
+        trainer.train()
+
+
+def check_ranks_raise_together(root):
+    assert forked(2, told_late_of_a_failure, root) == [0, 0]
+
+
 def check_tensor_parallel_transformers(root):
     assert forked(1, lambda: runs.language_model().save_pretrained(root / "base")) == [0]
     kill_and_resume(root, "transformers-tp", [1, 2, 3])
@@ -277,6 +303,7 @@ def check_fused_weights(root):
 
 
 USUAL = [check_transformers, check_accelerate, check_lightning, check_fabric, check_fused_weights]
+USUAL += [check_ranks_raise_together]
 RARER = [check_transformers_beside_stock, check_other_trainers, check_lightnings_last]
 RARER += [check_tensor_parallel_transformers, check_tensor_parallel_accelerate, check_tensor_parallel_lightning]
 
