@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from benchmarks import (
     background,
+    calls,
     chart,
     files,
     footprint,
@@ -22,6 +23,7 @@ from benchmarks.harness import Bench, describe_machine
 
 SUITES = {
     "files": files.large_state,
+    "calls": calls.restoring,
     "compatible": torch_compatible.beside_plain,
     "small": files.small_tensors,
     "scaling": footprint.scaling,
@@ -40,6 +42,8 @@ SUITES = {
     "restart": restart.from_a_capped_store,
     "index": ranks.index_planning,
 }
+# Parts of those suites, which run only when named.
+PARTS = {"saves": files.durable_saves, "loads": files.loads, "trainer": frameworks.our_trainer}
 
 
 def main() -> None:
@@ -53,7 +57,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write every timing here")
     parser.add_argument("--chart", type=Path, help="draw the files suite to this SVG or PNG file")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
+    if unknown := set(options.suites) - {*SUITES, *PARTS}:
         parser.error(f"no such suite: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory(dir=options.directory, prefix="benchmark-") as folder:
         bench = Bench(
@@ -66,7 +70,7 @@ def main() -> None:
         )
         print(describe_machine(bench))
         for name in options.suites or SUITES:
-            SUITES[name](bench)
+            (SUITES | PARTS)[name](bench)
             bench.clear()
     if options.chart:
         chart.draw(bench.results, describe_machine(bench), options.chart)

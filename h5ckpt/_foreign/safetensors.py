@@ -38,7 +38,7 @@ class _SafetensorsStore(Store):
 
     def read(self, pieces: Sequence[Piece]) -> None:
         wanted = ((self._offsets[piece.record] + piece.start, len(piece.out), piece.out, piece) for piece in pieces)
-        for piece, raw in read_merged(self._source, wanted):
+        for (*_, piece), raw in read_merged(self._source, wanted):
             if len(raw) < len(piece.out):
                 raise replaced(self.name, self.records[piece.record].path)
 

@@ -51,7 +51,7 @@ class Grid:
             self.count = 1 if nbytes else 0
             return
         self._axis, self._rows = axis, rows = block
-        runs = math.prod(shape[:axis])
+        runs = math.prod(shape[:axis]) if axis else 1
         self._run_bytes = nbytes // runs
         self._per_run = -(-shape[axis] // rows)
         self.chunk_bytes = self._run_bytes // shape[axis] * rows
@@ -73,6 +73,17 @@ class Grid:
     def covering(self, start: int, stop: int) -> range:
         """Give the numbers of the blocks that hold the bytes `[start, stop)`."""
         return range(self.number_at(start), self.number_at(stop - 1) + 1) if start < stop else range(0)
+
+    def spans(self, start: int, stop: int) -> tuple[int, list[tuple[int, int]]]:
+        """Return the number of the first block that holds some of these bytes, and the span of each that does."""
+        first, step, run_bytes = self.number_at(start), self.chunk_bytes, self._run_bytes
+        spans, run_start = list[tuple[int, int]](), start - start % run_bytes
+        low, run_stop = start - (start - run_start) % step, run_start + run_bytes
+        while low < stop:
+            high = low + step if low + step < run_stop else run_stop
+            spans += ((low, high),)
+            low, run_stop = high, run_stop + run_bytes if high == run_stop else run_stop
+        return first, spans
 
     def cut(self, start: int, stop: int, most_bytes: int) -> Iterator[tuple[int, int]]:
         """Split a byte range at block edges into parts of at most `most_bytes`, or of one block."""

@@ -1,6 +1,6 @@
 """Nodes: the spec's tree, and finding one's way in it without decoding it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypedDict, cast
 
 from h5ckpt._errors import CheckpointError, listed
@@ -53,6 +53,7 @@ Tagged = TypedDict(
 Path = str | None
 
 TENSOR_TYPES = frozenset(["tensor", "meta", "sparse", "quantized", "wrapper"])
+_NESTING = frozenset([dict, list])
 DICT_TYPES = frozenset(["dict", "ordered_dict", "default_dict", "counter"])
 
 
@@ -94,18 +95,17 @@ def select(tree: Node, key: str, file: str) -> Node:
     return node
 
 
-def tagged_in(node: Node) -> Iterator[Tagged]:
-    """Give every JSON object in a tree, in no set order."""
+def tagged_in(node: Node) -> list[Tagged]:
+    """Return every JSON object in a tree, in no set order."""
+    tagged: list[Any] = []
     unseen: list[Any] = [node]
-    while unseen:
-        found = unseen.pop()
+    for found in unseen:
         if type(found) is dict:
-            yield cast(Tagged, found)
-            found = found.values()
-        elif type(found) is not list:
-            continue
-        if not {dict, list}.isdisjoint(map(type, found)):
+            tagged += (found,)
+            unseen += found.values()
+        elif type(found) is list and not _NESTING.isdisjoint(map(type, found)):
             unseen += found
+    return tagged
 
 
 def datasets_in(node: Node) -> list[int]:

@@ -27,13 +27,11 @@ class Record:
     link: int | None = None  # the earlier record that this one is tied to
     base: tuple[str, str] | None = None  # the other file that holds its bytes, and their path there
     nbytes: int = field(init=False, compare=False)
+    hdf5_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         self.nbytes = math.prod(self.shape) * ITEMSIZE[self.dtype]
-
-    @property
-    def hdf5_shape(self) -> tuple[int, ...]:
-        return self.shape if len(self.shape) <= MAX_HDF5_RANK else (math.prod(self.shape),)
+        self.hdf5_shape = (math.prod(self.shape),) if self.shape[MAX_HDF5_RANK:] else self.shape
 
     @property
     def grid(self) -> Grid:

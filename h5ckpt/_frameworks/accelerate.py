@@ -39,7 +39,7 @@ from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._save.torch_compatible import asks_for_compression
 from h5ckpt._state.per_rank import RNGState
 from h5ckpt._state.unwrapping import module_state
-from h5ckpt._tensors import devices
+from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.offloading import with_offloaded_values
 from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer
 from h5ckpt._write.folder_commit import RemoveReplaced, RenameFolder
@@ -240,6 +240,7 @@ def load_state(
         folder = steps[max(steps)].place if steps else folder
     if not _is_complete(folder):
         raise CheckpointError(f"{folder.name} holds no finished checkpoint. Check the path, or use an earlier one.")
+    _prepare_after_first_step(accelerator)
     is_sharded = is_sharded_folder(folder, [STATE_FILE, _STOCK_FILE])
     if not is_sharded and _is_stock(folder):
         return accelerator.load_state(folder.name)
@@ -266,6 +267,22 @@ def load_state(
     accelerator.step = ranks[0]["step"]
     if accelerator.process_index < len(ranks):
         _restore_own_state(accelerator, parts, ranks[accelerator.process_index])
+
+
+def _prepare_after_first_step(accelerator: Accelerator) -> None:
+    """A program that resumes and then trains will save. Before its first save, a fresh one calls nothing of ours."""
+    parts = Registered.of(accelerator)
+    is_sharded = is_split(parts.models)
+    if not parts.optimizers or unhandled_parallelism(accelerator) or not (is_sharded or accelerator.is_main_process):
+        return
+    waiting = [parts.models, parts.optimizers]
+
+    def prepare(*_: object) -> None:
+        if waiting:  # a hook cannot remove itself while the hooks run
+            engine_of(None).prepare(waiting, world_size=accelerator.num_processes if is_sharded else None)
+            waiting.clear()
+
+    plain_optimizer(parts.optimizers[0]).register_step_post_hook(private.never_compiled(prepare))
 
 
 def _finish_moves(folder: Place, is_run: bool) -> None:

@@ -96,18 +96,28 @@ class BackgroundIO:
 
     def _start_afresh(self) -> None:
         self._engine = Engine()
+        self._is_prepared = False
         self._last_save: SaveFuture[Any] | None = None
         self._log = SaveLog()
         self._recent: list[Place] = []
         self._pools: dict[Hashable, SharedPool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        running = "_engine", "_last_save", "_log", "_recent", "_pools"
+        running = "_engine", "_is_prepared", "_last_save", "_log", "_recent", "_pools"
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_afresh()
+
+    def _prepare(self, trainer: Any) -> None:
+        """Call once a trainer that will save has taken an optimizer step."""
+        if self._is_prepared or self._blocking or self._last_save is not None:
+            return
+        self._is_prepared, is_sharded = True, getattr(trainer.strategy, "_save_distributed_checkpoint", False)
+        if is_sharded or trainer.is_global_zero:
+            state = [trainer.lightning_module, *trainer.optimizers]
+            self._engine.prepare(state, world_size=trainer.world_size if is_sharded else None)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         self._save(checkpoint, path, storage_options)

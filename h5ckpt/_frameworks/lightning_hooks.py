@@ -156,6 +156,8 @@ def install_logging(package_name: str, plugin_class: type) -> None:
     def after_batch(hook: Callable[..., Any], callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if plugin := plugin_of(trainer):
             plugin._log.flush()
+            if trainer.global_step and (callback.save_top_k or callback.save_last):
+                plugin._prepare(trainer)
         return hook(callback, trainer, *args, **kwargs)
 
     def after_fabrics_entry(log_dict: Callable[..., Any], owner: Any, metrics: Any, step: int | None = None) -> None:

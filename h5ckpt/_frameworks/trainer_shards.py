@@ -95,6 +95,14 @@ def _is_peft(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
+def weights_to_stage(trainer: Any) -> Any:
+    """Return about as many bytes as `weights_of`, without calling a `state_dict`."""
+    model = trainer.model
+    return (
+        [weight for weight in model.parameters() if weight.requires_grad] if _is_peft(_plain_model(trainer)) else model
+    )
+
+
 def weights_of(trainer: Any) -> Any:
     """As in stock, a PEFT model's frozen base is left out. The active adapter has the names of PEFT's own files."""
     if not _is_peft(model := _plain_model(trainer)):

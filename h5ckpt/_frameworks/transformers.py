@@ -120,7 +120,7 @@ class H5TrainerMixin(_Trainer):
     _h5_engine: Engine | None = None  # only while training
     _h5_draft: Draft | None = None
     _h5_saved_step: int | None = None
-    _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = _h5_hides_optimizer = False
+    _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = _h5_hides_optimizer = _h5_is_prepared = False
 
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -160,6 +160,7 @@ class H5TrainerMixin(_Trainer):
             make_ready(resume_from_checkpoint)
         self._h5_resumed_step = folders.whole_step_at(resume_from_checkpoint) if resume_from_checkpoint else None
         engine = self._h5_engine = Engine()
+        self._h5_is_prepared = False
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -176,6 +177,8 @@ class H5TrainerMixin(_Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         is_due = self.control.should_log or self.control.should_save
+        if self._h5_engine is not None and not self._h5_is_prepared:
+            self._h5_prepare_engine(self._h5_engine)
         try:
             self._h5_is_scheduled = True
             result = super()._maybe_log_save_evaluate(*args, **kwargs)
@@ -184,6 +187,16 @@ class H5TrainerMixin(_Trainer):
         if is_due:
             self._h5_log_saves()
         return result
+
+    def _h5_prepare_engine(self, engine: Engine) -> None:
+        """Call after the first optimizer step, which has made the optimizer's state."""
+        self._h5_is_prepared = True
+        if self.args.save_strategy == "no" or self._h5_unhandled(None):
+            return
+        is_sharded = not wants_full_state(self.accelerator) and self._h5_saves_shards()
+        if is_sharded or self.args.should_save:
+            state = [shards.weights_to_stage(self), None if self.args.save_only_model else self.optimizer]
+            engine.prepare(state, world_size=rank_and_size()[1] if is_sharded else None)
 
     def _h5_log_saves(self) -> None:
         """All ranks log rank 0's figures at the same step, as a callback's `on_log` may meet the other ranks."""

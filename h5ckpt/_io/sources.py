@@ -10,6 +10,7 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,7 +20,22 @@ from h5ckpt._runtime import forks, system
 
 _ALL_JOBS_BYTES = 40 << 20  # each may need a buffer
 _COLD_THREADS = 8
+_HAS_PREADV = hasattr(os, "preadv")
+_MOST_VECTORS = 1024  # that one `preadv` takes
 BINARY = getattr(os, "O_BINARY", 0)
+
+# An offset, a size, and the memory that those bytes are to fill, or None for new memory. More may follow.
+Stretch = tuple[Any, ...]
+
+
+def local_pace(cores: int) -> tuple[int, int, int]:
+    """Return how many threads read a local file, the size of each one's buffer, and the most that one call reads.
+
+    Few threads gain by hashing a block while it is in their core's cache. Many gain more from fewer calls, as each
+    call ends in a wait for the GIL.
+    """
+    threads = min(16, max(2, cores))
+    return threads, min(8 << 20, _ALL_JOBS_BYTES // threads), 2 << 20 if threads < 8 else 4 << 20
 
 
 class Source(ABC):
@@ -29,11 +45,9 @@ class Source(ABC):
     is_local_copy = False  # of a file that other hosts would have to fetch
 
     # How to read this kind of source well.
-    gather_below_bytes = 1 << 18  # smaller blocks are read together with their neighbours
-    max_run_bytes = 4 << 20
+    gather_below_bytes = 1 << 18  # reading ahead keeps the bytes of smaller parts, and only caches larger ones
     max_gap_bytes = 1 << 13  # reading across a gap this small beats another request
-    threads = min(16, max(2, system.usable_cores()))
-    job_bytes = min(8 << 20, _ALL_JOBS_BYTES // threads)
+    threads, job_bytes, max_run_bytes = local_pace(system.usable_cores())
 
     has_checksums = False  # whoever reads it would notice other bytes
     fetched: tuple["Fetched", ...] = ()  # what has been read ahead
@@ -67,6 +81,20 @@ class Source(ABC):
             return self._read_some(offset, out)
         out[: len(data)] = data
         return len(data)
+
+    def read_run(self, run: Sequence[Stretch], stop: int) -> list[memoryview]:
+        """Return the bytes of neighbouring stretches, which are sorted and end at `stop`, as far as the file goes."""
+        first, _, out = run[0][:3]
+        if len(run) == 1 and out is not None:
+            count = self.read_into(first, out)
+            return [out if count == len(out) else out[:count]]
+        whole, found = self.view(first, stop - first), []
+        for offset, nbytes, out, *_ in run:
+            raw = whole[offset - first : offset - first + nbytes]
+            if out is not None and len(raw) == nbytes > 0:
+                out[:], raw = raw, out
+            found.append(raw)
+        return found
 
     def view(self, offset: int, nbytes: int) -> memoryview:
         """Give bytes as far as the file goes."""
@@ -133,7 +161,7 @@ class DescriptorSource(Source):
         self.size = max(0, self._stamp[0] - start)
         self._seeking = threading.Lock()
         if self.threads < _COLD_THREADS and self.size > _ALL_JOBS_BYTES and not self.is_at_hand(self.size // 2):
-            self.threads, self.job_bytes = _COLD_THREADS, _ALL_JOBS_BYTES // _COLD_THREADS  # to keep the disk busy
+            self.threads, self.job_bytes, self.max_run_bytes = local_pace(_COLD_THREADS)  # to keep the disk busy
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._fd)
@@ -142,17 +170,37 @@ class DescriptorSource(Source):
     def _read_some(self, offset: int, out: memoryview) -> int:
         offset, out = self._start + offset, out[: 1 << 30]
         try:
-            if hasattr(os, "preadv"):
+            if _HAS_PREADV:
                 return os.preadv(self._fd, [out], offset)
             with self._seeking:
                 os.lseek(self._fd, offset, os.SEEK_SET)
                 data = os.read(self._fd, len(out))
         except OSError as error:
-            if error.errno == errno.ESTALE:
-                raise replaced(self.name) from error
-            raise OSError(error.errno, error.strerror, self.name) from None
+            raise self._named(error) from None
         out[: len(data)] = data
         return len(data)
+
+    def read_run(self, run: Sequence[Stretch], stop: int) -> list[memoryview]:
+        """One system call scatters the bytes to where they belong, with no copy of ours."""
+        first = position = run[0][0]
+        found, vectors = list[memoryview](), list[Any]()
+        for offset, nbytes, out, *_ in run:
+            if offset < position:  # they overlap
+                return super().read_run(run, stop)
+            out = np.empty(nbytes, np.uint8).data if out is None else out
+            vectors += (bytearray(offset - position), out) if offset > position else (out,)
+            found += (out,)
+            position = offset + nbytes
+        try:
+            is_plain = _HAS_PREADV and not self.fetched and len(vectors) <= _MOST_VECTORS
+            if is_plain and os.preadv(self._fd, vectors, self._start + first) == stop - first:
+                return found
+        except OSError as error:
+            raise self._named(error) from None
+        return super().read_run(run, stop)
+
+    def _named(self, error: OSError) -> Exception:
+        return replaced(self.name) if error.errno == errno.ESTALE else OSError(error.errno, error.strerror, self.name)
 
     def changed(self) -> bool:
         try:
@@ -248,7 +296,7 @@ def open_stream(stream: Any, name: str) -> Source:
         twin = io.BytesIO(stream.getvalue())  # shares the bytes until either is written
         twin.seek(stream.tell())
         return StreamSource(twin, name)
-    if is_plain_file(stream) and stream.readable() and hasattr(os, "preadv"):
+    if is_plain_file(stream) and stream.readable() and _HAS_PREADV:
         stream.flush()
         return DescriptorSource(os.dup(stream.fileno()), name, stream.tell())
     return StreamSource(stream, name)

@@ -57,7 +57,8 @@ class Matcher:
                 leaves := functools.partial(self._saved.leaves, saved[key], where := join(path, str(key))), where
             ):
                 self._report.unexpected.append(Unmatched(where, leaves))
-        return [key for key in target if key in saved and not self.is_ignored(join(path, str(key)))]
+        common = [key for key in target if key in saved]
+        return common if self.ignores_nothing else [key for key in common if not self.is_ignored(join(path, str(key)))]
 
     def _is_all_ignored(self, leaves: Callable[[], Iterator[str]], path: str) -> bool:
         return self._ignored is not None and (self.is_ignored(path) or all(map(self.is_ignored, leaves())))

@@ -15,7 +15,16 @@ from h5ckpt._load.saved import SavedTree, is_live_node, live_node, live_value
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import file_run
-from h5ckpt._tensors.raw import CPU, allocate, can_read_into, is_channels_last, is_ordinary, storage_key
+from h5ckpt._tensors.raw import (
+    CPU,
+    ORDINARY_CLASSES,
+    TORCH_DTYPES,
+    allocate,
+    can_read_into,
+    dense_storage,
+    is_channels_last,
+    is_ordinary,
+)
 from h5ckpt._tensors.reading import Fill, fills_of
 from h5ckpt._tensors.shards import is_sharded, local_parts
 
@@ -25,7 +34,11 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     local = private.local_tensor(tensor)
     if not is_ordinary(local) or local.is_nested:
         return id(tensor)
-    return storage_key(local), local.storage_offset(), tensor.shape, local.stride(), tensor.dtype
+    return _identity(local.untyped_storage(), local, tensor.shape)
+
+
+def _identity(storage: torch.UntypedStorage, local: torch.Tensor, whole_shape: torch.Size) -> Hashable:
+    return private.storage_identity(storage), local.storage_offset(), whole_shape, local.stride(), local.dtype
 
 
 class TargetMemory:
@@ -65,6 +78,21 @@ class TargetMemory:
     def cast_from(self, tensor: torch.Tensor) -> Any:
         """If this load casts a tensor, give the dtype that it was saved in."""
         return self._cast_from.get(id(tensor))
+
+    def read_as_it_is(self, target: Any, node: Any, path: str) -> bool:
+        """The quick way for nearly all tensors: dense, untied, and just like the saved one. Return whether it is."""
+        if type(target) not in ORDINARY_CLASSES or type(node) is not dict or node.get("type") != "tensor":
+            return False
+        record = self._saved.store.records[node["dataset"]]
+        if (memory := dense_storage(target)) is None or target.shape != record.shape:
+            return False
+        identity = _identity(memory, target, target.shape)
+        if target.dtype is not TORCH_DTYPES.get(record.dtype) or identity in self._filled:
+            return False
+        self._report.matched += (path,)
+        self._filled.add(identity)
+        self._reads[identity] = target, self._saved.store, node["dataset"]
+        return True
 
     def read_into(
         self, target: torch.Tensor | np.ndarray, node: Node, path: str, shape: tuple[int, ...] | None = None
@@ -156,10 +184,11 @@ class TargetMemory:
     def fills(self) -> list[Fill]:
         found: list[Fill] = []
         for target, store, index in self._reads.values():
-            if not is_sharded(target):
+            if type(target) in ORDINARY_CLASSES or not is_sharded(target):
                 found += fills_of(store, index, target)
-            for corner, part in local_parts(target).items() if is_sharded(target) else ():
-                found += fills_of(store, index, part, corner)
+            else:
+                for corner, part in local_parts(target).items():
+                    found += fills_of(store, index, part, corner)
         return found
 
     def note_writes(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -36,15 +37,21 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
     current = {name: state[key] for name, key in own_keys.items()}
     common = match.common_keys(current, saved, path)
     loading = _Loading(module, plan.report, _versions(plan.saved.module_versions(node, path), module, saved_name))
+    quick = members.only_copied.difference(members.offloaded)
+    is_all_read, prefix = members.is_stock, f"{path}/" if path else ""
     for name in common:
-        target, key, where = current[name], own_keys[name], join(path, name)
+        target, key, where = current[name], own_keys[name], prefix + name
+        if id(target) in quick and plan.memory.read_as_it_is(target, saved[name], where):
+            loading.in_place[key], loading.paths[key] = target, where
+            continue
+        is_all_read = False
         member, loading.paths[key] = plan.saved.opened(saved[name], where), where
         if id(target) in members.offloaded:
             _plan_offloaded(walk, target, members.offloaded[id(target)], member, where)
             if target.is_meta:
                 continue
         if id(target) in members.all and (id(target) not in members.resizable or is_sharded(target)):
-            loading.values[key] = _plan_member(walk, target, member, where, members.is_only_copied(target))
+            loading.values[key] = _plan_member(walk, target, member, where, id(target) in members.only_copied)
             continue
         if id(target) not in members.all:
             loading.others.append(key)
@@ -61,8 +68,9 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
             loading.values[name] = (
                 functools.partial(plan.saved.peek, member, where) if is_tensor else plan.saved.deferred(member, where)
             )
-    plan.steps.append(loading.run)
-    if any(getattr(tensor, "is_meta", False) and not nn.parameter.is_lazy(tensor) for tensor in current.values()):
+    if not is_all_read:  # otherwise torch's loader would only copy each tensor to itself
+        plan.steps.append(loading.run)
+    if any(not nn.parameter.is_lazy(tensor) for tensor in current.values() if getattr(tensor, "is_meta", False)):
         _note_unloaded_meta(walk, module, path, saved_name, set(common), members)
 
 
@@ -70,19 +78,19 @@ class _Members:
     """The ids of a module's parameters and buffers, by how they are loaded."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.all, self.offloaded = _ids_in(module), offloaded_tensors(module)
-        loaders = [part for part in module.modules() if private.has_own_loader(part) or private.has_load_hooks(part)]
+        parts = list(module.modules())
+        self.all, self.offloaded = _own_ids(parts), offloaded_tensors(module)
+        loaders = [part for part in parts if private.has_own_loader(part) or private.has_load_hooks(part)]
         # Quantization observers, for one, resize their buffers as they load.
         self.resizable = {
             id(buffer) for part in filter(private.has_own_loader, loaders) for buffer in part.buffers(False)
         }
         if torch.__future__.get_swap_module_params_on_conversion() or _overrides_loading(module):
             loaders = [module]
-        self.has_loaders, self._seen_by_loaders = bool(loaders), set[int]().union(*map(_ids_in, loaders))
-
-    def is_only_copied(self, tensor: torch.Tensor) -> bool:
-        """Tell whether loading does nothing but copy to a tensor, so that its values may be in place beforehand."""
-        return id(tensor) not in self._seen_by_loaders
+        self.has_loaders = bool(loaders)
+        self.is_stock = not loaders and not any(map(private.has_hooks_after_loading, parts))
+        # Loading does nothing but copy to these, so their values may be in place beforehand.
+        self.only_copied = self.all.difference(*map(_ids_in, loaders))
 
 
 def _overrides_loading(module: nn.Module) -> bool:
@@ -101,7 +109,12 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _ids_in(module: nn.Module) -> set[int]:
-    return {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    return _own_ids(list(module.modules()))
+
+
+def _own_ids(parts: list[nn.Module]) -> set[int]:
+    slots = [tensors.values() for part in parts for tensors in private.tensor_slots(part)]
+    return set(map(id, itertools.chain(*slots))) - {id(None)}
 
 
 def _plan_member(walk: Walk, target: torch.Tensor, node: Node, path: str, is_only_copied: bool) -> Deferred:
@@ -150,12 +163,14 @@ class _Loading:
     module: nn.Module
     report: Report
     versions: Any
-    values: dict[str, Deferred] = field(default_factory=dict)
+    in_place: dict[str, torch.Tensor] = field(default_factory=dict)
+    values: dict[str, Deferred] = field(default_factory=dict)  # of the other keys
     paths: dict[str, str] = field(default_factory=dict)  # of the keys that the module itself writes
     others: list[str] = field(default_factory=list)  # those of them that are neither parameters nor buffers
 
     def run(self) -> None:
-        module, state = self.module, OrderedDict((key, value()) for key, value in self.values.items())
+        module, given = self.module, self.in_place | {key: value() for key, value in self.values.items()}
+        state = OrderedDict({key: given[key] for key in self.paths if key in given} | given)
         if self.versions is not None:
             private.set_module_versions(state, self.versions)
         has_lazy = any(isinstance(value, LazyTensor) for value in state.values())
@@ -187,8 +202,9 @@ class _Loading:
 
     def _doubtful(self, unexpected: list[str] | None) -> list[str]:
         """Give the keys that the module may not have read. Its hooks may have renamed those that it reports."""
-        named = [key for key in unexpected or () if key in self.paths and key in self.values]
-        if unexpected is not None and all(key in self.values for key in unexpected):
+        given = self.in_place.keys() | self.values.keys()
+        named = [key for key in unexpected or () if key in self.paths and key in given]
+        if unexpected is not None and all(key in given for key in unexpected):
             return named
         return [*named, *(key for key in self.others if not key.endswith("_extra_state"))]
 

@@ -87,7 +87,9 @@ class _Keeper:
         self._given = {}
         for number, parameter in parameters.items():
             if isinstance(entry := entries.get(number), dict):
-                entries[number] = {key: _sharded_like(parameter, value) for key, value in entry.items()}
+                if is_sharded(parameter):
+                    entry = {key: _sharded_like(parameter, value) for key, value in entry.items()}
+                entries[number] = dict(entry)
                 self._given[parameter] = dict(entries[number])
             elif entry is not None:
                 self._given[parameter] = entries[number] = _sharded_like(parameter, entry)
@@ -104,7 +106,7 @@ class _Keeper:
                 optimizer.state[parameter] = self._kept(parameter, (), given, entry)
 
     def _kept(self, parameter: torch.Tensor, place: Place, given: Any, loaded: Any) -> Any:
-        if isinstance(given, str):  # torch takes it for a sequence, and leaves the name of a generator
+        if given is loaded or isinstance(given, str):  # torch takes a string for a sequence, and garbles it
             return given
         if isinstance(given, dict) and type(loaded) is dict and given.keys() == loaded.keys():
             kept = copy.copy(given)  # torch makes a plain dict of any kind

@@ -169,7 +169,10 @@ def _plan_entry(
     plan, common = walk.plan, walk.match.common_keys(current, saved, path) if current else []
     nodes: Group = {}
     for key in {**saved, **current}:
-        where, held = join(path, str(key)), current.get(key, ABSENT)
+        where, held = f"{path}/{key}", current.get(key, ABSENT)
+        if key in common and plan.memory.read_as_it_is(held, saved[key], where):
+            nodes[key] = live_node(held)
+            continue
         geometry = None if key not in saved or walk.match.is_ignored(where) else plan.saved.geometry(saved[key])
         if geometry is None:
             nodes[key] = _state_as_value(walk, held, saved[key], where) if key in saved else live_node(held)

@@ -33,6 +33,7 @@ from h5ckpt._tree.scalars import decode_numpy_dtype
 Deferred = Callable[[], Any]
 
 _SPARE_BYTES = 32 << 20  # of memory for what is read ahead of a module's own loader
+_PLAIN_TENSOR = frozenset(["type", "dataset"])
 _RECORDS = (*DICT_TYPES, "namespace", "simple_namespace", "dataclass", "pytree")
 _SEQUENCES = ("list", "tuple", "deque", "named_tuple")
 
@@ -61,7 +62,7 @@ def dict_node_of(members: Mapping[Any, Node]) -> Tagged:
 
 
 def is_live_node(node: Node) -> bool:
-    return isinstance(node, dict) and isinstance(node.get("name"), LiveValue)
+    return type(node) is dict and "name" in node and type(node["name"]) is LiveValue  # type: ignore[comparison-overlap]
 
 
 def live_value(node: Any) -> Any:
@@ -109,6 +110,9 @@ class SavedTree:
         """Vet what the walker takes on trust. The decoder vets the rest as it goes."""
         claims = Claims(self.store)
         for node in tagged_in(tree):
+            if node.keys() == _PLAIN_TENSOR and node["type"] == "tensor":
+                claims.owner_of(node["dataset"], is_tensor=True)
+                continue
             if not isinstance(node.get("type", ""), str) or node.get("type") == "live":
                 raise ValueError("a node has no known type")
             if "dataset" in node:

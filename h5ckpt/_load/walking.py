@@ -72,7 +72,7 @@ class Walker:
         report.without_memory = [path for path, tensor in memory.unloaded_meta if not memory.will_have_memory(tensor)]
 
     def visit(self, target: Any, node: Node, path: str) -> Deferred | None:
-        if self.match.is_ignored(path):
+        if self.match.is_ignored(path) or self.plan.memory.read_as_it_is(target, node, path):
             return None
         if is_fillable(target):
             return self._in_place(target, node, path)

@@ -19,7 +19,7 @@ from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._errors import CheckpointError, check_count, warn, warn_once
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
-from h5ckpt._ranks import SOLO, Group, Ranks
+from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.local_tier import RUN_ID_FILE, LocalTier
 from h5ckpt._runs.pending import PendingStep, log_save
@@ -108,6 +108,7 @@ class CheckpointManager:
             self._tier = LocalTier(locate_place(local_directory), self._folder, sharded, self._options.fsync)
         self._pending: list[Step] = []
         self._has_saved = False
+        self._resumed: Any = None  # the target of `load_latest`, until saving is prepared for
         self._announced_later: set[int] = set()
         self._agreed_stop: bool | None = None  # by the last `should_save`, until `should_stop` gives it
         self._watch = PreemptionWatch() if handle_preemption else None
@@ -130,6 +131,7 @@ class CheckpointManager:
         metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
         options = dataclasses.replace(self._options, metadata=metadata)
         self._schedule.restart_clock()
+        self._resumed = None
         run = self._folder if self._tier is None else self._tier.start(planning, self._group)
         with signals.held():  # once the step is pinned, its save must reach the engine
             future = self._submit(named_step(run.place, number, self._sharded), run, obj, options, not planning.rank)
@@ -179,6 +181,8 @@ class CheckpointManager:
     def should_save(self, step: int) -> bool:
         """Tell whether a save is due, or `should_stop()` is true. If `sharded`, every rank gets the same answer."""
         schedule, watch = self._schedule, self._watch
+        if self._resumed is not None:
+            self._prepare()
         if schedule.every_seconds is None and watch is None:
             if schedule.every_steps is None:
                 raise RuntimeError("should_save() needs save_every_steps, save_every_seconds or handle_preemption")
@@ -187,6 +191,13 @@ class CheckpointManager:
         is_time = not ranks.rank and not self._pending and schedule.is_time_up()
         is_time, self._agreed_stop = ranks.any_of(is_time, watch is not None and watch.seen)
         return schedule.is_step_due(_checked_step(step)) or is_time or self._agreed_stop
+
+    def _prepare(self) -> None:
+        """A program that resumes a state and then asks when to save will save that state."""
+        state, self._resumed = self._resumed, None
+        rank, world_size = rank_and_size(self._group)
+        if state is not None and not self._has_saved and (self._sharded or rank == 0):
+            self._engine.prepare(state, world_size=world_size if self._sharded else None)
 
     def _warn_of_later_step(self, number: int) -> None:
         pending, folders = self._pending[:], [self._folder, *(self._tier.known_folders if self._tier else ())]
@@ -312,7 +323,7 @@ class CheckpointManager:
         Warns of each damaged step that it passes over. Gives None only if there is no step; if all are damaged,
         raises, so that a run never starts from zero unnoticed.
         """
-        ranks = self._ranks if self._sharded else None
+        ranks, self._resumed = self._ranks if self._sharded else None, into
         if self._tier is not None and (self._sharded or self._tier.inherits_steps):
             self._start_tier()
         return Resuming(self._folder, self._tier, ranks, map_location, into, options).latest(self._listing)
@@ -328,6 +339,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Finish the pending saves and their copies, and raise a failure that nobody has collected."""
+        self._resumed = None
         with ExitStack() as stack:
             if self._watch is not None:
                 stack.callback(self._watch.close)

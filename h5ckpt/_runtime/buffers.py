@@ -12,11 +12,15 @@ class Buffer:
     def __init__(self, nbytes: int) -> None:
         self.view = page_aligned(nbytes)
 
+    def wait_for_copies(self) -> None:
+        """Return once the copies that this thread has enqueued so far, within `sending`, are over."""
+
 
 class BufferPool:
     """Lends buffers to the threads of one call, so that there are never more buffers than threads."""
 
     most_threads: int | None = None
+    is_pinned = False
 
     def __init__(self) -> None:
         self._idle: list[Buffer] = []
@@ -29,6 +33,10 @@ class BufferPool:
 
     def copying(self, buffer: Buffer) -> AbstractContextManager[None]:
         """Surrounds copies to or from a buffer. They are over when it ends."""
+        return nullcontext()
+
+    def sending(self, buffer: Buffer) -> AbstractContextManager[None]:
+        """Like `copying`, for a body that calls `wait_for_copies` itself."""
         return nullcontext()
 
     @contextmanager

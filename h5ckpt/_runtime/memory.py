@@ -13,6 +13,7 @@ from typing import ParamSpec, TypeVar
 import psutil
 
 from h5ckpt._runtime import cgroups, forks, system
+from h5ckpt._runtime.threads import run_parallel
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -28,9 +29,14 @@ _LOCAL_RANK_COUNTS = (
     "SLURM_STEP_TASKS_PER_NODE",
     "SLURM_NTASKS_PER_NODE",
 )
+SMALL_COPY_BYTES = 1 << 16  # below this, giving up the GIL would cost more than the copy
+_TOUCH_BYTES = 32 << 20
 _WRITABLE = 0x200
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
 
@@ -48,7 +54,7 @@ def address_of(view: memoryview) -> int:
 
 
 def copy_from(address: int, out: memoryview) -> None:
-    if len(out) < 1 << 16:  # giving up the GIL would cost more than the copy
+    if len(out) < SMALL_COPY_BYTES:
         out[:] = view_at(address, len(out))
     else:
         ctypes.memmove(address_of(out), address, len(out))
@@ -70,6 +76,17 @@ def page_aligned(nbytes: int) -> memoryview:
     view = mapped(nbytes if nbytes < huge else nbytes + -nbytes % huge + huge)
     system.hide_from_forks(address_of(view), len(view))
     return view if nbytes < huge else view[-address_of(view) % huge :][:nbytes]
+
+
+def touch(view: memoryview) -> None:
+    """Have the system supply all pages of fresh memory now, on several threads, as page faults are slow."""
+    address, step = address_of(view), _TOUCH_BYTES
+
+    def populate(start: int) -> None:
+        if not system.populate(address + start, nbytes := min(step, len(view) - start)):
+            ctypes.memset(address + start, 0, nbytes)
+
+    run_parallel(populate, range(0, len(view), step), min(8, system.usable_cores()))
 
 
 def require_free(nbytes: int) -> None:

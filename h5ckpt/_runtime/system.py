@@ -14,6 +14,7 @@ from h5ckpt._runtime import cgroups
 _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
+_MADV_POPULATE_WRITE = 23
 _SYNC_FILE_RANGE_WRITE = 2
 HUGE_PAGE_BYTES = 2 << 20
 _READ_AHEAD_STEP = 1 << 20
@@ -48,6 +49,11 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     )
     if linux and start < stop:
         linux.madvise(start, stop - start, _MADV_HUGEPAGE)
+
+
+def populate(address: int, nbytes: int) -> bool:
+    """Fault in pages with one call, and return whether that worked. It takes Linux 5.14."""
+    return bool(linux) and not linux.madvise(address, nbytes, _MADV_POPULATE_WRITE)
 
 
 def hide_from_forks(address: int, nbytes: int) -> None:

@@ -4,7 +4,7 @@ import torch
 
 from h5ckpt._errors import MemoryWarning, size_text, warn
 from h5ckpt._runtime import shared_memory
-from h5ckpt._runtime.memory import address_of, page_aligned
+from h5ckpt._runtime.memory import address_of, page_aligned, touch
 from h5ckpt._tensors import devices
 
 _LEAST_HEADROOM_BYTES = 1 << 20
@@ -26,6 +26,10 @@ class Arena:
         # Shared memory is kept even if it cannot be pinned, as only there does a save outlive this process.
         if pinned_for is not None and not devices.pin(self.view, self, pinned_for):
             devices.warn_unpinned(nbytes, is_shared)
+
+    def touch(self) -> None:
+        """Have the system supply the pages now. It may zero them, so no save may be using the memory."""
+        touch(self.view)
 
     def serves(self, nbytes: int, shared: bool, pinned_for: torch.device | None) -> bool:
         return (

@@ -1,18 +1,20 @@
 """Copies into staging memory: in the call, or behind it, or by way of a snapshot on the device."""
 
 import ctypes
+import functools
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from h5ckpt._runtime import system
-from h5ckpt._runtime.memory import padded, view_at
+from h5ckpt._runtime.memory import SMALL_COPY_BYTES, memmove_with_gil, padded, view_at
 from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._save.overlap import Fence
 from h5ckpt._tensors import devices, private
-from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
+from h5ckpt._tensors.payloads import Form, TensorPayload
 from h5ckpt._tree.payloads import Payload
 
 _HOST_BATCH_BYTES = 16 << 20
@@ -36,7 +38,9 @@ class Slot:
 
     @property
     def takes_whole_tensor(self) -> bool:
-        return self.form is not None and self.form.is_verbatim and not self.start and self.form.dtype in _FUSED_DTYPES
+        form = self.form
+        is_whole = form is not None and form.is_verbatim and not self.start and form.dtype in _FUSED_DTYPES
+        return is_whole and self.nbytes <= private.MAX_FUSED_ELEMENTS * form.dtype.itemsize  # type: ignore[union-attr]
 
     def shaped_like(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._as_tensor is None:
@@ -46,31 +50,31 @@ class Slot:
         return self._as_tensor
 
 
-# A payload, the first of its bytes to copy, the address that they go to, and how many there are.
-Move = tuple[Payload, int, int, int]
+# A record, the first of its bytes to copy, the address that they go to, and how many there are.
+Move = tuple[int, int, int, int]
 
 
-def _moves(slots: list[Slot], payloads: Mapping[int, Payload], most_bytes: int) -> Iterator[tuple[int, Move]]:
+def _moves(slots: list[Slot], most_bytes: int) -> Iterator[tuple[int, Move]]:
     for slot in slots:
-        if slot.nbytes <= most_bytes:
-            yield slot.nbytes, (payloads[slot.record], slot.start, slot.address, slot.nbytes)
-            continue
         for at in range(0, slot.nbytes, most_bytes):
             nbytes = min(most_bytes, slot.nbytes - at)
-            yield nbytes, (payloads[slot.record], slot.start + at, slot.address + at, nbytes)
+            yield nbytes, (slot.record, slot.start + at, slot.address + at, nbytes)
 
 
-def _move(moves: list[Move]) -> None:
-    for payload, start, address, nbytes in moves:
-        if payload.address:
-            ctypes.memmove(address, payload.address + start, nbytes)
+def _move(payloads: Mapping[int, Payload], moves: list[Move]) -> None:
+    for record, start, address, nbytes in moves:
+        if source := payloads[record].address:
+            (memmove_with_gil if nbytes < SMALL_COPY_BYTES else ctypes.memmove)(address, source + start, nbytes)
         else:
-            payload.fill(start, view_at(address, nbytes))
+            payloads[record].fill(start, view_at(address, nbytes))
 
 
-def copy_from_host(slots: list[Slot], payloads: Mapping[int, Payload]) -> None:
-    moves = _moves(slots, payloads, _HOST_BATCH_BYTES)
-    run_parallel(_move, batches(moves, _HOST_BATCH_BYTES), min(16, system.usable_cores()))
+def host_batches(slots: list[Slot]) -> list[list[Move]]:
+    return list(batches(_moves(slots, _HOST_BATCH_BYTES), _HOST_BATCH_BYTES))
+
+
+def copy_from_host(moves: list[list[Move]], payloads: Mapping[int, Payload]) -> None:
+    run_parallel(functools.partial(_move, payloads), moves, min(16, system.usable_cores()))
 
 
 def copy_from_devices(slots: list[Slot], payloads: Mapping[int, TensorPayload]) -> None:
@@ -87,65 +91,103 @@ def copy_from_devices(slots: list[Slot], payloads: Mapping[int, TensorPayload]) 
         private.copy_each(targets, sources)
 
 
+class SnapshotLayout:
+    """Where some tensors go in a snapshot on their device, and the copies to and from it. It serves save after save.
+
+    Its views own no memory, as training must be able to take that back between saves. They hold for as long as the
+    allocator lends the same address.
+    """
+
+    def __init__(self, slots: list[Slot], device: torch.device) -> None:
+        self.slots, self.device = slots, device
+        *starts, self.nbytes = accumulate((padded(slot.nbytes) for slot in slots), initial=0)
+        self.starts = {slot.record: start for slot, start in zip(slots, starts, strict=True)}
+        self._address = 0
+        self._fused: dict[torch.dtype, tuple[list[int], list[torch.Tensor]]] = {}  # records and their targets
+        self._others: list[tuple[Slot, torch.Tensor]] = []
+        self._drains: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []  # the targets and sources of each piece
+
+    def take(self, payloads: Mapping[int, TensorPayload]) -> "Snapshot":
+        """Copy the tensors within their device's memory."""
+        with torch.inference_mode(), devices.spare_memory.borrow(self.nbytes, self.device) as memory:
+            if memory.data_ptr() != self._address:
+                self._make_views(private.unowned(memory), payloads)
+            for slot, target in self._others:
+                payloads[slot.record].fill_tensor(slot.start, target)
+            for dtype, (records, targets) in self._fused.items():
+                sources, passes_for = [payloads[record].tensor for record in records], _FUSED_DTYPES[dtype]
+                private.copy_each(targets, sources if passes_for is dtype else [t.view(passes_for) for t in sources])
+        return Snapshot(memory, self)
+
+    def _make_views(self, memory: torch.Tensor, payloads: Mapping[int, TensorPayload]) -> None:
+        self._address, self._fused, self._others, self._drains = 0, {}, [], []
+        typed = {dtype: memory.view(passes_for) for dtype, passes_for in _FUSED_DTYPES.items()}
+        for slot in self.slots:
+            tensor, start = payloads[slot.record].tensor, self.starts[slot.record]
+            if slot.takes_whole_tensor:
+                records, targets = self._fused.setdefault(dtype := tensor.dtype, ([], []))
+                records.append(slot.record)
+                targets.append(typed[dtype].as_strided(tensor.shape, tensor.stride(), start // dtype.itemsize))
+            else:
+                self._others.append((slot, memory[start : start + slot.nbytes]))
+        self._address, self._memory = memory.data_ptr(), memory
+
+    def drains(self) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        if not self._drains:
+            # Neighbours in staging memory are neighbours in the snapshot, and drain together.
+            runs: list[Slot] = []
+            for slot in self.slots:
+                start = self.starts[slot.record]
+                if runs and slot.address - start == runs[-1].address - runs[-1].start:
+                    runs[-1].nbytes = start + slot.nbytes - runs[-1].start
+                else:
+                    runs.append(Slot(0, None, start, slot.address, slot.nbytes))
+            piece_bytes = max(DRAIN_BYTES, self.nbytes // _MOST_DRAIN_PIECES)
+            self._drains = [
+                (
+                    [torch.frombuffer(view_at(address, nbytes), dtype=torch.uint8) for *_, address, nbytes in piece],
+                    [self._memory[start : start + nbytes] for _, start, _, nbytes in piece],
+                )
+                for piece in batches(_moves(runs, piece_bytes), piece_bytes)
+            ]
+        return self._drains
+
+
 class Snapshot(NamedTuple):
     memory: torch.Tensor
-    starts: dict[int, int]  # of each record in that memory
-    runs: list[list[int]]  # a start in that memory, the address in staging memory that it goes to, and a length
-
-
-def snapshot_on_device(slots: list[Slot], payloads: Mapping[int, TensorPayload], device: torch.device) -> Snapshot:
-    """Copy tensors within their device's memory."""
-    *starts, nbytes = accumulate((padded(slot.nbytes) for slot in slots), initial=0)
-    fused: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-    with torch.inference_mode(), devices.spare_memory.borrow(nbytes, device) as snapshot:
-        typed = {dtype: snapshot.view(dtype) for dtype in _FUSED_DTYPES.values()}
-        for slot, start in zip(slots, starts, strict=True):
-            payload = payloads[slot.record]
-            if slot.takes_whole_tensor:
-                tensor, dtype = payload.tensor, _FUSED_DTYPES[payload.form.dtype]
-                targets, sources = fused.setdefault(dtype, ([], []))
-                targets.append(typed[dtype].as_strided(tensor.shape, tensor.stride(), start // dtype.itemsize))
-                sources.append(tensor if tensor.dtype is dtype else tensor.view(dtype))
-            else:
-                payload.fill_tensor(slot.start, snapshot[start : start + slot.nbytes])
-        for targets, sources in fused.values():
-            private.copy_each(targets, sources)
-
-    # Neighbours in staging memory are neighbours in the snapshot, and drain together.
-    runs: list[list[int]] = []
-    for slot, start in zip(slots, starts, strict=True):
-        if runs and slot.address - start == runs[-1][1] - runs[-1][0]:
-            runs[-1][2] = start + slot.nbytes - runs[-1][0]
-        else:
-            runs.append([start, slot.address, slot.nbytes])
-    return Snapshot(snapshot, {slot.record: start for slot, start in zip(slots, starts, strict=True)}, runs)
+    layout: SnapshotLayout
 
 
 def drain(snapshot: Snapshot) -> None:
     """Enqueue all of a snapshot's copies to the host on its own stream, so that its memory can be dropped at once."""
     memory, spare = snapshot.memory, devices.spare_memory
-    piece_bytes = max(DRAIN_BYTES, len(memory) // _MOST_DRAIN_PIECES)
-    moves = _moves(
-        [Slot(0, None, *run) for run in snapshot.runs], {0: tensor_payload(memory, torch.uint8)}, piece_bytes
-    )
     spare.follow_current_streams([memory.device])  # training waits for the copies on those, so they go first
     with torch.inference_mode(), spare.streams.as_current([memory.device]):
         copied_byte = memory[:1]
-        for piece in batches(moves, piece_bytes):
-            _move(piece)
+        for targets, sources in snapshot.layout.drains():
+            private.copy_each(targets, sources)
             copied_byte.bitwise_not_()  # while the next piece waits for a kernel, other streams' copies get a turn
+
+
+def load_kernels(device: torch.device) -> None:
+    """CUDA loads a kernel at its first launch, which would otherwise fall in the first save."""
+    with torch.inference_mode(), devices.spare_memory.streams.as_current([device]), suppress(torch.OutOfMemoryError):
+        for dtype in set(_FUSED_DTYPES.values()):
+            target, source = (torch.zeros(2, dtype=dtype, device=device) for _ in range(2))
+            private.copy_each([target], [source])
+        target.view(torch.uint8).bitwise_not_()
 
 
 def copy_deferred(
     slots: list[Slot], payloads: Mapping[int, Payload], marks: devices.Marks, streams: devices.SideStreams, fence: Fence
 ) -> None:
     """Copy the tensors that `fence` guards, a piece at a time unless an optimizer is waiting for them."""
-    copy_from_host([slot for slot in slots if not payloads[slot.record].is_on_device(0)], payloads)
+    copy_from_host(host_batches([slot for slot in slots if not payloads[slot.record].is_on_device(0)]), payloads)
     on_devices = [slot for slot in slots if payloads[slot.record].is_on_device(0)]
-    pieces = list(batches(_moves(on_devices, payloads, DRAIN_BYTES), DRAIN_BYTES))
+    pieces = list(batches(_moves(on_devices, DRAIN_BYTES), DRAIN_BYTES))
     with streams.after(marks):
         for piece in pieces:
-            _move(piece)
+            _move(payloads, piece)
             if piece is not pieces[-1] and not fence.is_awaited:
                 devices.wait_on_host(devices.mark(marks))
         fence.note_enqueued(devices.mark(marks))

@@ -15,7 +15,7 @@ class PlanEncoder:
     """Encodes one tree after another, each with what the last one worked out about its tensors."""
 
     def __init__(self) -> None:
-        self._memo: Memo = {}
+        self._memo = Memo()
         self._by_file: dict[str, PlanEncoder] = {}
 
     def for_file(self, name: str) -> "PlanEncoder":
@@ -33,14 +33,14 @@ class PlanEncoder:
     ) -> Plan:
         """Copy the tree's structure and small values. Tensors and arrays are only referred to."""
         own_rules = rules or StorageRules(options)
-        datasets = TensorDatasets(file, own_rules.storage_for, self._memo)
+        datasets = TensorDatasets(file, own_rules.storage_for, self._memo, own_rules.identity)
         metadata = encode_metadata(options.metadata, file)
         encoder = make_encoder(datasets, allow_pickle=options.allow_pickle)
         encoder.takes_state_dicts = options.takes_state_dicts
         tree = encoder.encode_tree(obj)
         if rules is None:
             own_rules.warn_unmatched(file, (record.path for record in datasets.records))
-        self._memo = datasets.memo or self._memo
+        self._memo = datasets.memo if datasets.records else self._memo
         return Plan.of(tree, datasets, metadata, bool(options.checksum))
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ from h5ckpt._runtime import forks, signals
 from h5ckpt._runtime.claims import order_lock
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.gds import Gds
+from h5ckpt._save.preparing import Preparing, size_of
 from h5ckpt._save.queue import Queue, Task
 from h5ckpt._save.requests import SaveHooks, SaveRequest, SaverResources
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.running import RunningSave
 from h5ckpt._save.staging import Stager
-from h5ckpt._write.plan import Tuning
+from h5ckpt._write.plan import Plan, Tuning
 from h5ckpt._write.workers import Workers
 
 
@@ -72,7 +73,7 @@ class Engine:
     def __init__(
         self,
         *,
-        on_device: bool = False,
+        staging: str = "auto",
         max_staging_bytes: int | None = None,
         writer: str = "auto",
         worker: str = "auto",
@@ -83,7 +84,7 @@ class Engine:
         sizes = tuning or Tuning()
 
         def fresh_state() -> _State:
-            stager, gds = Stager(on_device, max_staging_bytes), Gds(sizes) if writer == "gds" else None
+            stager, gds = Stager(staging, max_staging_bytes), Gds(sizes) if writer == "gds" else None
             return _State(SaverResources(writer, sizes, stager, Workers(worker), gds))
 
         self._states = forks.PerProcess(fresh_state)
@@ -148,6 +149,18 @@ class Engine:
             elif save.is_collective:  # another rank may have collected the failure, and would be alone in this save
                 self.raise_unseen_failure(but=save.future)
             return save.future
+
+    def prepare(self, state: Any, plans: Sequence[Plan] = (), *, world_size: int | None = None) -> None:
+        """Return at once, and get ready in the background for saving a state like this one. It runs none of its code.
+
+        Args:
+            plans: Those of the files that the state may become, whose layouts are then planned too.
+            world_size: Of a sharded save, in which each rank stages only its share.
+        """
+        with signals.held():
+            self._refuse_if_closed("The state")
+            if self.resources.gds is None:
+                self._states.get().queue.submit(Preparing(self.resources, size_of(state, world_size), plans))
 
     def enqueue(self, place: Place, task: Callable[[], None], then: Callable[[], None] | None = None) -> None:
         """Do something else to a place in its turn, such as removing it."""

@@ -111,6 +111,7 @@ class StorageRules:
         self._rules = {glob: (place, self._storage(args)) for place, (glob, args) in enumerate(by_glob.items())}
         # Only these must be tried one by one, so a rule for each of thousands of tensors stays quick.
         self._patterns = {glob: re.compile(fnmatch.translate(glob)) for glob in by_glob if _WILDCARD.search(glob)}
+        self.identity = self._default, tuple(self._rules.items())
 
     def _storage(self, args: SaveArgs) -> Storage:
         codec = codec_for(self._compression if args.compression is _Default.AS_THE_CALL else args.compression)

@@ -10,13 +10,15 @@ from typing_extensions import Unpack
 from h5ckpt._errors import CheckpointError, check_count
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
 from h5ckpt._io.sinks import WRITERS
-from h5ckpt._ranks import Group
+from h5ckpt._ranks import Group, rank_and_size
 from h5ckpt._runtime import signals
 from h5ckpt._save.bases import basis_for
 from h5ckpt._save.engine import Engine, Outcome
 from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions
+from h5ckpt._save.preparing import rehearse
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
+from h5ckpt._save.staging import SHARE_OF_SPARE_MEMORY
 from h5ckpt._write.plan import Tuning
 from h5ckpt._write.workers import WORKERS
 
@@ -93,7 +95,8 @@ class Saver:
 
     Args:
         staging: "pinned" copies GPU tensors to pinned host memory on their own streams. "device" first takes a
-            snapshot in spare GPU memory, which is far quicker, and drains that on a side stream.
+            snapshot in spare GPU memory, which is far quicker, and drains that on a side stream. "auto" does that
+            within half of the spare memory, as others may share the GPU, and pins the rest.
         max_staging_bytes: The most host memory for staging; by default, half of what is available. With a larger
             state, `async_save` blocks until the rest fits.
         writer: "direct" bypasses the page cache, "buffered" uses it, "auto" chooses, and "mock" writes nothing.
@@ -109,14 +112,18 @@ class Saver:
     def __init__(
         self,
         *,
-        staging: Literal["pinned", "device"] = "pinned",
+        staging: Literal["auto", "pinned", "device"] = "auto",
         max_staging_bytes: int | None = None,
         writer: Literal["auto", "direct", "buffered", "gds", "mock"] = "auto",
         worker: Literal["auto", "thread", "process"] = "auto",
         io_threads: int | None = None,
         io_buffer_bytes: int | None = None,
     ) -> None:
-        choices = ("staging", staging, ("pinned", "device")), ("writer", writer, WRITERS), ("worker", worker, WORKERS)
+        choices = (
+            ("staging", staging, tuple(SHARE_OF_SPARE_MEMORY)),
+            ("writer", writer, WRITERS),
+            ("worker", worker, WORKERS),
+        )
         for name, value, allowed in choices:
             if value not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
@@ -124,7 +131,7 @@ class Saver:
         check_count("io_threads", io_threads)
         check_count("io_buffer_bytes", io_buffer_bytes)
         self._engine = Engine(
-            on_device=staging == "device",
+            staging=staging,
             max_staging_bytes=max_staging_bytes,
             writer=writer,
             worker=worker,
@@ -162,6 +169,21 @@ class Saver:
         collected that from its future, raises that failure instead of saving.
         """
         return self._engine.submit(_request(obj, file, base, storage_options, SaveOptions(**options)))
+
+    def prepare(self, state: Any, *, sharded: bool = False, **options: Unpack[SaveKeywords]) -> None:
+        """Get ready for saving a state like this one, so that the first save costs training no more than later ones.
+
+        Returns at once. In the background it starts the helper process, touches and pins the staging memory, and
+        plans the file's layout. An optimizer that has no state yet is sized by its parameters.
+
+        Args:
+            sharded: Whether it is for `h5ckpt.distributed`, in which each rank stages only its share.
+            options: The keywords that the saves will have.
+        """
+        settings, world_size = SaveOptions(**options), rank_and_size()[1]
+        # With several ranks, a `state_dict` may be a collective.
+        plans = rehearse(self._engine.resources.encoder, state, settings) if world_size == 1 and not sharded else []
+        self._engine.prepare(state, plans, world_size=world_size if sharded else None)
 
     def overlap_with(self, *optimizers: torch.optim.Optimizer) -> "Saver":
         """Copy these optimizers' parameters and state during the next forward and backward pass.

@@ -17,13 +17,15 @@ from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import copying
 from h5ckpt._save.arena import Arena, with_headroom
 from h5ckpt._save.capture import Capture
-from h5ckpt._save.copying import Slot, Snapshot
+from h5ckpt._save.copying import Move, Slot, Snapshot, SnapshotLayout
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
 from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
 from h5ckpt._write.saves import Plans
 
+# How much of a device's spare memory each kind of staging takes for a snapshot. Others may share the card.
+SHARE_OF_SPARE_MEMORY = {"auto": 0.5, "pinned": 0.0, "device": 1.0}
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12
 
@@ -45,6 +47,9 @@ class Arrangement:
     from_host: list[Slot] = field(default_factory=list)
     from_devices: list[Slot] = field(default_factory=list)
     devices: set[torch.device] = field(default_factory=set)
+    # The copies of the last save, with the slots that they were made for.
+    host_moves: tuple[list[Slot], list[list[Move]]] = field(default_factory=lambda: ([], []))
+    snapshots: dict[torch.device, SnapshotLayout] = field(default_factory=dict)
 
 
 def devices_of(payloads: dict[int, Payload]) -> set[torch.device]:
@@ -58,9 +63,9 @@ def _kept_bytes(device: torch.device) -> int:
 class Stager:
     """Owns the staging memory, which one save uses at a time."""
 
-    def __init__(self, on_device: bool, max_bytes: int | None) -> None:
+    def __init__(self, staging: str, max_bytes: int | None) -> None:
         self.overlapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._on_device, self._max_bytes = on_device, max_bytes
+        self._staging, self._max_bytes = staging, max_bytes
         self._arenas: dict[bool, Arena] = {}  # by whether they may be pinned
         self._arrangement: Arrangement | None = None
         self._streams = devices.SideStreams()
@@ -77,6 +82,21 @@ class Stager:
                     return True
             if not user.released.wait(patience):
                 return False
+
+    def reserve(self, nbytes: int, shared: bool, used: set[torch.device]) -> None:
+        """Allocate, touch and pin the memory for a save of this size. Call once the memory is taken."""
+        most_bytes, with_streams = self._room(nbytes), list(filter(devices.has_streams, used))
+        if nbytes := min(nbytes, most_bytes):
+            self._arena(True, nbytes, most_bytes, shared, next(iter(with_streams), None)).touch()
+        for device in with_streams if SHARE_OF_SPARE_MEMORY[self._staging] else ():
+            copying.load_kernels(device)
+
+    def _arena(self, key: bool, nbytes: int, most_bytes: int, shared: bool, pinned_for: torch.device | None) -> Arena:
+        if key not in self._arenas or not self._arenas[key].serves(nbytes, shared, pinned_for):
+            self._arrangement = None  # it holds the arenas, and two sets of those must never exist together
+            self._arenas.pop(key, None)
+            self._arenas[key] = Arena(with_headroom(nbytes, most_bytes), shared, pinned_for)
+        return self._arenas[key]
 
     def drop_memory(self) -> None:
         """It stays with whoever still uses it."""
@@ -95,15 +115,16 @@ class Stager:
         """
         records = plans.records()
         slots = [Slot(index, payload.form, 0, 0, records[index].nbytes) for index, payload in tensors.items()]
-        if self._on_device:
+        if self._staging == "device":  # "auto" takes no memory that training could not take back
             with _keeping:
                 spare = {
                     device: devices.spare_memory.on(device) - _kept_bytes(device) - leave_bytes
                     for device in {payload.form.device for payload in tensors.values()}
                 }
-                slots, snapshots = self._snapshot(slots, tensors, spare)
+                slots, snapshots = self._snapshot(slots, tensors, spare, {})
                 _kept.update(snapshot.memory.untyped_storage() for snapshot in snapshots.values())
-            for whole, starts, _ in snapshots.values():
+            for whole, layout in snapshots.values():
+                starts = layout.starts
                 parts = ((index, whole[start : start + records[index].nbytes]) for index, start in starts.items())
                 plans.swap_payloads({index: tensor_payload(part, torch.uint8) for index, part in parts})
         return {slot.record: slot.nbytes for slot in slots}
@@ -116,7 +137,8 @@ class Stager:
         arrangement = self._arrangement_for(plans, sources, shared, left_out)
         devices.refuse_capture(arrangement.devices)
         # Frozen tensors that were skipped are live too.
-        unstaged = [*arrangement.live_bytes, *sources.keys() - arrangement.forms.keys()]
+        has_others = len(sources) > len(arrangement.forms)
+        unstaged = [*arrangement.live_bytes, *(sources.keys() - arrangement.forms.keys() if has_others else ())]
         buffers = devices.buffer_pool_for(devices_of({index: sources[index] for index in unstaged}))
         for plan in plans:
             plan.device_buffers = buffers
@@ -125,22 +147,18 @@ class Stager:
             for index, split in arrangement.live_bytes.items()
             if index in arrangement.staged
         }
-        plans.swap_payloads({**arrangement.staged, **partly})
+        plans.swap_payloads({**arrangement.staged, **partly} if partly else arrangement.staged)
         return arrangement, sources
 
     def _arrangement_for(
         self, plans: Plans, sources: dict[int, Payload], shared: bool, left_out: Container[int]
     ) -> Arrangement:
         records = plans.records()
-        forms = {
-            index: getattr(payload, "form", None)
-            for index, payload in sources.items()
-            if payload.mutable and index not in left_out
-        }
+        forms = {index: payload.form for index, payload in sources.items() if payload.mutable and index not in left_out}
         last = self._arrangement
         if last and not last.live_bytes and (last.records, last.forms, last.is_shared) == (records, forms, shared):
             return last
-        self._arrangement = last = None  # it holds the arenas, and two sets of those must never exist together
+        self._arrangement = last = None
         arrangement = Arrangement(records, forms, shared)
         wanted = [index for index in plans.writing_order() if index in forms and records[index].nbytes]
         most_bytes = room = self._room(sum(padded(records[index].nbytes) for index in wanted))
@@ -177,10 +195,7 @@ class Stager:
         arrangement.devices |= used
         needs = arrangement.is_shared, next(filter(devices.has_streams, used), None) if pinned else None
         nbytes = sum(map(padded, sizes.values()))
-        if pinned not in self._arenas or not self._arenas[pinned].serves(nbytes, *needs):
-            self._arenas.pop(pinned, None)
-            self._arenas[pinned] = Arena(with_headroom(nbytes, most_bytes), *needs)
-        address = self._arenas[pinned].address
+        address = self._arena(pinned, nbytes, most_bytes, *needs).address
         for index, nbytes in sizes.items():
             form = arrangement.forms[index]
             slot = Slot(index, form, arrangement.live_bytes.get(index, 0), address, nbytes)
@@ -200,13 +215,15 @@ class Stager:
                 later = set(deferred)
                 from_host, from_devices = ([s for s in slots if s not in later] for slots in (from_host, from_devices))
             devices.mark(device for device in arrangement.devices if not devices.has_streams(device))
-            if self._on_device:
-                spare = {device: devices.spare_memory.on(device) for device in arrangement.devices}
-                from_devices, snapshots = self._snapshot(from_devices, tensors, spare)
+            if share := SHARE_OF_SPARE_MEMORY[self._staging]:
+                spare = {device: int(share * devices.spare_memory.on(device)) for device in arrangement.devices}
+                from_devices, snapshots = self._snapshot(from_devices, tensors, spare, arrangement.snapshots)
             copying.copy_from_devices(from_devices, tensors)
             for device in snapshots:
                 copying.drain(snapshots[device])
-            copying.copy_from_host(from_host, sources)
+            if arrangement.host_moves[0] != from_host:
+                arrangement.host_moves = from_host, copying.host_batches(from_host)
+            copying.copy_from_host(arrangement.host_moves[1], sources)
         except BaseException:
             deferred = []
             raise
@@ -235,13 +252,18 @@ class Stager:
         return deferred
 
     def _snapshot(
-        self, slots: list[Slot], tensors: dict[int, TensorPayload], spare_bytes: dict[torch.device, int]
+        self,
+        slots: list[Slot],
+        tensors: dict[int, TensorPayload],
+        spare_bytes: dict[torch.device, int],
+        layouts: dict[torch.device, SnapshotLayout],
     ) -> tuple[list[Slot], dict[torch.device, Snapshot]]:
         """Copy what fits into spare device memory. Gives the other slots, and the snapshots."""
         snapshots = {}
         for device, spare in spare_bytes.items():
-            chosen, others = [], []
-            for slot in slots:
+            last = layouts.get(device)
+            chosen, others = (slots, []) if last and last.slots == slots and last.nbytes <= spare else ([], [])
+            for slot in () if chosen else slots:
                 form, nbytes = slot.form, padded(slot.nbytes)
                 if form and form.pinned_transfer and nbytes <= spare and form.device == device:
                     chosen.append(slot)
@@ -250,7 +272,9 @@ class Stager:
                     others.append(slot)
             with suppress(torch.OutOfMemoryError):  # then they go through the host like the rest
                 if chosen:
-                    snapshots[device] = copying.snapshot_on_device(chosen, tensors, device)
+                    if last is None or last.slots != chosen:
+                        layouts[device] = SnapshotLayout(chosen, device)
+                    snapshots[device] = layouts[device].take(tensors)
                     slots = others
         return slots, snapshots
 

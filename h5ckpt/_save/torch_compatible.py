@@ -109,7 +109,7 @@ class _RecipeEncoder(TorchEncoder):
         self._recipes = recipes
         self._objects_open = 0
         self._last_object: tuple[Node, str | None] = None, None
-        self._inner_tensors: dict[int, tuple[int, Record]] = {}  # by id; `_first_seen` keeps them alive
+        self._inner_tensors: dict[int, tuple[int, Record]] = {}  # by id; the datasets keep them alive
 
     def _object(self, value: Any, path: Path) -> Node:
         return self._with_recipe(value, path, super()._object)

@@ -19,7 +19,7 @@ from h5ckpt._load.saved import dict_node_of, is_live_node, live_node, live_value
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._state import unwrapping
 from h5ckpt._tensors import private, wrappers
-from h5ckpt._tensors.states import state_of
+from h5ckpt._tensors.states import parts_of, state_of
 from h5ckpt._tree.classes import is_stateful
 
 # `dcp.load` loads only the keys that a target already has, and a fresh optimizer has no state. This key is
@@ -141,6 +141,7 @@ class AppState:
 
 HANDLERS[AppState] = lambda walk, app, node, path: app._plan(walk, node, path)
 state_of.register(AppState, AppState._parts)
+parts_of.register(AppState, lambda app: app._members())
 
 
 def _count_tensors(state: Any) -> int:

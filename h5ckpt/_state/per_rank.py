@@ -10,7 +10,7 @@ from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._tensors import devices
-from h5ckpt._tensors.states import state_of
+from h5ckpt._tensors.states import parts_of, state_of
 from h5ckpt._tree.classes import is_stateful
 
 Value = TypeVar("Value")
@@ -71,3 +71,4 @@ def _plan_per_rank(walk: Walk, target: PerRank[Any], node: Node, path: str) -> N
 
 
 HANDLERS[PerRank] = _plan_per_rank
+parts_of.register(PerRank, lambda own: [own.value])

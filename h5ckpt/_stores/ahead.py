@@ -114,12 +114,11 @@ class ReadAhead:
         last = None
         for (source, offset, nbytes, _), number in sorted(parts, key=lambda part: (id(part[0].source), part[0].offset)):
             keep = nbytes < source.gather_below_bytes
-            most_bytes = min(source.max_run_bytes, _FETCH_BYTES) if keep else _FETCH_BYTES
             if (
                 last is None
                 or (last.source, last.keep) != (source, keep)
                 or offset - last.stop > min(source.max_gap_bytes, max(4096, nbytes // 8))
-                or offset + nbytes - last.offset > most_bytes
+                or offset + nbytes - last.offset > _FETCH_BYTES
             ):
                 last = Fetch(source, offset, offset, keep)
             last.stop = max(last.stop, offset + nbytes)

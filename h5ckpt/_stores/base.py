@@ -62,6 +62,11 @@ class Store(ABC):
         """Tell how to read a box of a record with the least waste."""
         yield Origin((0,) * len(sizes), self, index, View.whole(self.records[index].shape).box(corner, sizes))
 
+    def block_around(self, index: int, position: int) -> tuple[int, int]:
+        """Return the bytes that are read and verified together with this one. Cutting elsewhere reads them twice."""
+        grid = self.records[index].grid
+        return grid.span(grid.number_at(position))
+
     def confirm(self) -> None:
         """Called after a pass of reads, for formats whose checksums cover more than one read does."""
 

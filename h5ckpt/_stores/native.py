@@ -12,7 +12,7 @@ from h5ckpt._format.blocks import checksum
 from h5ckpt._format.codecs import decompress_zstd
 from h5ckpt._format.dtypes import ITEMSIZE, hdf5_type
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.merging import Wanted, read_merged
+from h5ckpt._io.merging import read_merged
 from h5ckpt._io.sources import Extent, Source, replaced
 from h5ckpt._stores.base import Fingerprint, Piece, Store, UnreadableRecord
 from h5ckpt._stores.hdf5 import Elsewhere, Hdf5View, Unparsable, Unusable, parsing, read_bytes
@@ -20,8 +20,11 @@ from h5ckpt._stores.table import BlockTable
 
 
 class _Block(NamedTuple):
+    """The first three make it a `Stretch` of the file."""
+
     offset: int
     stored_bytes: int
+    straight: memoryview | None  # `out`, if the stored bytes can go there as they are
     checksum: int
     record: int
     start: int  # of the block among the record's bytes
@@ -136,16 +139,14 @@ class NativeStore(Store):
     def read(self, pieces: Sequence[Piece]) -> None:
         if self.in_bases:
             pieces = self._read_from_bases(pieces)
-        wanted: list[Wanted[_Block]] = []
-        for block in self._blocks(pieces):
-            if block.record in self._through_hdf5:
-                self._read_hdf5(block)
-            else:
-                is_whole = len(block.out) == block.nbytes == block.stored_bytes
-                straight = block.out if is_whole and not self.records[block.record].compression else None
-                wanted.append((block.offset, block.stored_bytes, straight, block))
-        for block, raw in read_merged(self.source, wanted):
-            self._deliver(block, self._unpacked(block, raw))
+        blocks = self._blocks(pieces)
+        if self._through_hdf5:
+            for block in blocks:
+                if block.record in self._through_hdf5:
+                    self._read_hdf5(block)
+            blocks = [block for block in blocks if block.record not in self._through_hdf5]
+        for block, raw in read_merged(self.source, blocks):
+            self._deliver(block, raw if raw is block.straight else self._unpacked(block, raw))
         if pieces and not self._verifying and self.source.changed_under_reads():
             raise replaced(self.name, self.records[pieces[0].record].path)
 
@@ -168,20 +169,25 @@ class NativeStore(Store):
                 raise UnreadableRecord.of(self.name, self.records[index].path, fault) from error
         return own
 
-    def _blocks(self, pieces: Sequence[Piece]) -> Iterator[_Block]:
+    def _blocks(self, pieces: Sequence[Piece]) -> list[_Block]:
+        """This runs for every block with the GIL held, which sets the pace on many cores. So it makes few calls."""
+        blocks: list[_Block] = []
         for index, start, out in pieces:
-            record = self.records[index]
+            record, stop = self.records[index], start + len(out)
             if self.faults and (fault := self.faults.get(index) or self.faults.get(self.owner(index))):
                 raise UnreadableRecord.of(self.name, record.path, fault)
-            if record.block is None:
-                if len(out):
-                    yield _Block(*self._table.row(index, 0), index, 0, record.nbytes, start, out)
+            if start == stop:
                 continue
-            grid, stop = record.grid, start + len(out)
-            for number in grid.covering(start, stop):
-                low, high = grid.span(number)
-                part = out[max(low, start) - start : min(high, stop) - start]
-                yield _Block(*self._table.row(index, number), index, low, high - low, max(0, start - low), part)
+            first, spans = (0, [(0, record.nbytes)]) if record.block is None else record.grid.spans(start, stop)
+            for (low, high), (offset, stored, expected) in zip(
+                spans, self._table.rows_from(index, first), strict=False
+            ):
+                skip = start - low if start > low else 0
+                part = out[low + skip - start : high - start]
+                is_straight = not skip and high <= stop and stored == high - low and not record.compression
+                fields = offset, stored, part if is_straight else None, expected, index, low, high - low, skip, part
+                blocks += (tuple.__new__(_Block, fields),)
+        return blocks
 
     def _unpacked(self, block: _Block, raw: memoryview) -> memoryview:
         if len(raw) < block.stored_bytes:
@@ -208,15 +214,12 @@ class NativeStore(Store):
         self._deliver(block, raw)
 
     def _deliver(self, block: _Block, raw: memoryview) -> None:
-        self._verify(block, raw)
-        if raw is not block.out:
-            block.out[:] = raw[block.skip : block.skip + len(block.out)]
-
-    def _verify(self, block: _Block, raw: memoryview) -> None:
         if self._verifying and checksum(raw) != block.checksum:
             itemsize = ITEMSIZE[self.records[block.record].dtype]
             span = f"{block.start // itemsize} to {(block.start + block.nbytes) // itemsize - 1}"
             raise self._unreadable(block, f"is damaged or was edited: elements {span} fail their checksum")
+        if raw is not block.out:
+            block.out[:] = raw[block.skip : block.skip + len(block.out)]
 
     def _unreadable(self, block: _Block, fault: str) -> CorruptCheckpointError:
         path = self.records[block.record].path

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from abc import abstractmethod
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -92,11 +93,10 @@ class RankFiles:
 class ChunkedStore(Store):
     """Whole tensors whose chunks are records of other checkpoints, its parts."""
 
-    job_bytes = 16 << 20  # cuts do not fall on the blocks of the chunks, so make few
-
     def __init__(self, name: str, records: list[Record], tables: list[np.ndarray]) -> None:
         self.name, self.records, self._tables = name, records, dict(enumerate(tables))
         self._checked: set[int] = set()
+        self._in_a_row: dict[int, tuple[list[int], list[Chunk]] | None] = {}
         self._unconfirmed: set[Store] = set()
         self._whole: dict[int, tuple[int, int]] = {}  # the rank and record of each dataset inside a value
 
@@ -156,9 +156,36 @@ class ChunkedStore(Store):
             self._unconfirmed.add(store)
             yield Origin(in_box, store, chunk.record, View.whole(chunk.sizes).box(in_chunk, counts))
 
+    def _runs(self, index: int) -> tuple[list[int], list[Chunk]] | None:
+        """If the chunks lie end to end, as FSDP's do, return the byte at which each starts, then the end; and them."""
+        if index not in self._in_a_row:
+            record = self.records[index]
+            chunks = sorted((chunk for chunk in self.chunks(index) if all(chunk.sizes)), key=lambda chunk: chunk.corner)
+            sizes = (math.prod(chunk.sizes) * ITEMSIZE[record.dtype] for chunk in chunks)
+            is_by_rows = all(chunk.sizes[1:] == record.shape[1:] for chunk in chunks)
+            self._in_a_row[index] = (list(itertools.accumulate(sizes, initial=0)), chunks) if is_by_rows else None
+        return self._in_a_row[index]
+
+    def block_around(self, index: int, position: int) -> tuple[int, int]:
+        """A rank's file is not opened for this, so its blocks are taken to have the usual size."""
+        if (runs := self._runs(index)) is None:
+            return super().block_around(index, position)
+        starts, chunks = runs
+        number = bisect_right(starts, position) - 1
+        (part := Record("", self.records[index].dtype, chunks[number].sizes)).cut_into_blocks()
+        low, high = part.grid.span(part.grid.number_at(position - starts[number]))
+        return starts[number] + low, starts[number] + high
+
     def read(self, pieces: Sequence[Piece]) -> None:
         direct: dict[Store, list[Piece]] = defaultdict(list)
         for index, start, out in pieces:
+            if (runs := self._runs(index)) is not None:
+                (starts, chunks), stop = runs, start + len(out)
+                for number in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)) if len(out) else ():
+                    low, store = max(start, starts[number]), self.store_of(index, chunks[number])
+                    part = out[low - start : starts[number + 1] - start]
+                    direct[store].append(Piece(chunks[number].record, low - starts[number], part))
+                continue
             record = self.records[index]
             itemsize = ITEMSIZE[record.dtype]
             first, stop = start // itemsize, (start + len(out)) // itemsize
@@ -175,6 +202,7 @@ class ChunkedStore(Store):
                         values = np.empty(view.sizes, f"V{itemsize}")
                         store.read([Piece(number, view.first * itemsize, values.reshape(-1).view(np.uint8).data)])
                         np.frombuffer(box, values.dtype).reshape(sizes)[box_slices(in_box, view.sizes)] = values
+        self._unconfirmed.update(direct)
         for store, batch in direct.items():
             store.read(batch)
 

@@ -1,5 +1,7 @@
 """The block table of an open file."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from h5ckpt._format.seal import TABLE_COLUMNS, TABLE_ROW_BYTES
@@ -37,10 +39,10 @@ class BlockTable:
         link = self._records[index].link
         return self._first_rows[index if link is None else link]
 
-    def row(self, index: int, number: int) -> tuple[int, int, int]:
-        """Give a block's offset, stored size and checksum."""
-        cell = (self._first_row(index) + number) * TABLE_COLUMNS
-        return self._cells[cell], self._cells[cell + 1], self._cells[cell + 2]
+    def rows_from(self, index: int, number: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the offset, stored size and checksum of each block from this one on, past the record's end too."""
+        cells = self._cells[(self._first_row(index) + number) * TABLE_COLUMNS :]
+        return zip(cells[0::TABLE_COLUMNS], cells[1::TABLE_COLUMNS], cells[2::TABLE_COLUMNS], strict=True)
 
     def rows(self, index: int) -> np.ndarray:
         first = self._first_row(index)

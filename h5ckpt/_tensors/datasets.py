@@ -1,20 +1,22 @@
 """Adds tensors to the datasets of a tree being encoded, reusing what the last save worked out about them."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._format.nodes import Path
+from h5ckpt._format.nodes import Path, Tagged
 from h5ckpt._format.records import Record
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
+from h5ckpt._tensors.branches import Branch, Leaves, leaves_of
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.payloads import Form, TensorPayload, lazy_payload, stored_payload
-from h5ckpt._tensors.raw import DTYPE_NAMES, TORCH_DTYPES, can_cast, dtype_of, is_channels_last, reach
+from h5ckpt._tensors.raw import DTYPE_NAMES, TORCH_DTYPES, can_cast, dtype_of, is_channels_last, is_strided, reach
 from h5ckpt._tree.datasets import Datasets, Storage
 
 # Optimizers count their steps in floats, and bfloat16 cannot count past 256.
@@ -35,17 +37,28 @@ class _Known(NamedTuple):
     reach_bytes: int
 
 
-# What one save knows of the tensor at each path. It refers to no tensor.
-Memo = dict[str, _Known]
+@dataclass
+class Memo:
+    """What one save has worked out, by path, for the next to reuse. It refers to no tensor."""
+
+    tensors: dict[str, _Known] = field(default_factory=dict)
+    branches: dict[str, Branch] = field(default_factory=dict)
+    attributes: dict[str, tuple[bytes, Tagged]] = field(default_factory=dict)  # of state dicts, with their nodes
 
 
 class TensorDatasets(Datasets):
     def __init__(
-        self, file: str, storage_for: Callable[[str], Storage] = lambda path: Storage(), earlier: Memo | None = None
+        self,
+        file: str,
+        storage_for: Callable[[str], Storage] = lambda path: Storage(),
+        earlier: Memo | None = None,
+        rules: Hashable = None,
     ) -> None:
+        """`rules` is equal for two saves only if their `storage_for` gives the same for every path."""
         super().__init__(file, storage_for)
-        self.memo: Memo = {}
-        self._earlier = earlier or {}
+        self.memo, self.earlier, self._rules = Memo(), earlier or Memo(), rules
+        self._first_seen: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}  # by the object's id and its owner
+        self._untied: list[tuple[int, list[torch.Tensor]]] = []  # branches that are not in there yet, as few need it
         self._casting = True
 
     @contextmanager
@@ -64,9 +77,9 @@ class TensorDatasets(Datasets):
 
     def add_as_before(self, tensor: torch.Tensor, path: Path) -> int | None:
         """The quick way, for an ordinary tensor that is just like the one at this path in the last save."""
-        if path is None or path not in self._earlier:
+        if path is None or path not in self.earlier.tensors:
             return None
-        keys, outline, record, form, tie, reach_bytes = self.memo[path] = self._earlier[path]
+        keys, outline, record, form, tie, reach_bytes = self.memo.tensors[path] = self.earlier.tensors[path]
         storage = self.storage_for(path)
         if keys != private.dispatch_keys(tensor) or outline != self._outline(tensor, storage):
             return None
@@ -75,6 +88,81 @@ class TensorDatasets(Datasets):
             return None
         tied = self.link(path, (address, tie))
         return tied or self.add(record, TensorPayload(tensor, form, memory, address), storage.codec)
+
+    def leaves_of(self, mapping: Mapping[Any, Any]) -> Leaves | None:
+        return leaves_of(mapping, (self._rules, self._casting))
+
+    def note_branch(self, leaves: Leaves, path: str, first: int, fields: Tagged) -> None:
+        """Call once these tensors have been added, from record `first` on."""
+        records = self.records[first:]
+        if not all(map(is_strided, leaves.tensors)) or not all(record.nbytes for record in records):
+            return
+        known = {record.path: self.memo.tensors[record.path] for record in records}
+        numbers, entries = range(first, len(self.records)), list(known.values())
+        owners = [number if own.link is None else own.link for number, own in zip(numbers, records, strict=True)]
+        self.memo.branches[path] = Branch(
+            leaves.outline,
+            leaves.traits(),
+            first,
+            fields,
+            known,
+            records,
+            [entry.tie for entry in entries],
+            {number: entry.form for number, entry in zip(numbers, entries, strict=True) if number in self.payloads},
+            {number: self.codecs[number] for number in numbers if number in self.codecs},
+            owners,
+            list(map(self.first_name_of, leaves.tensors, numbers)),
+        )
+
+    def add_branch_as_before(self, leaves: Leaves, path: str) -> Tagged | None:
+        """Return the branch's nodes if it is just as it was in the last save, ties and all. Otherwise add nothing."""
+        branch, first = self.earlier.branches.get(path), len(self.records)
+        if branch is None or branch.first != first or not branch.describes(leaves):
+            return None
+        self.records += branch.records
+        if not self._ties_as_before(branch, leaves):
+            self.forget_from(first)
+            return None
+        columns: Any = leaves.tensors, leaves.storages, leaves.addresses
+        if len(branch.forms) < len(branch.records):
+            columns = ([column[number - first] for number in branch.forms] for column in columns)
+        tensors, storages, addresses = columns
+        payloads = map(TensorPayload, tensors, branch.forms.values(), storages, addresses)
+        self.payloads.update(zip(branch.forms, payloads, strict=True))
+        self.codecs.update(branch.codecs)
+        self.memo.tensors.update(branch.known)
+        self.memo.branches[path] = branch
+        return branch.fields
+
+    def _ties_as_before(self, branch: Branch, leaves: Leaves) -> bool:
+        numbers = range(branch.first, len(self.records))
+        if len(branch.forms) < len(numbers):
+            owners = map(self._owners.setdefault, zip(leaves.addresses, branch.ties, strict=True), numbers)
+            first_names = map(self.first_name_of, leaves.tensors, numbers)
+            return list(owners) == branch.owners and list(first_names) == branch.first_names
+        if leaves.addresses != branch.addresses:
+            identities = zip(leaves.addresses, branch.ties, strict=True)
+            branch.identities, branch.addresses = dict(zip(identities, numbers, strict=True)), leaves.addresses
+        if len(branch.identities) < len(numbers) or not branch.identities.keys().isdisjoint(self._owners.keys()):
+            return False
+        self._owners.update(branch.identities)
+        self._untied.append((branch.first, leaves.tensors))
+        return True
+
+    def first_name_of(self, tensor: torch.Tensor, index: int) -> int:
+        """Return the first record that was made of the very object that this one was. It may be this one."""
+        if (owner := self.records[index].link) is None:
+            owner = index
+        else:
+            while self._untied:
+                first, tensors = self._untied.pop()
+                self._first_seen.update(((id(seen), at), (at, seen)) for at, seen in enumerate(tensors, first))
+        return self._first_seen.setdefault((id(tensor), owner), (index, tensor))[0]
+
+    def forget_from(self, first: int) -> None:
+        super().forget_from(first)
+        self._first_seen = {key: seen for key, seen in self._first_seen.items() if seen[0] < first}
+        self._untied = [branch for branch in self._untied if branch[0] < first]
 
     def _outline(self, tensor: torch.Tensor, storage: Storage) -> Hashable:
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), storage, self._casting
@@ -86,10 +174,10 @@ class TensorDatasets(Datasets):
             tensor = tensor._promoted()
         elif private.is_zero_tensor(tensor):
             tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-        known = self._earlier.get(path)
+        known = self.earlier.tensors.get(path)
         if known is None or known[:2] != (private.dispatch_keys(tensor), self._outline(tensor, storage)):
             known = self._work_out(tensor, path, storage)
-        self.memo[path] = known
+        self.memo.tensors[path] = known
         if type(tensor) is LazyTensor:
             self.keep_alive(tensor)
             identity = id(tensor._backing), tensor.storage_offset(), known.tie

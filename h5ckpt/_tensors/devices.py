@@ -17,7 +17,7 @@ import torch
 from h5ckpt._errors import CheckpointError, MemoryWarning, size_text, warn
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.buffers import Buffer, BufferPool
-from h5ckpt._runtime.memory import address_of
+from h5ckpt._runtime.memory import address_of, touch
 from h5ckpt._tensors import private
 
 _WITH_STREAMS = ("cuda",)
@@ -29,8 +29,7 @@ _CAPTURE_MODE_RELAXED = 2
 _STREAM_PRIORITY = -2
 # The share of a device's memory that is left for NCCL and others, which cannot make torch's allocator give any back.
 _SHARE_FOR_OTHERS = 0.05
-_PAGE_BYTES = 4096
-_MAX_IDLE_PINNED_BYTES = 192 << 20
+MOST_PINNED_BUFFER_BYTES = 256 << 20  # for all the threads of a load, and kept for the next
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -111,20 +110,24 @@ def before_graph_replays(hook: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _apart_from_captures() -> Iterator[None]:
-    """Let this thread wait and pin. While any thread captures a graph, CUDA would fail the call and the capture."""
+def _working_on(device: torch.device) -> Iterator[None]:
+    """Make a device current, and let this thread wait and pin even while another captures a graph.
+
+    The device comes first: a new thread is on GPU 0, where changing the capture mode would open a context.
+    """
     exchange = private.cuda_runtime_function("ThreadExchangeStreamCaptureMode") or (lambda mode: 0)
     mode = ctypes.pointer(ctypes.c_int(_CAPTURE_MODE_RELAXED))
-    exchange(mode)
-    try:
-        yield
-    finally:
+    with torch.cuda.device(device):
         exchange(mode)
+        try:
+            yield
+        finally:
+            exchange(mode)
 
 
 def wait_on_host(marks: Marks) -> None:
-    for point in marks.values():
-        with _apart_from_captures():
+    for device, point in marks.items():
+        with _working_on(device):
             point.event.synchronize()
 
 
@@ -144,13 +147,16 @@ class SideStreams:
     def as_current(self, devices: Iterable[torch.device]) -> Iterator[None]:
         with ExitStack() as stack:
             for device in filter(has_streams, devices):
-                stack.enter_context(_apart_from_captures())
-                # Without the device guard, leaving the stream would open a context on GPU 0.
-                stack.enter_context(torch.cuda.device(device))
+                stack.enter_context(_working_on(device))  # or leaving the stream would open a context on GPU 0
                 if device not in self._streams:
                     self._streams.setdefault(device, torch.cuda.Stream(device, priority=_STREAM_PRIORITY))
                 stack.enter_context(torch.cuda.stream(self._streams[device]))
             yield
+
+    def synchronize(self, devices: Iterable[torch.device]) -> None:
+        """Call within `as_current`."""
+        for device in devices:
+            self._streams[device].synchronize()
 
     def mark(self, devices: Collection[torch.device]) -> Marks:
         with self.as_current(devices):
@@ -242,8 +248,8 @@ spare_memory = SpareMemory()
 
 def pin(view: memoryview, owner: object, device: torch.device) -> bool:
     """Register host memory with the device for as long as `owner` lives. torch's own allocator would round it up."""
-    torch.frombuffer(view, dtype=torch.uint8)[::_PAGE_BYTES].zero_()  # registering touched pages is faster
-    with _apart_from_captures(), torch.cuda.device(device):
+    touch(view)  # or the driver would, on one thread and under its lock
+    with _working_on(device):
         if int(torch.cuda.cudart().cudaHostRegister(address_of(view), len(view), _REGISTER_PORTABLE)):
             with suppress(RuntimeError):  # take CUDA's "last error", or the user's next kernel would raise it
                 torch.ones(1, device=device)
@@ -254,7 +260,7 @@ def pin(view: memoryview, owner: object, device: torch.device) -> bool:
 
 def _unpin(view: memoryview, device: torch.device, pid: int) -> None:
     if pid == os.getpid():
-        with _apart_from_captures(), torch.cuda.device(device):
+        with _working_on(device):
             torch.cuda.cudart().cudaHostUnregister(address_of(view))
 
 
@@ -270,9 +276,19 @@ def warn_unpinned(nbytes: int, is_shared: bool = False) -> None:
 class _PinnedBuffer(Buffer):
     def __init__(self, nbytes: int, device: torch.device) -> None:
         super().__init__(nbytes)
-        self.streams = SideStreams()
+        self.tensor = torch.frombuffer(self.view, dtype=torch.uint8, count=nbytes)
+        self.streams, self.devices = SideStreams(), [device]
         if not pin(self.view, self, device):
             warn_unpinned(nbytes)
+
+    def wait_for_copies(self) -> None:
+        self.streams.synchronize(self.devices)
+
+
+def send(buffer: Buffer, cuts: list[int], targets: list[torch.Tensor]) -> None:
+    """Enqueue copies from a pinned buffer to flat bytes, in two calls. `cuts` has the sizes of gap, part, gap..."""
+    assert isinstance(buffer, _PinnedBuffer)
+    private.copy_each(targets, buffer.tensor.split_with_sizes([*cuts, len(buffer.view) - sum(cuts)])[1::2])
 
 
 # Pinning is slow, so these outlive a call.
@@ -281,6 +297,8 @@ forks.in_child(idle_pinned_buffers.clear)
 
 
 class _PinnedBufferPool(BufferPool):
+    is_pinned = True
+
     def __init__(self, marks: Marks) -> None:
         self._marks, self._idle = marks, idle_pinned_buffers
 
@@ -288,12 +306,24 @@ class _PinnedBufferPool(BufferPool):
         return _PinnedBuffer(nbytes, next(iter(self._marks)))
 
     def _put_back(self, buffer: Buffer) -> None:
-        if sum(len(idle.view) for idle in self._idle[:]) < _MAX_IDLE_PINNED_BYTES:
+        if sum(len(idle.view) for idle in [*self._idle, buffer]) <= MOST_PINNED_BUFFER_BYTES:
             self._idle.append(buffer)
 
     def copying(self, buffer: Buffer) -> AbstractContextManager[None]:
         assert isinstance(buffer, _PinnedBuffer)
         return buffer.streams.after(self._marks)
+
+    @contextmanager
+    def sending(self, buffer: Buffer) -> Iterator[None]:
+        assert isinstance(buffer, _PinnedBuffer)
+        buffer.devices = list(self._marks)
+        with buffer.streams.as_current(self._marks):
+            wait_on_device(self._marks)
+            try:
+                yield
+            except BaseException:
+                buffer.wait_for_copies()
+                raise
 
 
 def buffer_pool_for(devices: Iterable[torch.device]) -> BufferPool:

@@ -1,8 +1,9 @@
 """Encodes what needs torch: its constants, and dense, sparse, quantized, meta and subclassed tensors."""
 
+import marshal
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -32,7 +33,7 @@ class TorchEncoder(Encoder):
 
     def __init__(self, datasets: TensorDatasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         super().__init__(datasets, allow_pickle=allow_pickle, quiet=quiet)
-        self._first_seen: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+        self._is_in_branch = False
         self._meta_tensors, self._is_quiet = 0, quiet
 
     def _ordinary(self, tensor: torch.Tensor, path: Path) -> Node:
@@ -42,6 +43,37 @@ class TorchEncoder(Encoder):
             return self._nested(tensor, path, TorchEncoder._tensor)
         node = self._dense(tensor, tensor, path) if index is None else self._tensor_node(index, tensor)
         return with_flags(node, tensor) if tensor.requires_grad or type(tensor) is not torch.Tensor else node
+
+    def members(self, mapping: Mapping[Any, Any], path: Path) -> Tagged:
+        datasets, first = self._datasets, len(self._datasets.records)
+        if path is None or self._is_in_branch or (leaves := datasets.leaves_of(mapping)) is None:
+            return super().members(mapping, path)
+        if (fields := datasets.add_branch_as_before(leaves, path)) is not None:
+            self._count(2 * len(leaves.tensors))
+        else:
+            self._is_in_branch = True
+            try:
+                datasets.note_branch(leaves, path, first, fields := super().members(mapping, path))
+            finally:
+                self._is_in_branch = False
+        return fields.copy()
+
+    def _attributes(self, attributes: dict[str, Any], path: Path) -> Tagged:
+        """A state dict has an entry for every module here, and they seldom change."""
+        datasets, first = self._datasets, len(self._datasets.records)
+        versions = attributes.get("_metadata")
+        if len(attributes) > 1 or type(versions) is not OrderedDict or vars(versions):
+            return super()._attributes(attributes, path)
+        try:
+            key = marshal.dumps(list(versions.items()), 2)  # unlike `==`, it tells 1 from 1.0
+        except ValueError:  # it holds more than built-in values
+            return super()._attributes(attributes, path)
+        before, fields = datasets.earlier.attributes.get(path or "", (None, None))
+        if fields is None or before != key:
+            fields = super()._attributes(attributes, path)
+        if len(datasets.records) == first:
+            datasets.memo.attributes[path or ""] = key, fields
+        return fields
 
     def _unregistered(self, value: Any, path: Path) -> Node:
         return self._tensor(value, path) if isinstance(value, torch.Tensor) else super()._unregistered(value, path)
@@ -128,9 +160,8 @@ class TorchEncoder(Encoder):
         return self._tensor_node(self._datasets.add_tensor(values, path), original)
 
     def _tensor_node(self, index: int, original: torch.Tensor) -> Tagged:
-        link = self._datasets.records[index].link
         # One object under two names comes back as one object, which matters for its gradient.
-        first, _ = self._first_seen.setdefault((id(original), index if link is None else link), (index, original))
+        first = self._datasets.first_name_of(original, index)
         return (
             {"type": "tensor", "dataset": index}
             if first == index

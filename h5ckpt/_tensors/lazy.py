@@ -7,14 +7,19 @@ to them, first promotes the backing to memory, so no write is lost and the file 
 import copy
 import sys
 import threading
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 import torch
 
+from h5ckpt._errors import CheckpointError
 from h5ckpt._runtime import forks, signals
+from h5ckpt._stores import ahead
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors import private
 from h5ckpt._tensors.backing import Backing, saved_strides
@@ -30,6 +35,7 @@ from h5ckpt._tensors.raw import (
     is_freed,
     is_ordinary,
     on_storage,
+    reach,
     storage_key,
 )
 from h5ckpt._tensors.reading import Fill, read_into
@@ -60,16 +66,91 @@ class _OnlyWhileRestoring:
     """
 
     def __get__(self, tensor: Any, owner: Any = None) -> Any:
-        return _restore if private.is_stock_loader(sys._getframe().f_back) else private.NO_TORCH_FUNCTION
+        caller = sys._getframe().f_back  # this runs a dozen times for each tensor, so it calls nothing more
+        return _restore if caller and caller.f_code is private.STOCK_LOADER else private.NO_TORCH_FUNCTION
+
+
+class _Restored(threading.local):
+    """The copies of the running `load_state_dict` that have been made ahead of their turn."""
+
+    def __init__(self) -> None:
+        self.call: object = None
+        self.copies: deque[tuple[int, int]] = deque()  # the ids of target and source, in order
+        self.has_failed = False
+
+
+_restored = _Restored()
 
 
 def _restore(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if function is torch.Tensor.copy_ and is_ordinary(target := args[0]):
+    if function is not torch.Tensor.copy_:
+        return function(*args, **(kwargs or {}))
+    target, source = args
+    loader, restored = sys._getframe(1), _restored
+    if (call := private.loading_call(loader)) is not restored.call:
+        restored.call, restored.copies, restored.has_failed = call, deque(), False
+    if not restored.has_failed and (not restored.copies or restored.copies[0] != (id(target), id(source))):
+        restored.copies, restored.has_failed = deque(), True
+        with suppress(CheckpointError, OSError):  # one by one, torch then reports it for the right key
+            restored.copies, restored.has_failed = _copy_together(*private.copies_to_come(loader)), False
+    if restored.copies and restored.copies.popleft() == (id(target), id(source)):
+        return target
+    if is_ordinary(target) and _is_writable(target):
         torch.autograd.graph.increment_version(target)
-        is_writable = not target.is_inference() or torch.is_inference_mode_enabled()  # if not, torch says so
-        if is_writable and _read_straight_into(target, args[1]):
+        if _read_straight_into(target, source):
             return target
-    return function(*args, **(kwargs or {}))
+    return function(*args)
+
+
+def _is_writable(target: torch.Tensor) -> bool:
+    return not target.is_inference() or torch.is_inference_mode_enabled()
+
+
+def _copy_together(copies: list[tuple[Any, Any]], is_all: bool) -> deque[tuple[int, int]]:
+    """Make as many of these copies as can go in any order, in one pass over the file, and return which.
+
+    One tensor at a time, neither the cores nor a GPU's link could be kept busy.
+    """
+    done, fills, sources = deque[tuple[int, int]](), dict[Any, Fill](), []
+    edges: list[int] = []  # where each stretch of memory that the copies use starts and stops, in order
+    for target, source in copies:
+        is_lazy = type(source) is LazyTensor
+        if not (can_read_into(target) and (is_lazy or can_read_into(source)) and _is_writable(target)):
+            break
+        run = file_run(source) if is_lazy and not source._backing.keep else None
+        if target.shape != source.shape or (is_lazy and run is None):
+            break
+        if run is None:  # torch will make this copy in its turn
+            if not (_claim(edges, target) and _claim(edges, source)):
+                break
+            continue
+        if (key := (run, target.data_ptr(), target.dtype, target.shape, target.stride())) not in fills:  # or it is tied
+            if not _claim(edges, target):
+                break
+            fills[key] = Fill(run[0], run[1], target, run[2])
+            sources.append(source)
+        done.append((id(target), id(source)))
+    else:
+        sources = [] if is_all else sources
+    with ExitStack() as stack:
+        if sum(source.nbytes for source in sources) < ahead.MOST_BYTES:  # more will follow, so go on reading ahead
+            for source in sources:
+                stack.enter_context(source._backing.reading(source.nbytes))
+        torch.autograd.graph.increment_version([fill.target for fill in fills.values()])
+        read_into(list(fills.values()))
+    return done
+
+
+def _claim(edges: list[int], tensor: torch.Tensor) -> bool:
+    """Add a tensor's memory to the sorted edges, unless it overlaps some that is there."""
+    start = tensor.data_ptr()
+    stop, place = start + reach(tensor) * tensor.element_size(), bisect_right(edges, start)
+    if start == stop:
+        return True
+    if place % 2 or (place < len(edges) and edges[place] < stop):
+        return False
+    edges[place:place] = start, stop
+    return True
 
 
 class LazyTensor(torch.Tensor):

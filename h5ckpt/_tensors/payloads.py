@@ -10,6 +10,7 @@ from h5ckpt._tensors import devices
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import LazyTensor, file_run
 from h5ckpt._tensors.raw import (
+    MAX_TEMPORARY_BYTES,
     TORCH_DTYPES,
     copy_exactly,
     dense_bytes,
@@ -17,13 +18,10 @@ from h5ckpt._tensors.raw import (
     host_bytes,
     is_dense,
     on_storage,
-    reach,
     slabs,
+    span_of,
 )
 from h5ckpt._tree.payloads import Payload, StoredPayload
-
-# Casting or gathering needs a temporary, which this keeps small.
-_MAX_TEMPORARY_BYTES = 4 << 20
 
 
 class Form:
@@ -42,6 +40,7 @@ class Form:
 
 class TensorPayload(Payload):
     __slots__ = ("address", "form", "storage", "tensor", "whole")
+    form: Form
 
     def __init__(
         self, tensor: torch.Tensor, form: Form, storage: torch.UntypedStorage | None = None, address: int = 0
@@ -75,7 +74,7 @@ class TensorPayload(Payload):
                 copy_exactly(slab, flat[: slab.numel()].view(slab.shape))
                 flat = flat[slab.numel() :]
         else:
-            self._gather(tensor, first, stop, _MAX_TEMPORARY_BYTES // dtype.itemsize, out)
+            self._gather(tensor, first, stop, MAX_TEMPORARY_BYTES // dtype.itemsize, out)
 
     def _gather(self, tensor: torch.Tensor, first: int, stop: int, step: int, out: torch.Tensor) -> None:
         dtype, enqueue = self.form.dtype, devices.has_streams(self.form.device)
@@ -90,9 +89,7 @@ class TensorPayload(Payload):
 
 def _span_on_host(slab: torch.Tensor) -> torch.Tensor:
     """For a device too full for a temporary, which `slab.cpu()` needs if the slab has gaps. So copy those too."""
-    span = torch.empty(0, dtype=slab.dtype, device=slab.device)
-    span.set_(slab.untyped_storage(), slab.storage_offset(), (reach(slab),), (1,))  # type: ignore[call-overload]
-    return on_storage(span.cpu().untyped_storage(), slab, 0)
+    return on_storage(span_of(slab).cpu().untyped_storage(), slab, 0)
 
 
 def tensor_payload(tensor: torch.Tensor, dtype: torch.dtype) -> TensorPayload:
@@ -112,7 +109,7 @@ class _CastPayload(Payload):
         record, itemsize = self._store.records[self._index], self._dtype.itemsize
         stored = TORCH_DTYPES[record.dtype]
         first = (self._first + start // itemsize) * stored.itemsize
-        for low, high in record.grid.cut(first, first + len(out) // itemsize * stored.itemsize, _MAX_TEMPORARY_BYTES):
+        for low, high in record.grid.cut(first, first + len(out) // itemsize * stored.itemsize, MAX_TEMPORARY_BYTES):
             raw, nbytes = memoryview(bytearray(high - low)), (high - low) // stored.itemsize * itemsize
             self._store.read([Piece(self._index, low, raw)])
             tensor_payload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out[:nbytes])

@@ -24,9 +24,14 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 # The names under which wrappers keep the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_STOCK_LOADER = getattr(torch.nn.Module._load_from_state_dict, "__code__", None)
+# torch's own method for loading one module's part of a state dict.
+STOCK_LOADER = getattr(torch.nn.Module._load_from_state_dict, "__code__", None)
+# The function inside `load_state_dict` that calls that loader for a module, and then itself for each child.
+_STOCK_WALK = [
+    code for code in torch.nn.Module.load_state_dict.__code__.co_consts if getattr(code, "co_name", None) == "load"
+]
 # The fused copy counts elements in 32 bits in the older versions of torch (pytorch/pytorch#156261).
-_MAX_FUSED_ELEMENTS = 1 << 30
+MAX_FUSED_ELEMENTS = 1 << 30
 
 
 # Tensors
@@ -54,22 +59,21 @@ def untyped(storage: Any) -> torch.UntypedStorage:
     return getattr(storage, "_untyped_storage", storage)
 
 
+def unowned(flat: torch.Tensor) -> torch.Tensor:
+    """Return a tensor on the same memory that does not keep it allocated."""
+    storage = torch._C._construct_storage_from_data_pointer(flat.data_ptr(), flat.device, flat.nbytes)
+    return flat.new_empty(0).set_(storage, 0, flat.shape, (1,))  # type: ignore[call-overload, no-any-return]
+
+
 def copy_sign_bits(source: torch.Tensor, target: torch.Tensor) -> None:
     torch._C._set_conj(target, source.is_conj())
     torch._C._set_neg(target, source.is_neg())
 
 
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Enqueue many copies in one call."""
-    fused_targets, fused_sources = [], []
-    for target, source in zip(targets, sources, strict=True):
-        if source.numel() > _MAX_FUSED_ELEMENTS:
-            target.copy_(source, non_blocking=True)
-        else:
-            fused_targets.append(target)
-            fused_sources.append(source)
-    if fused_targets:
-        torch._foreach_copy_(fused_targets, fused_sources, non_blocking=True)
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Enqueue many copies in one call. Within one device, none may have more than `MAX_FUSED_ELEMENTS`."""
+    if targets:
+        torch._foreach_copy_(targets, sources, non_blocking=True)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -161,18 +165,65 @@ def pytree_hooks() -> dict[Any, Any]:
 
 def has_own_loader(module: torch.nn.Module) -> bool:
     """Tell whether a module's class does more than copy tensors when it loads its own part of a state dict."""
-    plain = torch.nn.Module, torch.nn.modules.batchnorm._NormBase
-    return all(type(module)._load_from_state_dict is not cls._load_from_state_dict for cls in plain)
+    loader, norm = type(module)._load_from_state_dict, torch.nn.modules.batchnorm._NormBase
+    return loader is not torch.nn.Module._load_from_state_dict and loader is not norm._load_from_state_dict
 
 
-def is_stock_loader(frame: FrameType | None) -> bool:
-    """Tell whether a frame is that of torch's own method for loading one module's part of a state dict."""
-    return frame is not None and frame.f_code is _STOCK_LOADER
+def loading_call(loader: FrameType) -> object:
+    """Return an object that stands for the `load_state_dict` call to which a frame of the stock loader belongs."""
+    return loader.f_locals.get("error_msgs")
+
+
+def copies_to_come(loader: FrameType) -> tuple[list[tuple[Any, Any]], bool]:
+    """List the targets and sources that `load_state_dict` will copy, from the one that `loader` is copying now.
+
+    The list ends where a hook or an override could run. Also returns whether it reaches the end of the call.
+    """
+    copies: list[tuple[Any, Any]] = []
+
+    def add_own(module: torch.nn.Module, state: Any, prefix: str, first: str | None = None) -> bool:
+        tensors, unsaved = module._parameters | module._buffers, module._non_persistent_buffers_set
+        names = list(tensors)
+        for name in names[0 if first is None else names.index(first) :]:
+            if tensors[name] is not None and name not in unsaved and prefix + name in state:
+                copies.append((tensors[name], state[prefix + name]))
+        return type(module).set_extra_state is torch.nn.Module.set_extra_state
+
+    def add_children(module: torch.nn.Module, state: Any, prefix: str, after: str | None = None) -> bool:
+        names = list(module._modules)
+        for name in names[0 if after is None else names.index(after) + 1 :]:
+            if (child := module._modules[name]) is None:
+                continue
+            if child._load_state_dict_pre_hooks or has_own_loader(child) or "_load_from_state_dict" in vars(child):
+                return False
+            if versions and versions.get(prefix + name, {}).get("assign_to_params_buffers"):  # left by an earlier call
+                return False
+            if not (add_own(child, state, f"{prefix}{name}.") and add_children(child, state, f"{prefix}{name}.")):
+                return False
+        return not module._load_state_dict_post_hooks
+
+    try:
+        here, frame, is_innermost = loader.f_locals, loader.f_back, True
+        if not add_own(here["self"], here["state_dict"], here["prefix"], here["name"]):
+            return copies, False
+        while frame is not None and frame.f_code in _STOCK_WALK:
+            here = frame.f_locals
+            versions, after = here["metadata"], None if is_innermost else here["name"]
+            if not add_children(here["module"], here["local_state_dict"], here["prefix"], after):
+                return copies, False
+            frame, is_innermost = frame.f_back, False
+    except (KeyError, ValueError):  # this version of torch has other variables
+        return [], False
+    return copies, not is_innermost
 
 
 def has_load_hooks(module: torch.nn.Module) -> bool:
     """That of an activation checkpointing wrapper only puts its prefix back, and does not count."""
     return len(module._load_state_dict_pre_hooks) > (CHECKPOINTED in module._modules)
+
+
+def has_hooks_after_loading(module: torch.nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
 
 
 def submodules(module: torch.nn.Module) -> dict[str, Any]:

@@ -20,6 +20,9 @@ CPU = torch.device("cpu")
 TORCH_DTYPES: dict[str, torch.dtype] = {name: vars(torch)[name] for name in ITEMSIZE if name in vars(torch)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
+ORDINARY_CLASSES = torch.Tensor, torch.nn.Parameter
+MAX_TEMPORARY_BYTES = 4 << 20  # casting or gathering needs a temporary, which this keeps small
+
 _MAP_FROM_BYTES = 1 << 16
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -84,7 +87,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def is_ordinary(value: Any) -> bool:
     """Tell strided tensors and parameters from subclasses, lazy tensors and sparse ones."""
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return type(value) in ORDINARY_CLASSES and value.layout is torch.strided
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -103,11 +106,23 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 
 def can_read_into(target: Any) -> bool:
-    return (
+    return (type(target) in ORDINARY_CLASSES and dense_storage(target) is not None) or (
         is_ordinary(target)
         and not (target.is_meta or target.is_quantized or target.is_nested)
         and (not target.numel() or is_in_memory(target))
     )
+
+
+def dense_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """Return the storage of an ordinary tensor that is contiguous and has memory. It takes few calls."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return None
+    try:
+        first = (memory := tensor.untyped_storage()).data_ptr()
+        is_covered = first and tensor.data_ptr() + tensor.nbytes <= first + memory.nbytes()
+    except (NotImplementedError, RuntimeError):  # inside a torch.func transform
+        return None
+    return memory if is_covered and tensor.is_contiguous() else None
 
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
@@ -176,6 +191,12 @@ def slabs(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]
     else:
         for corner, sizes in boxes(tensor.shape, start, stop):
             yield tensor[box_slices(corner, sizes)]
+
+
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """View the memory from a tensor's first element to its last, gaps included, as a flat tensor."""
+    span = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return span.set_(tensor.untyped_storage(), tensor.storage_offset(), (reach(tensor),), (1,))  # type: ignore[call-overload]
 
 
 def on_storage(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> torch.Tensor:

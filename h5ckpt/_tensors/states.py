@@ -16,5 +16,11 @@ def state_of(value: Any, whole: bool) -> Any:
     return value.state_dict()
 
 
+@functools.singledispatch
+def parts_of(value: Any) -> Any:
+    """Return what one of our own wrappers holds, without calling any `state_dict`. Other values stay as they are."""
+    return value
+
+
 state_of.register(nn.Module, lambda module, whole: with_offloaded_values(module, module.state_dict()))
 state_of.register(Optimizer, optimizer_state)

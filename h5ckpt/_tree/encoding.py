@@ -156,8 +156,11 @@ class Encoder:
     def _ordered_dict(self, value: OrderedDict[Any, Any], path: Path) -> Node:
         node: Tagged = {"type": "ordered_dict", **self.members(value, path)}
         if vars(value):
-            node["attributes"] = self.members(vars(value), None)
+            node["attributes"] = self._attributes(vars(value), path)
         return node
+
+    def _attributes(self, attributes: dict[str, Any], path: Path) -> Tagged:
+        return self.members(attributes, None)
 
     def _default_dict(self, value: defaultdict[Any, Any], path: Path) -> Node:
         factory = classes.factory_name(value.default_factory)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ class Payload(ABC):
     __slots__ = ("__weakref__",)
 
     mutable = True  # whether the caller could change it after `async_save` returns
+    form: Any = None  # of a tensor, what is the same at each save
     address = 0  # of its bytes, if they lie in host memory just as the file will hold them
 
     @abstractmethod

@@ -1,7 +1,8 @@
 """Writes and commits one checkpoint file, after the shared files that it needs. Both workers run just this."""
 
+import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
 from h5ckpt._io.locations import Location, Place
@@ -20,6 +21,12 @@ class FileWriter:
 
     def __init__(self) -> None:
         self._layouts, self._verified = Layouts(), Verified()
+
+    def prepare(self, plans: Sequence[Plan]) -> None:
+        """Plan the layouts of these files, for later saves to find."""
+        for plan in plans:
+            frame = plan.container.frame(plan.spec, "The state", lambda index, start, stop: bytes(stop - start))
+            frame.lay_out(functools.partial(self._layouts.of, plan))
 
     def write(self, plan: Plan, destination: Destination, control: Control) -> Written:
         """Return once the file is committed. After a failure, whatever was there before still is."""

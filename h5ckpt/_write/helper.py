@@ -12,7 +12,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, SaveAborted, logger
@@ -71,6 +71,9 @@ class _Trainer:
                 break
             if word == tickets.TICKET:
                 self.tickets[number] = Ticket(number, fds[0]), fds[1:]
+            elif word == tickets.PREPARE:
+                with closing(Ticket(number, fds[0])) as ticket:
+                    return word, ticket.get()
             elif word == tickets.DROP and number in self.tickets:
                 _close(*self.tickets.pop(number))
             else:
@@ -190,6 +193,9 @@ class _Helper:
         while (request := trainer.listen()) is not None:
             if request[0] == tickets.GO:
                 self._take_up(*trainer.tickets.pop(request[1]), is_its_turn=True)
+            elif request[0] == tickets.PREPARE:
+                with suppress(Exception):  # the save meets it again, and reports it
+                    self._writer.prepare(request[1])
         while trainer.tickets:
             self._take_up(*trainer.tickets.pop(next(iter(trainer.tickets))), is_its_turn=False)
 

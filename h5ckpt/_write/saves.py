@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from h5ckpt._format.layout import file_order
@@ -34,7 +34,7 @@ class Plans(list[Plan]):
         return list(accumulate((len(plan.spec.records) for plan in self), initial=0))[:-1]
 
     def records(self) -> list[Record]:
-        return [record for plan in self for record in plan.spec.records]
+        return list(chain.from_iterable(plan.spec.records for plan in self))
 
     def writing_order(self) -> Iterable[int]:
         for first, plan in zip(self.first_records(), self, strict=True):

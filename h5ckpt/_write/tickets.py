@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from h5ckpt._write.saves import SavePlan
 
 # The trainer's messages. docs/architecture.md shows their order.
-TICKET, GO, DROP, ANSWER = "ticket", "go", "drop", "answer"
+TICKET, GO, DROP, ANSWER, PREPARE = "ticket", "go", "drop", "answer", "prepare"
 # The helper's. The trainer answers those in the second row.
 STARTED, LOG, LIVE_BYTES_READ, WRITTEN, DONE = "started", "log", "live bytes read", "written", "done"
 FILL_WINDOW, MAY_I_COMMIT, GATHER = "fill window", "may I commit", "gather"
@@ -44,7 +44,7 @@ class Ticket:
         self.window = memoryview(self._flags)[mmap.PAGESIZE :]
 
     @classmethod
-    def issue(cls, number: int, order: Order) -> "Ticket":
+    def issue(cls, number: int, order: object) -> "Ticket":
         fd = os.memfd_create("h5ckpt-ticket")
         try:
             os.ftruncate(fd, _VALUE_OFFSET)

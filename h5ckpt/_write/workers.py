@@ -5,9 +5,10 @@ import itertools
 import pickle
 import re
 import signal
+import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
@@ -18,7 +19,7 @@ from h5ckpt._write import tickets
 from h5ckpt._write.executing import execute
 from h5ckpt._write.files import FileWriter
 from h5ckpt._write.helper_client import Handover, HelperClient, HelperDied, HelperProcess, can_start_helpers
-from h5ckpt._write.plan import Written
+from h5ckpt._write.plan import Plan, Written
 from h5ckpt._write.saves import Output, Plans, SaveControl, SavePlan
 from h5ckpt._write.tickets import Order, Ticket
 
@@ -41,6 +42,7 @@ class Workers:
     def __init__(self, choice: str) -> None:
         self._choice = choice if can_start_helpers() else "thread"
         self._helper: HelperProcess | None = None
+        self._starting = threading.Lock()
         self._writer = FileWriter()
         self._numbers = itertools.count()
         self._described: _Described | None = None
@@ -48,8 +50,20 @@ class Workers:
     def may_use_helper(self, plans: Plans, state_size: tuple[int, int] | None = None) -> bool:
         if self._choice != "auto":
             return self._choice == "process"
-        count, nbytes = state_size or (sum(len(plan.payloads) for plan in plans), plans.nbytes)
-        return count >= _MANY_RECORDS or nbytes >= _LARGE_BYTES
+        if state_size is not None:
+            return state_size[0] >= _MANY_RECORDS or state_size[1] >= _LARGE_BYTES
+        return sum(len(plan.payloads) for plan in plans) >= _MANY_RECORDS or plans.nbytes >= _LARGE_BYTES
+
+    def prepare(self, state_size: tuple[int, int], plans: Sequence[Plan]) -> bool:
+        """Start the worker for saves of this size, and have it plan these files. Returns whether it is the helper."""
+        plans = [dataclasses.replace(plan, payloads={}) for plan in plans if not plan.codecs]
+        if not self.may_use_helper(Plans(), state_size):
+            self._writer.prepare(plans)
+            return False
+        helper = self._running_helper()
+        with closing(Ticket.issue(next(self._numbers), plans)) as ticket:
+            tickets.send(helper.channel, tickets.PREPARE, ticket.number, [ticket.fd])
+        return True
 
     def hand_over(self, save: SavePlan, live_bytes: Mapping[int, int], structure_id: object = None) -> Handover | None:
         """Tell the helper of a save, if it can reach the destination, and no payload streams from another file."""
@@ -58,7 +72,8 @@ class Workers:
             return None
         payloads, records, described = save.plans.payloads(), save.plans.records(), self._describe(save, structure_id)
         last_first, carried, frozen = save.plans.first_records()[-1], {}, []
-        for number in payloads.keys() - described.places.keys() - live_bytes.keys():
+        is_all_staged = len(payloads) == len(described.places)
+        for number in () if is_all_staged else payloads.keys() - described.places.keys() - live_bytes.keys():
             if isinstance(payloads[number], BytesPayload) or not records[number].nbytes:
                 carried[number] = payloads[number] if records[number].nbytes else BytesPayload(b"")
             elif save.plans[-1].frozen.get(number - last_first):
@@ -91,10 +106,11 @@ class Workers:
         return self._described
 
     def _running_helper(self) -> HelperProcess:
-        helper = self._helper
-        if helper is None or helper.process.poll() is not None or helper.rights != system.file_rights():
-            helper = self._helper = HelperProcess()  # the old one lasts as long as its handovers do
-        return helper
+        with self._starting:
+            helper = self._helper
+            if helper is None or helper.process.poll() is not None or helper.rights != system.file_rights():
+                helper = self._helper = HelperProcess()  # the old one lasts as long as its handovers do
+            return helper
 
     def _fall_back_to_thread(self, reason: str) -> None:
         message = f"Saves are written by a thread, as the helper process is of no use here: {reason}."

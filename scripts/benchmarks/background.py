@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torch.distributed.checkpoint import staging
 
 import h5ckpt
 from benchmarks.files import many
-from benchmarks.harness import Bench, remove
+from benchmarks.harness import Bench, is_installed, remove
 from benchmarks.states import SIZES, Training, Transformer
 
 _BUSY_PROGRAM = "for _ in range(30_000_000): pass"
@@ -28,19 +29,30 @@ _BUSY_PROGRAM = "for _ in range(30_000_000): pass"
 
 def _contenders(bench: Bench, training: Training) -> dict[str, Callable[[], Any]]:
     at, on_gpu = bench.folder.joinpath, bench.device.type == "cuda"
-    savers = {"h5ckpt": h5ckpt.Saver(), "h5ckpt, overlap_with": h5ckpt.Saver().overlap_with(training.optimizer)}
+    default, overlapping = h5ckpt.Saver(), h5ckpt.Saver().overlap_with(training.optimizer)
+    savers = {"h5ckpt": default, "h5ckpt, overlap_with": overlapping}
     if on_gpu:
-        savers['h5ckpt, staging="device"'] = h5ckpt.Saver(staging="device")
+        savers |= {"h5ckpt.pt": default, 'h5ckpt, staging="pinned"': h5ckpt.Saver(staging="pinned")}
     contenders: dict[str, Callable[[], Any]] = {
-        name: lambda name=name: savers[name].async_save(training.state(), at(name)) for name in savers
+        name: lambda name=name: savers[name].async_save(training.state(), at(name), torch_compatible=".pt" in name)
+        for name in savers
     }
+    if on_gpu and "simulator" not in sys.modules and is_installed("torch_checkpointing"):
+        manager = functools.cache(lambda: import_module("torch_checkpointing").CheckpointManager())
+        contenders["torch_checkpointing"] = lambda: manager().save(str(at("torch_checkpointing")), training.state())
     contenders["dcp.async_save"] = lambda: dcp.async_save(training.state(), checkpoint_id=at("dcp.async_save"))
     if on_gpu:
         name = "dcp.async_save, pinned stager"
         stager = functools.cache(lambda: staging.DefaultStager(staging.StagingOptions(True, False, False, True)))
         contenders[name] = lambda: dcp.async_save(training.state(), checkpoint_id=at(name), async_stager=stager())
     if bench.is_brief:
-        del contenders["dcp.async_save"]  # it takes many seconds for each save
+        for name in (
+            "dcp.async_save",
+            "dcp.async_save, pinned stager",
+            "h5ckpt, overlap_with",
+            'h5ckpt, staging="pinned"',
+        ):
+            contenders.pop(name, None)  # each takes many seconds
     nbytes = sum(tensor.nbytes for tensor in training.tensors().values())
     source = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
     host = functools.cache(lambda: torch.ones(nbytes, dtype=torch.uint8, pin_memory=on_gpu))
@@ -57,6 +69,7 @@ def _finish(started: Any) -> None:
 def stall(bench: Bench) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     training = Training(bench)
+    _first_saves(bench, training)
     contenders, durations = _contenders(bench, training), {}
     for name, start in list(contenders.items()):
         try:
@@ -77,6 +90,24 @@ def stall(bench: Bench) -> None:
     )
     for label, shape in loops.items():
         _measure(bench, label, contenders, lambda shape=shape: training.step(*shape), durations)
+
+
+def _first_saves(bench: Bench, training: Training) -> None:
+    """The time until the call has returned and the training stream is free again."""
+    timings = {}
+    for name in ("h5ckpt, prepared", "h5ckpt"):
+        with h5ckpt.Saver() as saver:
+            if "prepared" in name:
+                saver.prepare(training.state())
+                saver.finalize(blocking=True)
+            bench.synchronize()
+            began = time.perf_counter()
+            saver.async_save(training.state(), bench.folder / "first.h5")
+            if bench.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+            timings[name] = [time.perf_counter() - began]
+        remove(bench.folder / "first.h5")
+    bench.report("Training blocked by the first save", timings)
 
 
 def _measure(

@@ -1,7 +1,9 @@
 """Saving and loading single files."""
 
+import importlib.util
 import mmap
 import os
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +26,16 @@ from h5ckpt._io.sources import Source
 _RAW_BYTES = 8 << 20
 _RAW_THREADS = 4
 _BLOCK_BYTES = 1 << 20
+_LEFT_OUT_WHEN_BRIEF = {
+    "h5ckpt direct",
+    "h5ckpt buffered",
+    "DCP",
+    "raw disk",
+    "torch.save",
+    "torch.load",
+    "torch.load(mmap=True)",
+}
+_READS_FILE_OF = {"torch.load": "torch.save", "torch.load(mmap=True)": "torch.save", "fastsafetensors": "safetensors"}
 _NOISE = os.urandom(_RAW_BYTES)
 
 
@@ -111,21 +123,32 @@ def _has_gds(saver: h5ckpt.Saver, path: Path) -> bool:
 
 
 def large_state(bench: Bench) -> None:
+    tensors = _training_tensors(bench)
+    durable_saves(bench, tensors)
+    loads(bench, tensors)
+
+
+def _training_tensors(bench: Bench) -> dict[str, torch.Tensor]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     tensors = {name.replace(".", "_"): tensor for name, tensor in Training(bench).tensors().items()}
-    nbytes = sum(tensor.nbytes for tensor in tensors.values())
-    print(f"\n{nbytes / 1e9:.2f} GB in {len(tensors)} tensors")
+    print(f"\n{sum(tensor.nbytes for tensor in tensors.values()) / 1e9:.2f} GB in {len(tensors)} tensors")
+    return tensors
 
-    def at(name: str) -> Path:
-        return bench.folder / name.split(",")[0]
 
-    left_out = set() if is_installed("safetensors") else {"safetensors"}
-    left_out |= (
-        {"h5ckpt direct", "h5ckpt buffered", "DCP", "raw disk", "torch.load(mmap=True)"} if bench.is_brief else set()
-    )
+def _chosen(bench: Bench, contenders: dict[str, Callable[[], object]]) -> dict[str, Callable[[], object]]:
+    left_out = set() if importlib.util.find_spec("safetensors") else {"safetensors"}
+    left_out |= _LEFT_OUT_WHEN_BRIEF if bench.is_brief else set()
+    return {name: work for name, work in contenders.items() if name not in left_out}
 
-    def chosen(contenders: dict[str, Callable[[], object]]) -> dict[str, Callable[[], object]]:
-        return {name: work for name, work in contenders.items() if name not in left_out}
+
+def _file_of(bench: Bench, contender: str) -> Path:
+    name = contender.split(",")[0]
+    return bench.folder / _READS_FILE_OF.get(name, name)
+
+
+def durable_saves(bench: Bench, tensors: dict[str, torch.Tensor] | None = None) -> None:
+    tensors = tensors or _training_tensors(bench)
+    nbytes, at = sum(tensor.nbytes for tensor in tensors.values()), partial(_file_of, bench)
 
     def raw_write(name: str, flags: int, call: Callable[..., int] = os.pwritev) -> None:
         _raw_io(at(name), nbytes, os.O_WRONLY | os.O_CREAT | flags, call)
@@ -146,12 +169,26 @@ def large_state(bench: Bench) -> None:
         savers["raw copy and XXH3"] = partial(raw_write, "raw copy and XXH3", os.O_DIRECT, gathering)
     if bench.device.type == "cuda" and _has_gds(gds := h5ckpt.Saver(writer="gds"), at("h5ckpt gds")):
         savers["h5ckpt gds"] = lambda: gds.save(tensors, at("h5ckpt gds"))
-    bench.report("Durable save", bench.time(chosen(savers), lambda name: remove(at(name))))
+    bench.report("Durable save", bench.time(_chosen(bench, savers), lambda name: remove(at(name))))
     remove(at("h5ckpt gds"))
 
-    device, model = bench.device, holder(tensors)
-    for name in {"h5ckpt", "safetensors", "torch.save", "DCP"} - left_out:
-        warm(at(name))
+
+def loads(bench: Bench, tensors: dict[str, torch.Tensor] | None = None) -> None:
+    """By itself it writes only the files that its brief form reads."""
+    tensors, at = tensors or _training_tensors(bench), partial(_file_of, bench)
+    nbytes, device, model = sum(tensor.nbytes for tensor in tensors.values()), bench.device, holder(tensors)
+    writers = {
+        "h5ckpt": lambda: h5ckpt.save(tensors, at("h5ckpt"), fsync=False),
+        "safetensors": lambda: save_file(tensors, at("safetensors")),
+    }
+    if has_flashpack := device.type == "cuda" and "simulator" not in sys.modules and is_installed("flashpack"):
+        writers["flashpack"] = lambda: import_module("flashpack").pack_to_file(tensors, str(at("flashpack")), None)
+    for name, write in _chosen(bench, writers).items():
+        if not at(name).exists():
+            write()
+    for name in ("h5ckpt", "safetensors", "torch.save", "DCP", "flashpack"):
+        if at(name).exists():
+            warm(at(name))
     loaders = {
         "h5ckpt": lambda: h5ckpt.load(at("h5ckpt"), device),
         "torch.load": lambda: torch.load(at("torch.save"), device),
@@ -159,7 +196,11 @@ def large_state(bench: Bench) -> None:
     }
     if device.type == "cuda" and is_installed("safetensors", "fastsafetensors"):
         loaders["fastsafetensors"] = lambda: _fastsafetensors(at("safetensors"), device)
-    bench.report("Eager load, warm", bench.time(chosen(loaders)))
+    if has_flashpack:  # it verifies nothing, and gives views of one block
+        read = import_module("flashpack.deserialization").read_flashpack_file
+        loaders["flashpack"] = lambda: read(str(at("flashpack")), device)
+    bench.report("Eager load, warm", bench.time(_chosen(bench, loaders)))
+    bench.report("A process's first eager load, warm", {"h5ckpt": [_first_load(at("h5ckpt"), device)]})
 
     restorers = {
         "h5ckpt": lambda: h5ckpt.load_into(model, at("h5ckpt")),
@@ -174,8 +215,15 @@ def large_state(bench: Bench) -> None:
         together = [list(chain.from_iterable(by_tensor))]
         restorers["raw preadv and XXH3"] = lambda: _read_and_hash(at("h5ckpt"), together)
         restorers["raw preadv and XXH3, tensor by tensor"] = lambda: _read_and_hash(at("h5ckpt"), by_tensor)
-    bench.report("Restore into a model, warm", bench.time(chosen(restorers)))
+    bench.report("Restore into a model, warm", bench.time(_chosen(bench, restorers)))
 
+    if device.type == "cuda":
+        on_host = holder({name: tensor.cpu() for name, tensor in tensors.items()})
+        to_host = {
+            "h5ckpt": lambda: h5ckpt.load_into(on_host, at("h5ckpt")),
+            "safetensors": lambda: on_host.load_state_dict(load_file(at("safetensors"))),
+        }
+        bench.report("Restore into host tensors, warm", bench.time(_chosen(bench, to_host)))
     if bench.is_brief:
         return
     mappers = {
@@ -183,12 +231,21 @@ def large_state(bench: Bench) -> None:
         "safetensors": lambda: _sums(load_file(at("safetensors"))),
         'h5ckpt, "mmap"': lambda: _sums(h5ckpt.load(at("h5ckpt"), "mmap")),
     }
-    bench.report("Map the file and sum every tensor, warm", bench.time(chosen(mappers)))
+    bench.report("Map the file and sum every tensor, warm", bench.time(_chosen(bench, mappers)))
 
     loaders["raw disk"] = lambda: _raw_io(at("raw disk"), nbytes, os.O_RDONLY, os.preadv)
     loaders["h5ckpt, load_state_dict(lazy)"] = restorers["h5ckpt, load_state_dict(lazy)"]
-    files = {"torch.load": "torch.save", "fastsafetensors": "safetensors"}
-    bench.report("Eager load, cold", bench.time(chosen(loaders), lambda name: evict(at(files.get(name, name)))))
+    bench.report("Eager load, cold", bench.time(_chosen(bench, loaders), lambda name: evict(at(name))))
+
+
+def _first_load(file: Path, device: torch.device) -> float:
+    """Starting torch and the device is not counted. Importing h5ckpt is not either, but all that it sets up is."""
+    program = (
+        "import sys, time, torch; from h5ckpt import load; torch.zeros(1, device=sys.argv[2]); "
+        "began = time.perf_counter(); tree = load(*sys.argv[1:]); print(time.perf_counter() - began)"
+    )
+    program = "import simulator; simulator.install(); " * ("simulator" in sys.modules) + program
+    return float(subprocess.check_output([sys.executable, "-c", program, file, str(device)]))
 
 
 def _sums(tensors: dict[str, torch.Tensor]) -> object:

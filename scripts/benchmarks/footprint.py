@@ -5,16 +5,19 @@ import functools
 import multiprocessing
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import psutil
 import torch
+import zstandard
 
 import h5ckpt
 from benchmarks.files import many
 from benchmarks.harness import Bench, remove, warm
 from benchmarks.states import Training
+from h5ckpt._io.sources import Source
 
 MIB = 1 << 20
 
@@ -116,7 +119,32 @@ def compression(bench: Bench) -> None:
     bench.report("Durable save of the last of those", bench.time(savers, lambda name: remove(bench.folder / name)))
     for name in savers:
         warm(bench.folder / name)
-    bench.report(
-        "Eager load of it, warm",
-        bench.time({name: functools.partial(h5ckpt.load, bench.folder / name, "cpu") for name in savers}),
-    )
+    loaders = {name: functools.partial(h5ckpt.load, bench.folder / name, "cpu") for name in savers}
+    loaders["Zstandard alone, from memory"] = functools.partial(_decompress, _frames_in(bench.folder / "h5ckpt, zstd"))
+    bench.report("Eager load of it, warm", bench.time(loaders))
+
+
+def _frames_in(file: Path) -> list[bytes]:
+    frames: list[bytes] = []
+
+    def add(_: str, dataset: object) -> None:
+        if isinstance(dataset, h5py.Dataset) and dataset.chunks:
+            corners = (dataset.id.get_chunk_info(number).chunk_offset for number in range(dataset.id.get_num_chunks()))
+            frames.extend(chunk for skipped, chunk in map(dataset.id.read_direct_chunk, corners) if not skipped)
+
+    with h5py.File(file) as opened:
+        opened.visititems(add)
+    return frames
+
+
+def _decompress(frames: list[bytes]) -> None:
+    """What bounds a compressed load: no file, no fresh memory, no unshuffling and no checksums."""
+    remaining = iter(frames)
+
+    def work(_: int) -> None:
+        decompressor = zstandard.ZstdDecompressor()
+        for frame in remaining:
+            decompressor.decompress(frame)
+
+    with ThreadPoolExecutor(Source.threads) as pool:
+        list(pool.map(work, range(Source.threads)))

@@ -14,7 +14,7 @@ import torch
 import h5ckpt
 from benchmarks import frameworks_sharded
 from benchmarks.harness import Bench, is_installed
-from benchmarks.states import SIZES, Training
+from benchmarks.states import SIZES, Training, size_for
 
 _STEPS_BETWEEN_SAVES = 6  # enough for the last save to be over
 
@@ -29,10 +29,10 @@ def _timed(call: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]
     return timed
 
 
-def _transformers(bench: Bench, is_ours: bool, steps: int, seconds: list[float]) -> None:
+def _transformers(bench: Bench, is_ours: bool, steps: int, seconds: list[float], pause: float = 0) -> None:
     import transformers
 
-    layers, width, vocabulary = SIZES["tiny" if bench.tiny else "distilgpt2"]
+    layers, width, vocabulary = SIZES[size_for(bench)]
     config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, vocab_size=vocabulary)
     settings = {"max_steps": steps, "save_steps": _STEPS_BETWEEN_SAVES, "save_total_limit": 1, "report_to": []}
     arguments = transformers.TrainingArguments(
@@ -44,7 +44,8 @@ def _transformers(bench: Bench, is_ours: bool, steps: int, seconds: list[float])
         arguments,
         train_dataset=[{"input_ids": [1] * 8, "labels": [1] * 8}] * steps,
     )
-    trainer._save_checkpoint = _timed(trainer._save_checkpoint, seconds)
+    save = _timed(trainer._save_checkpoint, seconds)
+    trainer._save_checkpoint = lambda *arguments, **options: (time.sleep(pause), save(*arguments, **options))
     trainer.train()
 
 
@@ -84,6 +85,16 @@ def _lightning(bench: Bench, is_ours: bool, steps: int, seconds: list[float]) ->
     plugins, quiet = [h5ckpt.lightning.H5CheckpointIO()] * is_ours, {"logger": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(max_steps=steps, devices=1, callbacks=[keeper], plugins=plugins, **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(steps, 8, dtype=torch.long)))
+
+
+def our_trainer(bench: Bench) -> None:
+    """A GPU takes its steps so quickly that the last save would still be running, so each save follows a pause."""
+    if is_installed("transformers", "accelerate"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            _transformers(
+                bench, True, (bench.repeats + 1) * _STEPS_BETWEEN_SAVES, seconds := [], 0 if bench.tiny else 5
+            )
+        bench.report("Training blocked by H5Trainer", {"h5ckpt": seconds[1:], "h5ckpt, first save": seconds[:1]})
 
 
 def blocked_time(bench: Bench) -> None:

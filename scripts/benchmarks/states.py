@@ -1,5 +1,6 @@
 """What is saved."""
 
+import sys
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from benchmarks.harness import Bench
 # Layers, width and vocabulary.
 SIZES = {"tiny": (1, 64, 500), "distilgpt2": (6, 768, 50257), "medium": (24, 1024, 50257)}
 _HEAD_WIDTH = 64
+
+
+def size_for(bench: Bench) -> str:
+    return "tiny" if bench.tiny else "medium" if bench.device.type == "cuda" else "distilgpt2"
 
 
 class _Block(nn.Module):
@@ -41,8 +46,8 @@ class Training:
     """GPT-2 with AdamW, after one step: distilgpt2's shape on a CPU (1 GB), and GPT-2 medium's on a GPU (4.3 GB)."""
 
     def __init__(self, bench: Bench) -> None:
-        size = "tiny" if bench.tiny else "medium" if bench.device.type == "cuda" else "distilgpt2"
-        self.model = Transformer(*SIZES[size]).to(bench.device)
+        with torch.device("cpu" if "simulator" in sys.modules else bench.device):  # a GPU initialises far sooner
+            self.model = Transformer(*SIZES[size_for(bench)]).to(bench.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.device = bench.device
         self.step(1, 8)

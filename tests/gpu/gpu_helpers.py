@@ -10,18 +10,24 @@ from torch.utils._pytree import tree_map_only
 
 HERE = Path(__file__).parent
 STAGINGS = [
-    {"worker": "thread"},
-    {"worker": "process"},
+    {"staging": "pinned", "worker": "thread"},
+    {"staging": "pinned", "worker": "process"},
+    {},
     {"staging": "device", "worker": "thread"},
     {"staging": "device", "worker": "process"},
-    {"max_staging_bytes": MB},
+    {"staging": "pinned", "max_staging_bytes": MB},
     {"staging": "device", "max_staging_bytes": MB},
 ]
 
 
+def python_path(*folders):
+    """The caller's own path stays, as that may be where the dependencies are."""
+    return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
 def run_program(*arguments):
     """Run Python on the same GPU as this process, be it real or simulated."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [HERE, ROOT, ROOT / "tests"]))}
+    environment = {**os.environ, "PYTHONPATH": python_path(HERE, ROOT, ROOT / "tests")}
     command = [sys.executable, *["-m", "simulator"] * ("simulator" in sys.modules), *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import logging
 import sys
 import threading
@@ -9,12 +10,13 @@ import threading
 import pytest
 import torch
 from gpu_helpers import STAGINGS, on_gpu, training
-from helpers import MB, assert_same, weights
+from helpers import MB, assert_same, random_tensor, weights
 
 import h5ckpt
+from h5ckpt._io.sources import Source
 from h5ckpt._runtime import shared_memory
 from h5ckpt._save import copying
-from h5ckpt._tensors import private
+from h5ckpt._tensors import devices, private
 
 if "simulator.plugin" not in sys.modules:
     pytest.skip("runs in the process that test_on_the_simulator.py starts", allow_module_level=True)
@@ -136,9 +138,9 @@ def test_a_drain_takes_few_commands(path, monkeypatch):
 
 
 def test_the_fused_copy_gets_no_tensor_that_is_too_long_for_it(path, monkeypatch):
-    assert kernels.most_fused_elements >= private._MAX_FUSED_ELEMENTS
+    assert kernels.most_fused_elements >= private.MAX_FUSED_ELEMENTS
     monkeypatch.setattr(kernels, "most_fused_elements", 1000)
-    monkeypatch.setattr(private, "_MAX_FUSED_ELEMENTS", 1000)
+    monkeypatch.setattr(private, "MAX_FUSED_ELEMENTS", 1000)
     state = [torch.randn(count).to(dtype) for count in (1000, 1001) for dtype in (torch.float32, torch.bfloat16)]
     with h5ckpt.Saver(staging="device") as saver:
         saver.async_save(on_gpu(state), path)
@@ -242,10 +244,73 @@ def test_losing_the_helper_for_want_of_shared_memory_is_told(path, monkeypatch):
 
 
 def test_a_failed_drain_is_waited_for_and_keeps_no_memory(path, state, monkeypatch):
-    move = copying._move
-    monkeypatch.setattr(copying, "_move", lambda moves: (move(moves), 1 / 0))
+    copy = private.copy_each
+    monkeypatch.setattr(private, "copy_each", lambda *pair: (copy(*pair), pair[0] and pair[0][0].is_cpu and 1 / 0))
     with h5ckpt.Saver(staging="device") as saver, pytest.raises(ZeroDivisionError):
         saver.async_save(state, path)
     gc.collect()
     step(55)
     assert ledger.counts["unregister"] == 1
+
+
+@pytest.mark.parametrize(("needed", "snapshot"), [(0, 24), (32, 9), (52, 0)])
+def test_by_default_a_snapshot_takes_half_of_the_spare_memory(path, state, snapshots, needed, snapshot):
+    step(needed)
+    with h5ckpt.Saver(worker="thread") as saver:
+        saver.async_save(state, path)
+    assert abs(sum(snapshots) - snapshot) <= 1
+    assert_same(h5ckpt.load(path, "cpu"), state)
+
+
+def test_a_repeated_snapshot_makes_no_views_while_its_address_stays(path, state, monkeypatch):
+    unowned, addresses, views = private.unowned, [], []
+    drain = copying.drain
+    monkeypatch.setattr(private, "unowned", lambda memory: views.append(memory.data_ptr()) or unowned(memory))
+    monkeypatch.setattr(copying, "drain", lambda taken: addresses.append(taken.memory.data_ptr()) or drain(taken))
+    with h5ckpt.Saver(worker="thread") as saver:
+        for _ in range(4):
+            state[3].add_(1)
+            saver.async_save(state, path).result()
+            assert_same(h5ckpt.load(path, "cpu"), state)
+    assert views == [address for address, _ in itertools.groupby(addresses)] and len(views) < 4
+
+
+def test_a_prepared_saver_pins_nothing_in_its_first_call(path):
+    model, optimizer, train = training()
+    with h5ckpt.Saver() as saver:
+        saver.prepare([model, optimizer])
+        saver.finalize(blocking=True)
+        assert ledger.counts["register"] == 1
+        train()
+        saver.async_save([model, optimizer], path)
+    assert ledger.counts["register"] == 1
+
+
+TARGETS = {
+    "cast": lambda: torch.zeros(1200, 1000, dtype=torch.bfloat16, device="cuda"),
+    "transposed": lambda: torch.zeros(1000, 1200, device="cuda").t(),
+    "with gaps": lambda: torch.full((1200, 2000), 7.0, device="cuda")[:, ::2],
+}
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_a_full_gpu_is_no_reason_for_a_load_to_fail(path, kind, monkeypatch):
+    h5ckpt.save(saved := {"w": torch.randn(1200, 1000), "dense": torch.randn(99)}, path)
+    target = {"w": TARGETS[kind](), "dense": torch.zeros(99, device="cuda")}
+    torch.cuda.empty_cache()
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger, "capacity", [torch.cuda.memory_reserved() + 64] * 2)
+        h5ckpt.load_into(target, path)
+    assert_same(target, {**saved, "w": saved["w"].to(target["w"].dtype)})
+    assert kind != "with gaps" or target["w"].as_strided((1200, 1000), (2000, 2), 1).cpu().eq(7).all()
+
+
+def test_a_load_sends_each_window_with_one_wait_and_pins_a_bounded_amount(path, monkeypatch):
+    target = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in [3 * MB + 5, 1000, 7 * MB] * 6]
+    h5ckpt.save(saved := [random_tensor(torch.uint8, tensor.shape, seed) for seed, tensor in enumerate(target)], path)
+    monkeypatch.setattr(Source, "threads", 16)
+    ledger.counts.clear()
+    h5ckpt.load_into(target, path)
+    assert ledger.counts["host_wait"] == 4 >= ledger.counts["register"]
+    assert {len(buffer.view) for buffer in devices.idle_pinned_buffers} == {16 * MB}
+    assert_same(target, saved)

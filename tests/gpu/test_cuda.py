@@ -97,9 +97,9 @@ def test_a_failure_to_pin_leaves_cuda_usable(path, monkeypatch):
     pin, owners = devices.pin, []
 
     def pin_twice(view, owner, device):
-        """Registering memory twice makes CUDA itself fail."""
+        """Registering memory twice makes CUDA itself fail. A copy to memory that is only partly pinned would too."""
         owners.append(nn.Module())
-        return pin(view[:0x1000], owners[-1], device) and pin(view, owner, device)
+        return pin(view, owners[-1], device) and pin(view, owner, device)
 
     monkeypatch.setattr(devices, "pin", pin_twice)
     with h5ckpt.Saver() as saver, pytest.warns(h5ckpt.MemoryWarning, match="ordinary memory"):
@@ -278,7 +278,8 @@ def test_per_rank_values_take_no_device_memory(path):
     state = {"memory bank": PerRank(torch.ones(1_000_000, device="cuda"))}
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    distributed.async_save(state, path).result()
+    with h5ckpt.Saver(staging="pinned") as saver:
+        distributed.async_save(state, path, saver=saver)
     assert torch.cuda.max_memory_allocated() == before
 
 
@@ -357,3 +358,25 @@ def test_a_fork_after_a_gpu_save_is_harmless(path, way):
             os._exit(0)
     assert os.waitpid(child, 0)[1] == 0 and h5ckpt.load(path + ".child").sum() == 3
     saver.close()
+
+
+def test_a_module_restores_from_lazy_tensors_in_the_order_of_its_stream(path):
+    (saved, *_), (model, *_) = training(), training()
+    h5ckpt.save(saved, path)
+    keep_the_stream_busy()
+    model[0].weight.data.zero_()
+    model.load_state_dict(h5ckpt.load(path))
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_repeated_snapshots_follow_tensors_that_move_and_change(path):
+    state = {"a": torch.zeros(1000, device="cuda"), "b": torch.zeros(30, 7, dtype=torch.bfloat16, device="cuda")}
+    with h5ckpt.Saver() as saver:
+        saver.prepare(state)
+        for turn in range(6):
+            state = {key: tensor + 1 if turn % 2 else tensor.add_(1) for key, tensor in state.items()}
+            state["b"] = state["b"].t().contiguous() if turn == 3 else state["b"]
+            saver.async_save(state, path).result()
+            assert_same(h5ckpt.load(path, "cpu"), state)
+            if turn == 4:
+                torch.cuda.empty_cache()

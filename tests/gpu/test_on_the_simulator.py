@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from gpu_helpers import HERE
+from gpu_helpers import HERE, python_path
 from helpers import ROOT, in_process, run_ranks
 
 import h5ckpt
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or bool(torch.version.hi
 
 
 def run_simulated(*arguments):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(HERE), str(ROOT)]), "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "PYTHONPATH": python_path(HERE, ROOT), "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
 
 
@@ -88,6 +88,26 @@ def save_a_buffer_that_comes_to_differ(rank, folder):
 def test_two_ranks_compare_their_tensors_without_waiting_for_their_gpus(tmp_path):
     (first, messages), (second, _) = run_ranks(2, save_a_buffer_that_comes_to_differ, tmp_path)
     assert first == second == [1.0] and len(messages) == 1 and "queue" in messages[0]
+
+
+def contexts_of_a_process_on_gpu_1(path, call):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import simulator
+
+    simulator.install()
+    torch.cuda.set_device(1)
+    simulator.ledger.contexts.discard(0)
+    state = [torch.ones(5 << 20, device="cuda") for _ in range(3)]
+    h5ckpt.save([tensor.cpu() for tensor in state], path)
+    with h5ckpt.Saver(worker="thread") as saver:
+        saver.prepare(state)
+        h5ckpt.load_into(state, path) if call == "load_into" else getattr(saver, call)(state, path)
+    return simulator.ledger.contexts
+
+
+@pytest.mark.parametrize("call", ["save", "async_save", "load_into"])
+def test_a_process_on_gpu_1_opens_no_context_on_gpu_0(path, call):
+    assert in_process(contexts_of_a_process_on_gpu_1, path, call) == {1}
 
 
 def test_the_quickstart_uses_the_gpu(path):

@@ -1,8 +1,11 @@
 """`load_state_dict(h5ckpt.load(file))`, whose copies are taken before torch dispatches them."""
 
+import contextlib
+import os
+
 import pytest
 import torch
-from helpers import assert_same_tensors, run_python
+from helpers import assert_same, assert_same_tensors, damage, run_python
 from torch import nn
 
 import h5ckpt
@@ -63,3 +66,66 @@ def test_a_subclass_gets_its_own_copy(saved, path):
 
 def test_other_callers_find_no_torch_function(saved, path):
     assert not torch.overrides.has_torch_function((h5ckpt.load(path)["weight"],))
+
+
+def layers(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(40, 40), nn.BatchNorm1d(40)) for _ in range(4)))
+
+
+def with_a_hook_that_reads_ahead(model):
+    model[1].register_load_state_dict_post_hook(lambda *_: setattr(model, "old", model[2][0].bias.detach().clone()))
+
+
+def with_a_hook_that_drops_a_key(model):
+    model[2].register_load_state_dict_pre_hook(lambda _, state, prefix, *rest: state.pop(f"{prefix}0.weight"))
+
+
+def with_a_hook_that_replaces_a_parameter(model):
+    model.old = [model[3][0].weight]
+    model[1].register_load_state_dict_post_hook(
+        lambda *_: setattr(model[3][0], "weight", nn.Parameter(torch.ones(40, 40)))
+    )
+
+
+def with_tied_weights(model):
+    model[3][0].weight = model[1][0].weight
+
+
+def with_overlapping_views(model):
+    flat = torch.zeros(2000)
+    model[0][0].weight.data, model[2][0].weight.data = flat[:1600].view(40, 40), flat[400:].view(40, 40)
+
+
+def with_a_wrong_shape(model):
+    model[1][0].bias = nn.Parameter(torch.zeros(3))
+
+
+@pytest.mark.parametrize("change", [function for name, function in vars().items() if name.startswith("with_")])
+def test_copies_that_are_made_together_end_as_those_of_torch(path, change):
+    h5ckpt.save(layers(0), path)
+    outcomes = []
+    for where in ("cpu", None):
+        change(model := layers(1))
+        with contextlib.suppress(RuntimeError):
+            model.load_state_dict(h5ckpt.load(path, where), strict=False)
+        outcomes.append([model.state_dict(), getattr(model, "old", None)])
+    assert_same(*outcomes)
+
+
+def test_a_module_is_restored_in_one_pass(path, monkeypatch):
+    h5ckpt.save(layers(0), path)
+    state, model, reads, preadv = h5ckpt.load(path), layers(1), [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    model.load_state_dict(state)
+    assert len(reads) == 1
+    assert_same(model.state_dict(), layers(0).state_dict())
+
+
+def test_damage_is_reported_for_its_own_key_and_the_rest_is_restored(path):
+    h5ckpt.save(layers(0), path)
+    damage(path, "2.0.weight")
+    with pytest.raises(RuntimeError, match='While copying the parameter named "2.0.weight"') as raised:
+        (model := layers(1)).load_state_dict(h5ckpt.load(path))
+    assert str(raised.value).count("While copying") == 1
+    assert_same(model[3].state_dict(), layers(0)[3].state_dict())

@@ -47,6 +47,33 @@ def test_never_compiled():
     assert seen == [False]
 
 
+def test_an_unowned_view():
+    view = private.unowned(owner := torch.zeros(4, dtype=torch.uint8))
+    assert view.add_(1).equal(owner) and view.untyped_storage() is not owner.untyped_storage()
+
+
+def test_the_copies_that_load_state_dict_will_make():
+    seen = []
+
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.copy_:
+                seen.append((private.loading_call(sys._getframe(1)), *private.copies_to_come(sys._getframe(1))))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Linear(2, 2), nn.Linear(2, 2))
+    state = model.state_dict()
+    state["0.0.bias"] = state["0.0.bias"].as_subclass(Watching)
+    model.load_state_dict(state)
+    model[1].register_load_state_dict_post_hook(lambda *_: None)
+    model.load_state_dict(state)
+    (first_call, copies, is_all), (second_call, fewer, is_all_with_a_hook) = seen
+    assert [id(source) for _, source in copies] == list(map(id, state.values()))[1:]
+    assert copies[0][0] is model[0][0].bias
+    assert len(fewer) == len(copies) - 2 and is_all and not is_all_with_a_hook and first_call is not second_call
+
+
 def test_tensors():
     tensor = torch.ones(2, dtype=torch.complex64)
     assert private.version(tensor.add_(1)) == 1 and private.local_tensor(tensor) is tensor
@@ -109,7 +136,10 @@ def test_modules():
     layer.register_load_state_dict_pre_hook(lambda *_: callers.extend([sys._getframe(2), sys._getframe(), None]))
     callers = []
     layer.load_state_dict(layer.state_dict())
-    assert [private.is_stock_loader(frame) for frame in callers] == [True, False, False]
+    assert [frame.f_code is private.STOCK_LOADER for frame in callers[:2]] == [True, False]
+    assert not private.has_hooks_after_loading(layer)
+    layer.register_load_state_dict_post_hook(print)
+    assert private.has_hooks_after_loading(layer)
     assert [len(slots) for slots in private.tensor_slots(norm)] == [2, 3]
     state = norm.state_dict()
     assert private.module_versions(state) == {"": {"version": 2}}

@@ -70,6 +70,6 @@ def test_a_short_fuzz(script):
 
 @linux
 def test_the_benchmark_runs(tmp_path):
-    suites = "files", "compatible", "small", "scaling", "store", "incremental", "history", "index", "tiers"
+    suites = "files", "calls", "compatible", "small", "scaling", "store", "incremental", "history", "index", "tiers"
     report = run_script("benchmark.py", *suites, "--tiny", "--repeats", 1, "--directory", tmp_path)
     assert all(title in report for title in ("Durable save", "Lazy open", "Ten times", "Save to S3", "Ten kept steps"))

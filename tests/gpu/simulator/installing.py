@@ -79,7 +79,9 @@ def _install_runtime_library():
         def __init__(self, name, *args, **kwargs):
             super().__init__(name, *args, **kwargs)
             if name == torch._C.__file__:
-                self.cudaThreadExchangeStreamCaptureMode = ledger.exchange_capture_mode
+                self.cudaThreadExchangeStreamCaptureMode = lambda mode: ledger.exchange_capture_mode(
+                    mode, streams.here.device
+                )
 
     ctypes.CDLL = Library
 

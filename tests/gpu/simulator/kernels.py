@@ -21,7 +21,8 @@ def copy(target, source, non_blocking=False):
             return target
         host, there = (source, target) if target.is_cuda else (target, source)
         stream = streams.current_stream(there.device)
-        if target.dtype != source.dtype or (target.stride() != source.stride() and not there.is_contiguous()):
+        is_cast_there = target.dtype != source.dtype and non_blocking  # a blocking copy casts on the host
+        if is_cast_there or (target.stride() != source.stride() and not there.is_contiguous()):
             ledger.note_most("largest temporary", source.nbytes)
             memory.allocate(there.device.index, source.nbytes)  # as copy_requires_temporaries in torch's Copy.cu
         on_host(target).copy_(on_host(source))

@@ -14,6 +14,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 _blocks = {}
+_last_freed, _MOST_FREED_KEPT = {}, 64  # as with torch, a stream that asks again for a size gets the same address
 
 
 class _Block:
@@ -40,17 +41,19 @@ def allocate(index, nbytes):
     ledger.note_call("allocate")
     starting.init()
     allocator.books(index).take(streams.current_stream(index), nbytes)
-    owner = np.full(nbytes + 512, ledger.POISON, np.uint8)
+    owner = _last_freed.pop((index, streams.current_stream(index), nbytes), None)
+    owner = np.empty(nbytes + 512, np.uint8) if owner is None else owner
+    owner.fill(ledger.POISON)
     array = owner[-owner.ctypes.data % 512 :][: max(nbytes, 1)]
     capsule = array.__dlpack__()
     (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = _DLPACK_CUDA, index
     ledger.contexts.add(index)
     _blocks[array.ctypes.data] = _Block(index, nbytes)
-    weakref.finalize(array, _free, array.ctypes.data).atexit = False
+    weakref.finalize(array, _free, array.ctypes.data, owner).atexit = False
     return torch._C._from_dlpack(capsule)
 
 
-def _free(address):
+def _free(address, owner):
     if not ledger.is_forked():
         with ledger.lock:
             block = _blocks.pop(address)
@@ -58,6 +61,9 @@ def _free(address):
                 ledger.faults.append(f"memory was freed while registered with cuFile at {ledger.callers()}")
             block.access(block.stream, 0, block.nbytes, True, "free")
             allocator.books(block.index).give_back(block.stream, block.nbytes)
+            if len(_last_freed) >= _MOST_FREED_KEPT:
+                del _last_freed[next(iter(_last_freed))]
+            _last_freed[block.index, block.stream, block.nbytes] = owner
 
 
 def empty_like(meta, index):
