@@ -20,7 +20,6 @@ from h5ckpt._runtime import forks, system
 
 _ALL_JOBS_BYTES = 40 << 20  # each may need a buffer
 _COLD_THREADS = 8
-_HAS_PREADV = hasattr(os, "preadv")
 _MOST_VECTORS = 1024  # that one `preadv` takes
 BINARY = getattr(os, "O_BINARY", 0)
 
@@ -170,7 +169,7 @@ class DescriptorSource(Source):
     def _read_some(self, offset: int, out: memoryview) -> int:
         offset, out = self._start + offset, out[: 1 << 30]
         try:
-            if _HAS_PREADV:
+            if hasattr(os, "preadv"):
                 return os.preadv(self._fd, [out], offset)
             with self._seeking:
                 os.lseek(self._fd, offset, os.SEEK_SET)
@@ -192,7 +191,7 @@ class DescriptorSource(Source):
             found += (out,)
             position = offset + nbytes
         try:
-            is_plain = _HAS_PREADV and not self.fetched and len(vectors) <= _MOST_VECTORS
+            is_plain = hasattr(os, "preadv") and not self.fetched and len(vectors) <= _MOST_VECTORS
             if is_plain and os.preadv(self._fd, vectors, self._start + first) == stop - first:
                 return found
         except OSError as error:
@@ -296,7 +295,7 @@ def open_stream(stream: Any, name: str) -> Source:
         twin = io.BytesIO(stream.getvalue())  # shares the bytes until either is written
         twin.seek(stream.tell())
         return StreamSource(twin, name)
-    if is_plain_file(stream) and stream.readable() and _HAS_PREADV:
+    if is_plain_file(stream) and stream.readable() and hasattr(os, "preadv"):
         stream.flush()
         return DescriptorSource(os.dup(stream.fileno()), name, stream.tell())
     return StreamSource(stream, name)

@@ -115,7 +115,7 @@ class _Reading:
         else:
             most = max(job_bytes, _UNBUFFERED_WINDOW_BYTES) if all(verbatim) and not pool.most_threads else job_bytes
             share = sum([fill.target.nbytes for fill in fills]) // self._threads  # even one tensor busies all threads
-            self._window_bytes = min(most, max(share, job_bytes // 8))
+            self._window_bytes = min(most, max(share, job_bytes // 8 if len(fills) == 1 else job_bytes))
         self._windows = deque([_Window()])
         with torch.inference_mode():
             for fill, is_verbatim in zip(fills, verbatim, strict=True):
@@ -129,7 +129,7 @@ class _Reading:
         start = first = fill.first * itemsize
         end = first + target.numel() * itemsize
         if start == end:  # the store still says if the record is unreadable
-            self._windows[-1].in_place[store] += (Piece(index, start, memoryview(b"")),)
+            self._windows[-1].in_place[store] += (Piece(index, start, memoryview(bytearray())),)
             return
         memory = view_at(target.data_ptr(), end - first) if is_verbatim and target.is_cpu else None
         is_sent = is_verbatim and memory is None and devices.has_streams(target.device)

@@ -16,7 +16,6 @@ from helpers import MB, assert_same, cli, damage, flip, in_process, linux, peak_
 import h5ckpt
 from h5ckpt._cli import verifying
 from h5ckpt._io.files import locate_place
-from h5ckpt._io.sources import DescriptorSource
 from h5ckpt._stores.copying import Copier
 from h5ckpt.distributed import PerRank
 
@@ -61,13 +60,13 @@ def in_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, real = {}, DescriptorSource._read_some
+    counts, preadv = {}, os.preadv
 
-    def counting(source, offset, out):
-        counts.setdefault(source.name, []).append(count := real(source, offset, out))
+    def counting(fd, *arguments):
+        counts.setdefault(os.readlink(f"/proc/self/fd/{fd}"), []).append(count := preadv(fd, *arguments))
         return count
 
-    monkeypatch.setattr(DescriptorSource, "_read_some", counting)
+    monkeypatch.setattr(os, "preadv", counting)
     return lambda word: sum(sum(found) for name, found in counts.items() if word in name)
 
 

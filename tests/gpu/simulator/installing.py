@@ -75,13 +75,15 @@ def _operator(name):
 def _install_runtime_library():
     """In a CUDA build, the runtime's functions can be looked up through torch's extension module."""
 
+    def exchange_capture_mode(mode):
+        ledger.contexts.add(streams.here.device)  # like most of the runtime's calls, it opens a context
+        return ledger.exchange_capture_mode(mode)
+
     class Library(ctypes.CDLL):
         def __init__(self, name, *args, **kwargs):
             super().__init__(name, *args, **kwargs)
             if name == torch._C.__file__:
-                self.cudaThreadExchangeStreamCaptureMode = lambda mode: ledger.exchange_capture_mode(
-                    mode, streams.here.device
-                )
+                self.cudaThreadExchangeStreamCaptureMode = exchange_capture_mode
 
     ctypes.CDLL = Library
 

@@ -51,8 +51,7 @@ def note_most(name, value):
     counts[name] = max(counts[name], value)
 
 
-def exchange_capture_mode(mode, device):
-    contexts.add(device)  # like most calls of the runtime, it opens a context on the thread's device
+def exchange_capture_mode(mode):
     _capture_mode.value, mode[0] = mode[0], _capture_mode.value
     return 0
 
