@@ -31,6 +31,7 @@ SUITES = {
     "compression": footprint.compression,
     "stall": background.stall,
     "pace": background.pace,
+    "logging": background.logging_beside,
     "python": background.python_work,
     "store": stores.object_store,
     "incremental": runs.incremental,

@@ -43,6 +43,8 @@ class Recorder:
 
     def tap(self, name: str, path: str, arguments: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         result, now = make(), self.moments[-1]
+        if path.endswith("-pending"):  # a marker counts only while its writer lives
+            return result
         if name in ("pwrite", "ftruncate"):
             assert path.endswith("-tmp"), f"{path} is written in place"
             self._synced.discard(path)

@@ -275,3 +275,16 @@ def cli(*arguments):
     from h5ckpt._cli.main import main
 
     return main(list(map(str, arguments)))
+
+
+def right_now():
+    """A context in which a test sees the disk as another process would, without waiting for pending saves."""
+    from h5ckpt._runtime import threads
+
+    return threads.working_as(is_ours=True)
+
+
+def names_now(folder, pattern="*"):
+    """The visible names in a folder, without waiting for pending saves."""
+    with right_now():
+        return sorted(path.name for path in Path(folder).glob(pattern) if not path.name.startswith("."))

@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 from h5ckpt._distributed.dcp_writer import DcpWriter, engine
 from h5ckpt._distributed.encoding import parts_to_save
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
-from h5ckpt._runtime import signals
+from h5ckpt._runtime import forks, signals
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._tensors import private
@@ -24,12 +24,13 @@ from h5ckpt._tensors.raw import is_ordinary, is_strided
 from h5ckpt._tensors.shards import Corner, is_sharded
 from h5ckpt._tree.payloads import MemoryPayload
 from h5ckpt._write.plan import Plan
-from h5ckpt._write.saves import Plans
 
 # DCP has no hook to say that a save has died, and a kept exception can hold its state for ever.
 _PATIENCE_SECONDS = 10.0
 # Each lives as long as the staged tensor that was made of it.
 _lent_views: list["weakref.ref[memoryview]"] = []
+_last_capture: list[Capture] = []
+forks.in_child(_last_capture.clear)
 
 
 class _StagedState(dict[str, Any]):
@@ -114,18 +115,21 @@ class H5StorageWriter(DcpWriter, AsyncStager):
 
     def close(self) -> None:
         """Free the staging memory."""
-        engine.resources.stager.give_up_on_user()
+        engine.resources.stager.drop_memory()
+        _last_capture.clear()
 
 
 def _stage(plan: Plan, capture: Capture) -> None:
-    stager, plans = engine.resources.stager, Plans([plan])
-    while not stager.take(capture, _PATIENCE_SECONDS):
-        if engine.is_idle:
-            stager.give_up_on_user()
-    if any(view() is not None for view in _lent_views):  # the program has kept a tensor of the last staged state
+    stager, last = engine.resources.stager, _last_capture[:]
+    _last_capture[:] = [capture]
+    # One staged state at a time, as DCP keeps each until its save is over.
+    while last and not last[0].released.wait(_PATIENCE_SECONDS) and not engine.is_idle:
+        pass
+    # The program may have kept the last staged state, or a tensor of it.
+    if (last and not last[0].released.is_set) or any(view() is not None for view in _lent_views):
         stager.drop_memory()
     _lent_views.clear()
-    stager.copy(*stager.arrange(plans, shared=engine.resources.workers.may_use_helper(plans)), capture)
+    stager.copy(*stager.arrange(plan, capture, shared=engine.resources.workers.may_use_helper(plan.size)), capture)
     capture.wait_until_copied()  # process mode reads the copies without asking us
 
 

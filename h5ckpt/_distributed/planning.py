@@ -1,6 +1,7 @@
 """Plans a sharded save. Each rank learns its share in the call, and so stages only that."""
 
 import dataclasses
+import functools
 import json
 import os
 import pickle
@@ -43,9 +44,8 @@ def sharded_request(
     refuse_torch_compatible(folder.name, options)
     _, in_planning, in_background = engine.ranks(group)
     planner = _planners.get(in_planning) or _planners.setdefault(in_planning, ShardPlanner())
-    return SaveRequest(
-        state, folder, options, basis, lambda *args: planner.plan(in_planning, is_folder_shared, *args), in_background
-    )
+    plan = functools.partial(planner.plan, in_planning, is_folder_shared)
+    return SaveRequest(state, folder, options, basis, plan, in_background, members=[INDEX_NAME])
 
 
 @dataclasses.dataclass
@@ -106,7 +106,7 @@ class ShardPlanner:
             own.basis = basis._replace(earlier=tuple(earlier), way_there="../")
         return SavePlan(
             folder,
-            (Output(folder.child(rank_file_name(answer.save_id, ranks.rank)), own),),
+            Output(folder.child(rank_file_name(answer.save_id, ranks.rank)), own),
             resources.mode(options),
             resources.tuning,
             (

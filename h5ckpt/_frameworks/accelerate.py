@@ -31,7 +31,8 @@ from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.pending import log_save
 from h5ckpt._runs.retention import Retention
 from h5ckpt._runs.steps import Step, is_link
-from h5ckpt._runtime import claims
+from h5ckpt._runtime import pending
+from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
@@ -134,17 +135,20 @@ def save_state(
         nonlocal future
         if is_writer or is_sharded:
             future = saving = engine.submit(request, then=after_commit)
-            unfinished.announce(saving)
+            if not is_sharded:
+                unfinished.announce(saving)
             log_to_trackers(accelerator, saving, began_at)
 
     if is_sharded:
         state = NamedState(_tree(accelerator, parts, weights), Registered.of(accelerator).models)
         request = folder_request(engine, state, folder, settings, incremental, [replaced] if replaced else [])
     elif settings.torch_compatible:
-        request = _stock_layout(accelerator, parts, weights, folder, settings)
+        request = _stock_layout(engine, accelerator, parts, weights, folder, settings)
     else:
         request = SaveRequest(_tree(accelerator, parts, weights), folder.child(STATE_FILE), settings)
     ranks_of(None).all(submit)  # so that no rank goes on to load before it can know of this save
+    if not is_writer and not is_sharded:
+        unfinished.follow(engine, folder)
     project.iteration += 1
     return future
 
@@ -179,27 +183,25 @@ def _tree(accelerator: Accelerator, parts: Registered, weights: list[Any]) -> di
 
 
 def _stock_layout(
-    accelerator: Accelerator, parts: Registered, weights: list[Any], folder: Place, options: SaveOptions
+    engine: Engine, accelerator: Accelerator, parts: Registered, weights: list[Any], folder: Place, options: SaveOptions
 ) -> SaveRequest:
     """Accelerate's own code makes the checkpoint, in a draft whose large files are left to us."""
-    draft, ranks = Draft(_commit_of(folder), options), ranks_of(None)
+    draft, ranks = Draft(engine, _commit_of(folder), options), ranks_of(None)
 
     def clear() -> None:
         if accelerator.is_main_process:
-            claims.wait_for(folder.identity)
+            pending.wait(pending.concerning(folder.identity), raises=False)  # the next call raises a failure
             draft.clear()
 
     def write() -> None:
         draft.folder.mkdir(parents=True, exist_ok=True)
-        with draft.taking_writes(states=_LARGE_STATES):
+        with draft.taking_writes(_LARGE_STATES):
             others = parts.optimizers, parts.schedulers, parts.dataloaders
             own = accelerator.process_index, accelerator.step, accelerator.scaler
             checkpointing.save_accelerator_state(str(draft.folder), weights, *others, *own)
             for index, registered in enumerate(parts.custom_objects):
                 checkpointing.save_custom_state(registered, str(draft.folder), index)
 
-    if _wait_before_loading not in parts.load_model_state_pre_hook.values():
-        accelerator.register_load_state_pre_hook(_wait_before_loading)
     ranks.all(clear)
     ranks.all(write)
     return draft.request()
@@ -211,10 +213,6 @@ def _commit_of(folder: Place) -> RenameFolder:
     return RenameFolder(
         final / DRAFTS / "state", final, (_STOCK_FILE, SAFE_WEIGHTS_NAME, "optimizer.bin"), (STATE_FILE,)
     )
-
-
-def _wait_before_loading(models: list[Any], folder: str) -> None:
-    unfinished.wait()
 
 
 def load_state(
@@ -233,7 +231,7 @@ def load_state(
     is_latest = directory is None and accelerator.project_configuration.automatic_checkpoint_naming
     directory = os.path.join(accelerator.project_dir, "checkpoints") if is_latest else _required(directory)
     folder = locate_place(directory, storage_options)
-    ranks_of(None).all(lambda: claims.wait_for(folder.identity, and_below=True))
+    ranks_of(None).all(folder.wait_for_saves)
     ranks_of(None).all(lambda: _finish_moves(folder, is_latest) if accelerator.is_main_process else None)
     if is_latest:
         steps = RunFolder(folder, naming=_naming).steps()

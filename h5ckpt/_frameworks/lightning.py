@@ -22,7 +22,6 @@ from h5ckpt._foreign.torch_files import is_zip
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE
 from h5ckpt._frameworks import lightning_hooks as hooks
 from h5ckpt._frameworks import unfinished
-from h5ckpt._frameworks.folders import standing_in
 from h5ckpt._frameworks.metrics import SaveLog
 from h5ckpt._frameworks.sharded import NamedState, folder_request, is_sharded_folder
 from h5ckpt._io.copying import copy_file
@@ -35,7 +34,7 @@ from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._runs.pending import log_save
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
 from h5ckpt._runs.steps import ShardedStep, is_link
-from h5ckpt._runtime import claims
+from h5ckpt._runtime.patches import standing_in
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveKeywords, SaveOptions, StandInOptions
@@ -138,9 +137,7 @@ class BackgroundIO:
             request = SaveRequest(tree, place, self._options_for(place), basis)
         collect = pool.collect if pool and is_writer else lambda: None
         blocking = blocking if self._blocking is None else self._blocking
-        blocks = (periodic is None or not periodic.may_be_late(path)) if blocking is None else blocking
-        if not blocks:
-            place.parent().make_folder(self._options.fsync)  # Lightning may link to the file at once
+        blocks = (periodic is None or not periodic.is_its_own(path)) if blocking is None else blocking
 
         def after_commit(result: SaveResult) -> None:
             if is_writer:
@@ -153,8 +150,8 @@ class BackgroundIO:
         except Exception:
             collect()
             raise
-        future.add_done_callback(lambda _: collect() if future.failure else None)
-        if not blocks:
+        future.add_done_callback(lambda _: collect() if future.save.failure else None)
+        if not is_sharded:
             unfinished.announce(future)
         self._last_save, self._recent = future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
 
@@ -229,10 +226,10 @@ class BackgroundIO:
         place, successor = locate_place(path, self._storage_options), self._last_save
 
         def remove() -> None:
-            if successor is None or successor.failure is None:
+            if successor is None or successor.save.failure is None:
                 _remove(place, self._options.fsync)
             else:
-                logger.warning("Keeping %s, because %s could not be saved", place.name, successor.name)
+                logger.warning("Keeping %s, because %s could not be saved", place.name, successor.save.name)
 
         pool = self._pool_beside(place)
         self._engine.enqueue(place, remove, None if pool is None else pool.collect)
@@ -245,11 +242,12 @@ class BackgroundIO:
         self._wait()
         self._engine.raise_unseen_failure()
 
-    def _wait(self, only_for: PathLike | None = None) -> None:
-        if only_for is not None:
-            return claims.wait_for(locate_place(only_for, self._storage_options).identity)
+    def _follow(self, path: PathLike, storage_options: Any = None) -> None:
+        """For a rank that has made no save of its own while rank 0 made this one."""
+        unfinished.follow(self._engine, locate_place(path, storage_options or self._storage_options))
+
+    def _wait(self) -> None:
         self._engine.wait()
-        unfinished.wait()
         self._log.flush()
 
 
@@ -265,7 +263,7 @@ def _make_way_for_folder(place: Place) -> list[RemoveReplaced]:
     stem, suffix = os.path.splitext(place.basename)
     aside = place.parent().child(f"{stem}-h5ckpt-replaced{suffix}")
     if not place.is_folder():
-        claims.wait_for(place.identity)
+        place.wait_for_saves()
         if not place.is_folder() and place.exists():
             _move(place, aside)
     full = () if (version := aside.version()) is None else ((aside, version),)
@@ -333,7 +331,6 @@ class Loader:
             raise TypeError(
                 f"Expected a LightningModule or LightningDataModule class of {package.__name__}, not {cls!r}"
             )
-        unfinished.wait()
         # Lazily where we can, so that the optimizer's state is never read.
         on_one_device = isinstance(map_location, str | torch.device | None)
         loaded = _load(path, None if on_one_device else map_location, weights_only, storage_options)
@@ -375,6 +372,6 @@ def _without_a_mesh(cls: Any) -> Iterator[None]:
 
 def adapt(package: str) -> Loader:
     """Prepare one of Lightning's packages for the plugin."""
-    hooks.install(package, lambda plugin, *path: plugin._wait(*path) if isinstance(plugin, BackgroundIO) else None)
+    hooks.install(package, lambda plugin: plugin._wait() if isinstance(plugin, BackgroundIO) else None)
     hooks.install_logging(package, BackgroundIO)
     return Loader(Internals(package))

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from h5ckpt._frameworks.folders import standing_in
 from h5ckpt._frameworks.lightning import BackgroundIO
 from h5ckpt._frameworks.sharded import NamedState
 from h5ckpt._io.files import PathLike
+from h5ckpt._runtime.patches import standing_in
 from h5ckpt._save.options import SaveKeywords
 from h5ckpt._state import unwrapping
 from h5ckpt._state.per_rank import PerRank, RNGState

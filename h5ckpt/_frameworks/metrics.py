@@ -43,7 +43,7 @@ class SaveLog:
         """Report the saves that have been committed. A failure is left for its owner to raise."""
         while self._watched and self._watched[0].future.resolved.is_set:
             future, report, began_at, blocked_seconds = self._watched.popleft()
-            if future.failure is None and not future.cancelled():
+            if future.save.failure is None and not future.cancelled():
                 report(metrics_of(blocked_seconds, future.resolved_at - began_at, future.result().nbytes))
 
     def wait(self) -> None:

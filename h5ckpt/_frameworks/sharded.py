@@ -23,6 +23,7 @@ from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._save.torch_compatible import asks_for_compression
 from h5ckpt._state.app import WITH_STATE, AppState
+from h5ckpt._write.folder_commit import RemoveReplaced
 from h5ckpt._write.plan import Basis
 from h5ckpt._write.saves import Commit, SavePlan
 
@@ -92,7 +93,8 @@ def folder_request(
         save = request.planner(own, resources)
         return save if request.ranks.rank else replace(save, commits=(*save.commits, *then))
 
-    return replace(request, planner=plan)
+    replaced = [file.basename for step in then if isinstance(step, RemoveReplaced) for file, _ in step.versions]
+    return replace(request, planner=plan, members=[*request.members, *replaced])
 
 
 # For each engine and each folder of checkpoints, its latest ones, newest first.

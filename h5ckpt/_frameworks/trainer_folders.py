@@ -66,6 +66,7 @@ class TrainerFolders:
         return sorted(int(match[1]) for name, size in entries if size is None and (match := _NUMBERED.fullmatch(name)))
 
     def finish_commits(self) -> None:
+        LocalPath(str(self.run)).remove_abandoned(_NUMBERED)
         for step in self.steps():
             self.commit_of(step).finish_if_cut_short()
 

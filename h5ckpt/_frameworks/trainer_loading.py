@@ -8,7 +8,6 @@ import torch
 import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from h5ckpt._frameworks.folders import standing_in
 from h5ckpt._frameworks.sharded import NamedState
 from h5ckpt._frameworks.trainer_shards import FULL_STATE_FILES, holds_shards, weights_of
 from h5ckpt._io.local.paths import LocalPath
@@ -16,6 +15,7 @@ from h5ckpt._load.api import load_into
 from h5ckpt._load.identify import Format
 from h5ckpt._load.opening import identified
 from h5ckpt._load.verifying import verify
+from h5ckpt._runtime.patches import standing_in
 
 _PLAIN_OPTIMIZER_NAME = "optimizer.h5"  # in the folders of earlier releases
 

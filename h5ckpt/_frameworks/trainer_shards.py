@@ -14,9 +14,9 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._frameworks.folders import standing_in
 from h5ckpt._frameworks.sharded import NamedState, is_sharded_folder
 from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._runtime.patches import standing_in
 from h5ckpt._state import unwrapping
 
 FULL_STATE_FILES = "pytorch_model_fsdp.bin", "optimizer.bin"  # of stock FSDP

@@ -21,21 +21,23 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from h5ckpt._errors import warn
 from h5ckpt._frameworks import trainer_loading as loading
 from h5ckpt._frameworks import trainer_shards as shards
-from h5ckpt._frameworks.folders import Draft, standing_in
+from h5ckpt._frameworks import unfinished
+from h5ckpt._frameworks.folders import Draft
 from h5ckpt._frameworks.metrics import Metrics, SaveLog, metrics_of
 from h5ckpt._frameworks.parallelism import is_split, unhandled_parallelism, wants_full_state
 from h5ckpt._frameworks.sharded import collect_beside, folder_request, needs_own_layout, split_options
 from h5ckpt._frameworks.trainer_folders import TrainerFolders, make_ready
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._ranks import rank_and_size, ranks_of
+from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.result import SaveResult
 from h5ckpt._write.folder_commit import RemoveReplaced
 from h5ckpt._write.saves import Commit
 
-# The overrides in these packages are known not to open the large files that they have just saved.
-_KNOWN_PACKAGES = "h5ckpt", "transformers", "trl"
 # Integrations whose `on_save` does nothing unless this attribute asks them to upload.
 UPLOAD_SWITCHES = {
     "WandbCallback": "_log_model",
@@ -102,12 +104,6 @@ def _upload_switch(callback: Any) -> bool | None:
     return None if name is None else getattr(callback, name, True) not in (False, None, "false", "end")
 
 
-def _unknown_override(kind: type, name: str) -> str | None:
-    owners = (owner for owner in kind.__mro__ if name in vars(owner))
-    unknown = (owner for owner in owners if owner.__module__.partition(".")[0] not in _KNOWN_PACKAGES)
-    return next((f"{owner.__name__}.{name}" for owner in unknown), None)
-
-
 class H5TrainerMixin(_Trainer):
     """Makes a `Trainer` write its checkpoints in the background: `class Mine(H5TrainerMixin, Seq2SeqTrainer): ...`.
 
@@ -118,7 +114,6 @@ class H5TrainerMixin(_Trainer):
     checkpoint_options: Mapping[str, Any] = MappingProxyType({})
 
     _h5_engine: Engine | None = None  # only while training
-    _h5_draft: Draft | None = None
     _h5_saved_step: int | None = None
     _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = _h5_hides_optimizer = _h5_is_prepared = False
 
@@ -171,8 +166,6 @@ class H5TrainerMixin(_Trainer):
         if "train_runtime" in logs:  # the end of training, which goes on to list and delete folders
             self._h5_wait()
             self._h5_log_saves()
-        elif self._h5_engine is not None and rank_and_size()[1] == 1:  # several ranks raise in `_h5_log_saves`
-            self._h5_engine.raise_unseen_failure()
         super().log(logs, *args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -232,23 +225,19 @@ class H5TrainerMixin(_Trainer):
             if is_saved and getattr(self.args, "enable_jit_checkpoint", False):
                 return engine.raise_unseen_failure()  # saving the step again would only put it at risk
             return self._h5_save_in_place(engine, save, folders, began_at)
-        engine.raise_unseen_failure()
         # The stock code looks for the best checkpoint beside the new one, which in a draft finds no earlier one.
         if (best := self.state.best_global_step) and folders.folder_of(best).exists():
             self.state.best_model_checkpoint = str(folders.folder_of(best))
-        if obstacle := next(filter(None, ranks_of(None).all(lambda: self._h5_prepare(folders))), None):
+        if obstacle := next(filter(None, ranks_of(None).all(lambda: self._h5_obstacle(engine, folders))), None):
             self._h5_notice(f"Training waits for each checkpoint to be written, as {obstacle}.")
             self._h5_save_in_place(engine, save, folders, began_at)
         else:
             self._h5_save_in_background(engine, save, folders, began_at)
         self._h5_saved_step = step
 
-    def _h5_prepare(self, folders: TrainerFolders) -> str | None:
+    def _h5_obstacle(self, engine: Engine, folders: TrainerFolders) -> str | None:
         """Clear away the last draft, and say what rules out another."""
-        if override := self._h5_override("_save_checkpoint"):
-            return f"{override} may use the folder"
-        if type(self)._get_output_dir is not H5TrainerMixin._get_output_dir:
-            return f"{type(self).__name__}._get_output_dir chooses the folder"
+        engine.raise_unseen_failure()
         if self.args.should_save:
             folders.finish_commits()
             if not folders.can_rename():  # which leaves no drafts
@@ -286,58 +275,84 @@ class H5TrainerMixin(_Trainer):
     def _h5_save_in_background(
         self, engine: Engine, save: Callable[[], None], folders: TrainerFolders, began: float
     ) -> None:
+        """Only the stock method works in a draft. An override around it finds the folder, as using that waits."""
+        step, is_writer, futures = self.state.global_step, self.args.should_save, list[SaveFuture[SaveResult]]()
+        final = LocalPath(str(folders.folder_of(step)))
+
+        def in_draft(stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+            run_stock = functools.partial(stock, trainer, *args, **kwargs)
+            if trainer is not self:
+                return run_stock()
+            futures.extend(self._h5_make_draft(engine, run_stock, folders))
+            if self.args.push_to_hub:
+                self._push_from_checkpoint(final.name)
+
+        def rotate() -> None:
+            if all(future.save.failure is None for future in futures):
+                folders.mark_of(step).unlink(missing_ok=True)
+                self._h5_rotate(folders)
+
+        # An override may add files before the stock method or after it, and the folder is not whole without them.
+        owners = {owner for owner in type(self).__mro__ if "_save_checkpoint" in vars(owner)}
+        is_overridden = bool(owners - {H5TrainerMixin, transformers.Trainer})
+        is_marked = is_overridden and is_writer and not folders.mark_of(step).exists()
+        with (
+            folders.marking(step) if is_marked else nullcontext(),
+            self._h5_without_rotation(),
+            patched(transformers.Trainer, "_save_checkpoint", in_draft),
+        ):
+            save()
+            if is_overridden:
+                ranks_of(None).all(lambda: None)
+        if is_writer:
+            engine.enqueue(final, rotate)
+        for future in futures:
+            self._h5_log.watch(future, began, functools.partial(self._h5_note, step))
+
+    def _h5_make_draft(
+        self, engine: Engine, run_stock: Callable[[], None], folders: TrainerFolders
+    ) -> list[SaveFuture[SaveResult]]:
+        """Return the save that commits it, if this rank takes part in that."""
         step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
         final = LocalPath(str(folders.folder_of(step)))
         replaced = RemoveReplaced.of(final, shards.replaced_files(final) if is_writer else ())
         # Only a full state dict brings options here that stock files cannot hold.
         options = self._h5_options
         options = SaveOptions(fsync=options.fsync) if needs_own_layout(options, False) else options
-        draft = Draft(folders.commit_of(step), options, [replaced])
+        draft = Draft(engine, folders.commit_of(step), options, [replaced])
         try:
-            self._h5_draft = draft
-            with shards.leaving_out_the_state(self, draft.folder) if is_sharded else self._h5_taking_writes(draft):
-                save()
+            with (
+                patched(self, "_get_output_dir", lambda *_, **__: str(draft.folder.parent)),
+                standing_in(self, "_push_from_checkpoint", lambda *_: True),
+                shards.leaving_out_the_state(self, draft.folder)
+                if is_sharded
+                else draft.taking_writes([OPTIMIZER_NAME, *shards.FULL_STATE_FILES]),
+            ):
+                run_stock()
         finally:
-            self._h5_draft = None
             if is_best := self.state.best_model_checkpoint == str(draft.folder):
                 self.state.best_model_checkpoint = final.name
-        readers = ranks_of(None).all(self._h5_reader)  # by now each rank has written its random state
-
-        def after_commit(_: object) -> None:
-            if is_writer:
-                folders.mark_of(step).unlink(missing_ok=True)
-                self._h5_rotate(folders)
-
         if is_writer and is_best:
             self.state.save_to_json(str(draft.folder / TRAINER_STATE_NAME))
-        future = None
+        ranks, futures = ranks_of(None), []
+        ranks.all(lambda: None)  # by now each rank has written its random state
         if is_sharded:
-            request = draft.redirect(self._h5_sharded_request(engine, final, draft.commits))
-            future = engine.submit(request, then=after_commit)
-        elif is_writer:
-            future = engine.submit(draft.request(), then=after_commit)
-        if reader := next(filter(None, readers), None):
-            self._h5_notice(f"Training waits for each checkpoint to be written, as {reader} expects to find it.")
-            self._h5_wait()
-        if future is not None:
-            self._h5_log.watch(future, began, functools.partial(self._h5_note, step))
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(final.name)
+            return [engine.submit(draft.redirect(self._h5_sharded_request(engine, final, draft.commits)))]
 
-    def _h5_taking_writes(self, draft: Draft) -> AbstractContextManager[None]:
-        for_weights = self._h5_override("save_model") or self._h5_override("_save")
-        for_optimizer = self._h5_override("_save_optimizer_and_scheduler")
-        if override := for_weights or for_optimizer:
-            self._h5_notice(f"Training waits for the files that {override} writes, as it may use them.")
-        states = [] if for_optimizer else [OPTIMIZER_NAME, *shards.FULL_STATE_FILES]
-        return draft.taking_writes(weights=not for_weights, states=states)
+        def submit() -> None:
+            if is_writer:
+                futures.append(engine.submit(draft.request()))
+                unfinished.announce(futures[0])
+
+        ranks.all(submit)
+        unfinished.follow(engine, final)
+        return futures
 
     def _h5_wait(self) -> None:
         """Every rank calls this, and returns once the last checkpoint is in place."""
         if self._h5_engine is not None:
             self._h5_engine.wait()
-            self._h5_engine.raise_unseen_failure()
-            self.accelerator.wait_for_everyone()
+            ranks_of(None).all(self._h5_engine.raise_unseen_failure)
 
     def _h5_notice(self, message: str) -> None:
         if not self._h5_has_given_notice and self.args.should_save:
@@ -375,21 +390,6 @@ class H5TrainerMixin(_Trainer):
             return False
         return is_split([self.model]) or needs_own_layout(self._h5_options, self._h5_is_incremental)
 
-    def _h5_override(self, name: str) -> str | None:
-        """The model's `save_pretrained` counts as a part of `_save`, which calls it."""
-        if (override := _unknown_override(type(self), name)) or name != "_save":
-            return override
-        kind = type(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
-        return _unknown_override(kind, "save_pretrained") if issubclass(kind, transformers.PreTrainedModel) else None
-
-    def _h5_reader(self) -> str | None:
-        """Name something that looks at the folder as soon as it is saved."""
-        for callback in self.callback_handler.callbacks:
-            hook, name = getattr(callback.on_save, "__func__", None), type(callback).__name__
-            if hook is not transformers.TrainerCallback.on_save and _upload_switch(callback) is not False:
-                return f"{name}.on_save"
-        return "push_to_hub" if self.args.push_to_hub else None
-
     def _h5_without_rotation(self) -> AbstractContextManager[None]:
         """Older checkpoints must outlast the mark, and the stock code removes them before a subclass has finished."""
         is_function = hasattr(trainer_utils, "rotate_checkpoints")
@@ -413,13 +413,6 @@ class H5TrainerMixin(_Trainer):
 
     def _h5_limit(self, folders: TrainerFolders) -> int | None:
         return folders.limit_for(self.args.save_total_limit, self.state.best_model_checkpoint is not None)
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return super()._get_output_dir(trial) if self._h5_draft is None else str(self._h5_draft.folder.parent)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._h5_draft is None:
-            super()._push_from_checkpoint(checkpoint_folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with loading.optimizer_loader(self, checkpoint):

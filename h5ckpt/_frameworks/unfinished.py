@@ -1,62 +1,59 @@
-"""Lets any rank wait for the saves that rank 0 is writing in the background.
+"""Has the other ranks wait, as rank 0 does, before they use a checkpoint that rank 0 is writing in the background.
 
-A barrier would hang when only some ranks come to it, as after an exception. So rank 0 keeps a count in the process
+A barrier would hang when only some ranks come to it, as after an exception. So rank 0 tells of each save in the process
 group's store, and the others watch that.
 """
 
-import threading
+import secrets
 import time
 from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
+from h5ckpt._errors import CheckpointError
+from h5ckpt._io.locations import Place
 from h5ckpt._ranks import rank_and_size
-from h5ckpt._runtime import forks
+from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._tensors import private
 
-_KEY = "h5ckpt/unfinished saves"
-_POLL_SECONDS = 0.02
-
-_futures: set[SaveFuture[Any]] = set()
-forks.in_child(_futures.clear)
-_lock = forks.PerProcess(threading.RLock)
+_LATEST = "h5ckpt/latest save"  # the key under which its outcome will stand
+_POLL_SECONDS = 0.02, 0.25  # at first and at most
 
 
 def announce(future: SaveFuture[Any]) -> None:
     """Call before the ranks next meet."""
-    store = _store() if rank_and_size()[0] == 0 else None
+    rank, world_size = rank_and_size()
+    if rank == 0 and world_size > 1:
+        store, key = private.store_of(dist.group.WORLD), f"h5ckpt/save {secrets.token_hex(8)}"
 
-    def withdraw(_: object) -> None:
-        _futures.discard(future)
-        _publish(store)
+        def tell(_: object) -> None:
+            with suppress(RuntimeError):
+                store.set(key, "" if future.save.failure is None else repr(future.save.failure))
 
-    _futures.add(future)
-    _publish(store)
-    future.add_done_callback(withdraw)
+        store.set(_LATEST, key)
+        future.add_done_callback(tell)
 
 
-def wait() -> None:
-    """Return once the saves that this process or rank 0 has announced are over, whatever their outcome."""
-    for future in _futures.copy():
-        future.resolved.wait()
-    if (store := _store()) is None:
+def follow(engine: Engine, place: Place) -> None:
+    """Call after the ranks have met. On all but rank 0, this queues a task that lasts as long as its latest save."""
+    if rank_and_size()[0] == 0 or not (store := private.store_of(dist.group.WORLD)).check([_LATEST]):
         return
-    if rank_and_size()[0] == 0:
-        return _publish(store)  # which also clears the count of a job that died, as a launcher's store may outlive one
-    timeout = private.timeout_of(dist.group.WORLD) or dist.constants.default_pg_timeout
-    deadline = time.monotonic() + timeout.total_seconds()
-    with suppress(RuntimeError):  # the store has ended with rank 0
-        while store.add(_KEY, 0) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+    key, timeout = (
+        store.get(_LATEST).decode(),
+        private.timeout_of(dist.group.WORLD) or dist.constants.default_pg_timeout,
+    )
 
+    def wait() -> None:
+        deadline, pause = time.monotonic() + timeout.total_seconds(), _POLL_SECONDS[0]
+        try:
+            while not store.check([key]) and time.monotonic() < deadline:
+                time.sleep(pause := min(1.2 * pause, _POLL_SECONDS[1]))
+            failure = store.get(key).decode() if store.check([key]) else "it did not finish in time"
+        except RuntimeError:  # the store has ended with rank 0, which finishes its saves first
+            return
+        if failure:
+            raise CheckpointError(f"On rank 0: {failure}")
 
-def _store() -> Any:
-    return private.store_of(dist.group.WORLD) if rank_and_size()[1] > 1 else None
-
-
-def _publish(store: Any) -> None:
-    if store is not None:
-        with _lock.get(), suppress(RuntimeError):
-            store.set(_KEY, str(sum(not future.resolved.is_set for future in _futures.copy())))
+    engine.enqueue(place, wait, tells_owner=False)

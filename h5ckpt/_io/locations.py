@@ -10,7 +10,7 @@ from typing import IO, Any
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._io.sinks import SeekingSink, Sink, StreamSink, WriteMode
 from h5ckpt._io.sources import Source, is_plain_file, open_stream
-from h5ckpt._runtime import system
+from h5ckpt._runtime import pending, system
 
 
 class Location(ABC):
@@ -28,6 +28,14 @@ class Location(ABC):
     @abstractmethod
     def sink(self, mode: WriteMode) -> Sink:
         """Choose how to write here, without touching anything yet."""
+
+    def wait_for_saves(self) -> None:
+        """Return once no save is pending here, in here or around here. Raises the unseen failure of one."""
+        if pending.saves():
+            pending.wait(pending.concerning(self.identity))
+
+    def forget_listings(self) -> None:
+        """Call when another process has written here for this one."""
 
     def pinned(self) -> "Location":
         """Give the same location, unmoved by later changes to links."""

@@ -149,6 +149,14 @@ def replaced(file: str, path: str | None = None) -> FileReplaced:
     )
 
 
+# The sources and mappings that read from local files, each with its file's device and inode.
+_readers: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
+
+
+def files_being_read() -> set[tuple[int, int]]:
+    return set(_readers.copy().values())
+
+
 class DescriptorSource(Source):
     """A local file. Holding the descriptor makes deleting or replacing it harmless, but for NFS's other hosts."""
 
@@ -156,7 +164,8 @@ class DescriptorSource(Source):
         self._close = weakref.finalize(self, os.close, fd)
         self._close.atexit = False  # exit handlers may still read lazy tensors
         self.name, self._fd, self._start = name, fd, start
-        self._stamp = self._current_stamp()
+        status = os.fstat(fd)
+        self._stamp, _readers[self] = (status.st_size, status.st_mtime_ns), (status.st_dev, status.st_ino)
         self.size = max(0, self._stamp[0] - start)
         self._seeking = threading.Lock()
         if self.threads < _COLD_THREADS and self.size > _ALL_JOBS_BYTES and not self.is_at_hand(self.size // 2):
@@ -219,12 +228,15 @@ class DescriptorSource(Source):
 
     def mapping(self) -> memoryview | None:
         try:
-            return memoryview(mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY))[self._start :]
+            mapped = mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY)
         except (OSError, ValueError):  # some mounts have no mappings
             return None
+        _readers[mapped] = _readers[self]
+        return memoryview(mapped)[self._start :]
 
     def close(self) -> None:
         self._fd = -1  # the number may be given to another file
+        _readers.pop(self, None)
         self._close()
 
 

@@ -1,5 +1,6 @@
 """Names for files being written, which tell who is writing them."""
 
+import functools
 import os
 import re
 import secrets
@@ -17,6 +18,7 @@ _NAME = re.compile(r"\.(?P<target>.*)\.(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0
 _FOREIGN_IDLE_SECONDS = 24 * 3600
 
 
+@functools.cache
 def _host() -> str:
     """Identify the set of processes whose ids we can look up."""
     identity = socket.gethostname()
@@ -26,9 +28,24 @@ def _host() -> str:
     return xxhash.xxh32_hexdigest(os.fsencode(identity))
 
 
+def process_tag() -> str:
+    return f"{_host()}-{os.getpid()}"
+
+
+def is_dead(tag: str) -> bool:
+    """Return False if that cannot be known, as of a process on another host."""
+    host, _, pid = tag.partition("-")
+    if host != _host() or not pid.isdecimal():
+        return False
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
 def temporary_name(target: str) -> str:
     stem = os.fsencode(target)[:80].decode(errors="ignore")  # the whole name must fit where the target's does
-    return f".{stem}.{_host()}-{os.getpid()}-{secrets.token_hex(4)}.h5ckpt-tmp"
+    return f".{stem}.{process_tag()}-{secrets.token_hex(4)}.h5ckpt-tmp"
 
 
 def remove_abandoned(folder: str, targets: re.Pattern[str], only_of: int | None = None) -> None:
@@ -46,7 +63,4 @@ def is_abandoned(name: str, targets: re.Pattern[str], only_of: int | None, chang
         return False
     if match["host"] != _host():
         return time.time() - changed_at(name) > _FOREIGN_IDLE_SECONDS
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return isinstance(error, psutil.NoSuchProcess)
+    return is_dead(f"{match['host']}-{pid}")

@@ -18,7 +18,6 @@ from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load.identify import Format, identify
-from h5ckpt._runtime import claims
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
@@ -31,7 +30,7 @@ STATE_FILE = "state.h5"  # the one file in a folder of `h5ckpt.accelerate.save_s
 @contextmanager
 def identified(location: Location) -> Iterator[tuple[Location, Source, Format]]:
     """Give the file that stands for `location`, its bytes and its kind. It is closed only if the body fails."""
-    claims.wait_for(location.identity)
+    location.wait_for_saves()
     try:
         source = location.open()
     except IsADirectoryError:

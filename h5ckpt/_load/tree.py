@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from h5ckpt._load.placement import MapLocation, Placement, is_lazy
+from h5ckpt._io import waiting
+from h5ckpt._load.placement import MapLocation, Placement, is_lazy, is_mapped
 from h5ckpt._load.read_once import read_together
 from h5ckpt._ranks import Ranks
 from h5ckpt._runtime.memory import collector_paused
@@ -36,6 +37,8 @@ def build_tree(
     finally:
         if not is_lazy(map_location):
             store.close()
+        if is_lazy(map_location) or is_mapped(map_location):
+            waiting.protect_lazy_readers()
 
 
 def build_tree_together(

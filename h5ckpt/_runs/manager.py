@@ -29,7 +29,7 @@ from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
 from h5ckpt._runs.schedule import Schedule
 from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, named_step
-from h5ckpt._runtime import claims, signals
+from h5ckpt._runtime import pending, signals
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveHooks, SaveRequest
@@ -143,14 +143,14 @@ class CheckpointManager:
         tier, is_mock, number, metadata = self._tier, self._engine.is_mock, new.number, options.metadata
         tidies = is_first and not is_mock and tier is None
         if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
-            self._engine.enqueue(run.place, run.collect if tidies else lambda: None)
-        self._has_saved, pending = True, PendingStep(run, new, self._pending[:], self._incremental, tidies)
+            self._engine.enqueue(run.place, run.collect if tidies else lambda: None, changes_place=False)
+        self._has_saved, saving = True, PendingStep(run, new, self._pending[:], self._incremental, tidies)
         self._pending.append(new)
 
         def after_commit(result: SaveResult) -> None:
-            self._failures, pending.is_committed = 0, True
+            self._failures, saving.is_committed = 0, True
             if tier is None and not is_mock:
-                pending.note_commit(metadata, result)
+                saving.note_commit(metadata, result)
             elif tier is not None:
                 if is_first:
                     log_save(run.place, f"step {number}", result)
@@ -158,15 +158,15 @@ class CheckpointManager:
 
         def at_end() -> None:
             self._pending.remove(new)
-            pending.end()
+            saving.end()
 
         if self._sharded:
             is_shared = tier is None or tier.is_shared
-            request = sharded_request(obj, new.place, options, self._engine, self._group, pending.basis, is_shared)
+            request = sharded_request(obj, new.place, options, self._engine, self._group, saving.basis, is_shared)
         else:
-            request = SaveRequest(obj, new.place, options, pending.basis)
+            request = SaveRequest(obj, new.place, options, saving.basis)
         tolerates = functools.partial(self._note_failure, number) if self._max_failures or tier else None
-        return self._engine.submit(request, hooks=SaveHooks(after_commit, tolerates, at_end, pending.orphan_check))
+        return self._engine.submit(request, hooks=SaveHooks(after_commit, tolerates, at_end, saving.orphan_check))
 
     def _note_failure(self, number: int, error: Exception) -> bool:
         """Tell whether training may go on."""
@@ -200,18 +200,18 @@ class CheckpointManager:
             self._engine.prepare(state, world_size=world_size if self._sharded else None)
 
     def _warn_of_later_step(self, number: int) -> None:
-        pending, folders = self._pending[:], [self._folder, *(self._tier.known_folders if self._tier else ())]
+        ahead, folders = self._pending[:], [self._folder, *(self._tier.known_folders if self._tier else ())]
 
         def is_sound(step: Step) -> bool:
             return not any(folder.catalog.has_failed_to_load(step.number) for folder in folders)
 
         highest = (next(filter(is_sound, reversed(folder.known.values())), None) for folder in folders)
-        later = max([*pending, *filter(None, highest)], key=lambda step: step.number, default=None)
+        later = max([*ahead, *filter(None, highest)], key=lambda step: step.number, default=None)
         if later is None or later.number <= number or later.number in self._announced_later:
             return
         self._announced_later.add(later.number)
         with suppress(OSError):
-            if later not in pending and not later.is_committed():
+            if later not in ahead and not later.is_committed():
                 return
         warn(
             f"Saving step {number} in {self._folder.place.name}, which also has step {later.number}: a resume would "
@@ -225,7 +225,7 @@ class CheckpointManager:
 
     def _wait(self, for_copies: bool = True) -> None:
         self._engine.wait()
-        claims.wait_for(self._folder.place.identity, and_below=True)  # the saves of other managers
+        pending.wait(pending.concerning(self._folder.place.identity), raises=False)  # the saves of other managers
         if self._tier is not None and for_copies:
             self._tier.settle()
 
@@ -240,6 +240,9 @@ class CheckpointManager:
 
     def _listing(self) -> Listing:
         self._wait()
+        for save in pending.concerning(self._folder.place.identity):
+            if save.unseen_failure is not None:
+                warn(f"{save.name} was not saved, so an earlier step is resumed: {save.failure}")
         return self._folder.settled_listing()
 
     def _step(self, step: int) -> Step:

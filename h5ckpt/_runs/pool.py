@@ -12,7 +12,7 @@ from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
 from h5ckpt._io.locations import Place
 from h5ckpt._runs.steps import PASSING_ERRORS, is_link, is_temporary, read_spec
-from h5ckpt._runtime import claims
+from h5ckpt._runtime import pending
 from h5ckpt._write.plan import Basis
 
 EARLIER_STEPS_TRIED = 8
@@ -92,7 +92,7 @@ class SharedPool:
         self._needs = {name: known for name, known in self._needs.items() if name in entries}
         # Another rank may be at the next save already, so a file that is newer than a pending save may be its own.
         unneeded = set(self._listed).intersection(*self._pending.copy().values())
-        if not unneeded or claims.is_running_below(self.folder.identity):
+        if not unneeded or pending.is_running_below(self.folder.identity):
             return
         for name in sorted(_possible_users(entries), key=lambda name: name not in self._needs):
             if unneeded and (name not in self._needs or self._needs[name][1] & unneeded):
@@ -105,7 +105,7 @@ class SharedPool:
             return
         for name in _possible_users(entries):
             unneeded -= self._needed_by(name, entries, being_saved)
-        if not unneeded or claims.is_running_below(self.folder.identity):
+        if not unneeded or pending.is_running_below(self.folder.identity):
             return
         if self._fsync:  # or a power cut could bring back a removed step, without its shared file
             self.folder.sync_folder()

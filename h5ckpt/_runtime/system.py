@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import sys
@@ -179,3 +180,14 @@ def file_rights() -> tuple[object, ...]:
     with suppress(OSError), open("/proc/self/status", "rb") as status:  # asking `os.umask` would change it
         umask = next((line for line in status if line.startswith(b"Umask")), None)
     return os.geteuid(), os.getegid(), umask, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+
+@functools.cache
+def exit_with_status(status: int) -> None:
+    """Set the status of a process that is exiting, which Python lets no exit handler do. The others still run."""
+    if not linux:
+        sys.stdout.flush()
+        os._exit(status)
+    register = linux["__cxa_atexit"]
+    register(linux["_exit"], ctypes.c_void_p(status), None)
+    register(linux["fflush"], None, None)  # the last that is registered runs first

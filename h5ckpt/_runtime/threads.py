@@ -3,7 +3,7 @@
 import _thread
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,27 @@ from h5ckpt._runtime import signals
 Item = TypeVar("Item")
 
 _START_SECONDS = 5.0
+
+
+class _Role(threading.local):
+    is_ours = False
+
+
+_role = _Role()
+
+
+def is_ours() -> bool:
+    """Return whether this thread is doing the package's own work, rather than running the program's code."""
+    return _role.is_ours
+
+
+@contextmanager
+def working_as(is_ours: bool) -> Iterator[None]:
+    before, _role.is_ours = _role.is_ours, is_ours
+    try:
+        yield
+    finally:
+        _role.is_ours = before
 
 
 class _PatientEvent(threading.Event):
@@ -29,6 +50,7 @@ def start_thread(task: Callable[[], None], name: str) -> bool:
         return None
 
     def run() -> None:
+        _role.is_ours = True
         if (claimed := claim()) is not None:
             claimed()
 
@@ -85,11 +107,15 @@ def run_parallel(work: Callable[[Item], object], items: Iterable[Item], threads:
             except BaseException as error:
                 failures.append(error)
 
+    def help_out(busy: threading.Lock) -> None:
+        _role.is_ours = True
+        drain(busy)
+
     with signals.held():
         busy_locks = [threading.Lock() for _ in first]
         try:
             for busy in busy_locks[1:]:
-                _thread.start_new_thread(drain, (busy,))  # `Thread.start` would wait for it to run
+                _thread.start_new_thread(help_out, (busy,))  # `Thread.start` would wait for it to run
         except RuntimeError:  # the caller does their share
             pass
         drain(busy_locks[0])

@@ -1,5 +1,7 @@
 """The host memory that a saver stages into, kept from one save to the next."""
 
+from typing import NamedTuple
+
 import torch
 
 from h5ckpt._errors import MemoryWarning, size_text, warn
@@ -10,9 +12,27 @@ from h5ckpt._tensors import devices
 _LEAST_HEADROOM_BYTES = 1 << 20
 
 
+class Kind(NamedTuple):
+    """What is asked of staging memory. The system may grant less."""
+
+    is_pinned: bool  # whether it is for tensors that may be
+    is_shared: bool
+    pinned_for: torch.device | None
+
+
+class Region(NamedTuple):
+    arena: "Arena"
+    start: int
+    nbytes: int
+
+    def overlaps(self, other: "Region") -> bool:
+        is_apart = self.start + self.nbytes <= other.start or other.start + other.nbytes <= self.start
+        return self.arena is other.arena and not is_apart
+
+
 class Arena:
-    def __init__(self, nbytes: int, shared: bool, pinned_for: torch.device | None) -> None:
-        self._was_to_be_shared, self._was_to_be_pinned = shared, pinned_for is not None
+    def __init__(self, nbytes: int, kind: Kind) -> None:
+        self.kind, (_, shared, pinned_for) = kind, kind
         view = shared_memory.allocate(nbytes) if shared else None
         is_shared = view is not None
         if shared and not is_shared:
@@ -31,10 +51,15 @@ class Arena:
         """Have the system supply the pages now. It may zero them, so no save may be using the memory."""
         touch(self.view)
 
-    def serves(self, nbytes: int, shared: bool, pinned_for: torch.device | None) -> bool:
-        return (
-            len(self.view) >= nbytes and self._was_to_be_shared >= shared and (self._was_to_be_pinned or not pinned_for)
-        )
+    def serves(self, kind: Kind) -> bool:
+        own = self.kind
+        is_pinned_enough = own.pinned_for is not None or kind.pinned_for is None
+        return own.is_pinned == kind.is_pinned and own.is_shared >= kind.is_shared and is_pinned_enough
+
+    def free_region(self, nbytes: int, taken: list[Region]) -> Region | None:
+        starts = sorted([0, *(region.start + region.nbytes for region in taken if region.arena is self)])
+        fitting = (Region(self, start, nbytes) for start in starts if start + nbytes <= len(self.view))
+        return next((region for region in fitting if not any(map(region.overlaps, taken))), None)
 
 
 def with_headroom(nbytes: int, most_bytes: int) -> int:

@@ -1,5 +1,7 @@
 """Takes the plan of a file from the caller's tree."""
 
+from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any
 
 from h5ckpt._errors import UnsupportedTypeError
@@ -10,17 +12,15 @@ from h5ckpt._tensors.datasets import Memo, TensorDatasets
 from h5ckpt._tensors.encoding import TorchEncoder
 from h5ckpt._write.plan import Plan
 
+_TREES_REMEMBERED = 32
+
 
 class PlanEncoder:
     """Encodes one tree after another, each with what the last one worked out about its tensors."""
 
     def __init__(self) -> None:
-        self._memo = Memo()
-        self._by_file: dict[str, PlanEncoder] = {}
-
-    def for_file(self, name: str) -> "PlanEncoder":
-        """Give the encoder for one of several files that are saved together, time after time."""
-        return self._by_file.setdefault(name, PlanEncoder())
+        # A program may save several trees in turn, such as a model and an optimizer. Their first keys tell which.
+        self._memos: dict[Hashable, Memo] = {}
 
     @collector_paused
     def plan(
@@ -33,14 +33,18 @@ class PlanEncoder:
     ) -> Plan:
         """Copy the tree's structure and small values. Tensors and arrays are only referred to."""
         own_rules = rules or StorageRules(options)
-        datasets = TensorDatasets(file, own_rules.storage_for, self._memo, own_rules.identity)
+        key: Any = next(iter(obj), None) if type(obj) in (dict, OrderedDict) else None
+        key = key if type(key) is str else type(obj)
+        datasets = TensorDatasets(file, own_rules.storage_for, self._memos.get(key), own_rules.identity)
         metadata = encode_metadata(options.metadata, file)
         encoder = make_encoder(datasets, allow_pickle=options.allow_pickle)
         encoder.takes_state_dicts = options.takes_state_dicts
         tree = encoder.encode_tree(obj)
         if rules is None:
             own_rules.warn_unmatched(file, (record.path for record in datasets.records))
-        self._memo = datasets.memo if datasets.records else self._memo
+        if datasets.records:
+            others = [pair for pair in self._memos.items() if pair[0] != key]
+            self._memos = dict([*others[-_TREES_REMEMBERED:], (key, datasets.memo)])
         return Plan.of(tree, datasets, metadata, bool(options.checksum))
 
 

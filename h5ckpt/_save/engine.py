@@ -1,19 +1,23 @@
 """Starts saves, and shares a queue, staging memory and workers between them."""
 
 import dataclasses
+import functools
 import itertools
-from collections import deque
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from h5ckpt._errors import CheckpointError, SaveAborted
+from h5ckpt._errors import CheckpointError
+from h5ckpt._io import waiting
+from h5ckpt._io.local import markers
+from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._ranks import ByGroup, Group, Ranks
-from h5ckpt._runtime import forks, signals
-from h5ckpt._runtime.claims import order_lock
+from h5ckpt._runtime import forks, pending, signals
+from h5ckpt._runtime.pending import PendingSave
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.gds import Gds
 from h5ckpt._save.preparing import Preparing, size_of
@@ -51,8 +55,6 @@ class _State:
     resources: SaverResources
     ranks: ByGroup[EngineRanks] = field(default_factory=lambda: ByGroup(EngineRanks.connect))
     queue: Queue = field(default_factory=Queue)
-    unresolved: deque[SaveFuture[Any]] = field(default_factory=deque)  # of background saves, in order
-    failed: list[SaveFuture[Any]] = field(default_factory=list)  # until their failure has been seen
     outcomes: list[Outcome] = field(default_factory=list)  # until `finalize` takes them
 
 
@@ -62,9 +64,9 @@ class _Chore(Task):
         self._task, self._then = task, then
 
     def run(self) -> None:
-        self.claim.wait_for_turn()
+        self.pending.wait_for_turn()
         self._task()
-        self.claim.release()
+        self.pending.release()
         if self._then is not None:
             self._then()
 
@@ -95,7 +97,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not self._states.get().queue.unfinished
+        return not self._states.get().queue.tasks
 
     def ranks(self, group: Group) -> EngineRanks:
         """The first call for a group connects its ranks, so all must make it. `close` disconnects them."""
@@ -117,37 +119,41 @@ class Engine:
             hooks: For an owner that needs more than `then`.
         """
         with signals.held():
-            hooks = hooks or (SaveHooks() if then is None else SaveHooks(then))
-            save, state, interrupt = (
-                RunningSave(request, self.resources, blocking, hooks),
-                self._states.get(),
-                None,
-            )
+            hooks, state = hooks or (SaveHooks() if then is None else SaveHooks(then)), self._states.get()
+            is_reported = not blocking and not request.is_part
+            # The program may read, close or rename a file object in its next line, and no event would tell us.
+            blocking = blocking or not isinstance(request.location, Place)
+            save, interrupt = RunningSave(request, self.resources, blocking, hooks), None
             try:
                 self._capture(save, request, blocking)
             except BaseException as error:
                 if not save.capture.is_started:
                     save.capture.note_copied()
                 # A failing disk may show in the call already. It counts like one that shows in the background.
-                is_tolerable = (
-                    hooks.tolerates is not None and isinstance(error, OSError) and not self._was_earlier(error)
-                )
+                is_tolerable = hooks.tolerates is not None and isinstance(error, OSError)
                 if self._closed or not (save.is_collective or is_tolerable):
                     save.release()
                     raise
                 save.failure, interrupt = error, None if isinstance(error, Exception) else error
                 save.capture.free_caller()
+            if not blocking:
+                save.pending.tells_owner = not request.is_part
+            if not blocking and not self.is_mock:
+                try:
+                    _announce(save.pending, request)
+                except Exception as error:  # it must reach the queue all the same, as the program may wait for it
+                    save.failure = save.failure or error
+            if is_reported and self._keeps_outcomes and interrupt is None:
+                save.on_outcome = functools.partial(_note_outcome, state.outcomes, save.future)
             state.queue.submit(save)
             if interrupt is not None:
-                save.future.settle()
+                save.pending.note_seen()
                 raise interrupt
-            if not blocking:
-                state.unresolved.append(save.future)
             self._hold_caller(save, blocking)
             if blocking:
                 save.future.result()
-            elif save.is_collective:  # another rank may have collected the failure, and would be alone in this save
-                self.raise_unseen_failure(but=save.future)
+            if is_reported:  # only now, so that an earlier failure never costs this save
+                self.raise_unseen_failure(but=save.pending)
             return save.future
 
     def prepare(self, state: Any, plans: Sequence[Plan] = (), *, world_size: int | None = None) -> None:
@@ -162,15 +168,28 @@ class Engine:
             if self.resources.gds is None:
                 self._states.get().queue.submit(Preparing(self.resources, size_of(state, world_size), plans))
 
-    def enqueue(self, place: Place, task: Callable[[], None], then: Callable[[], None] | None = None) -> None:
-        """Do something else to a place in its turn, such as removing it."""
+    def enqueue(
+        self,
+        place: Place,
+        task: Callable[[], None],
+        then: Callable[[], None] | None = None,
+        *,
+        changes_place: bool = True,
+        tells_owner: bool = True,
+    ) -> None:
+        """Do something else to a place in its turn, such as removing it.
+
+        Args:
+            changes_place: Whether the program must wait for this before it uses the place.
+            tells_owner: Whether a failure is raised as a save's is, or only by what waits for the place.
+        """
         with signals.held():
             self._refuse_if_closed(place.name)
-            self._states.get().queue.submit(chore := _Chore(place, task, then))
-            self._states.get().unresolved.append(chore.future)
-
-    def _was_earlier(self, error: BaseException) -> bool:
-        return any(future.failure is error for future in self._states.get().failed)
+            chore = _Chore(place, task, then)
+            chore.pending.tells_owner = tells_owner
+            if changes_place:
+                waiting.watch(chore.pending, [str(chore.pending.identity)])
+            self._states.get().queue.submit(chore)
 
     def _refuse_if_closed(self, name: str) -> None:
         if self._closed:
@@ -181,21 +200,18 @@ class Engine:
         save.plan(dataclasses.replace(request, location=request.location.pinned()))
         if blocking:
             return save.leave_in_place(request.is_staged)
-        self.resources.stager.take(save.capture)
-        if not save.is_collective:
-            self.raise_unseen_failure()
         save.stage()
 
     @staticmethod
     def _hold_caller(save: RunningSave, blocking: bool) -> None:
         try:
-            (save.future.finished if blocking else save.capture.caller_free).wait()
+            (save.pending.finished if blocking else save.capture.caller_free).wait()
         except BaseException:
             # The caller's tensors are theirs again, so whatever was still to be read from them is void.
             save.abort()
-            save.future.settle()
+            save.pending.note_seen()
             if not save.future.cancelled() and not save.is_collective:
-                save.future.finished.wait()  # for its temporary file to go; a second Ctrl-C ends this too
+                save.pending.finished.wait()  # for its temporary file to go; a second Ctrl-C ends this too
             raise
 
     def overlap_with(self, optimizer: torch.optim.Optimizer) -> None:
@@ -204,57 +220,57 @@ class Engine:
     def wait(self) -> None:
         self._states.get().queue.wait()
 
-    def _collect(self) -> _State:
-        """Let go of the futures that are done."""
-        state = self._states.get()
-        with signals.held(), order_lock():
-            while state.unresolved and state.unresolved[0].done():
-                future = state.unresolved.popleft()
-                if future.unseen_failure is not None:
-                    state.failed.append(future)
-                if self._keeps_outcomes:
-                    state.outcomes.append(_outcome_of(future))
-            state.failed = [future for future in state.failed if future.unseen_failure is not None]
-        return state
+    def failed_saves(self) -> list[PendingSave]:
+        """Return the saves that are over, and whose failure nobody has seen."""
+        own = pending.saves(self._states.get().queue)
+        return [save for save in own if save.resolved.is_set and save.tells_owner and save.unseen_failure is not None]
 
-    def raise_unseen_failure(self, but: SaveFuture[Any] | None = None) -> None:
+    def raise_unseen_failure(self, but: PendingSave | None = None) -> None:
         """Raise the oldest failure that nobody has collected. Later ones wait for later calls."""
-        for future in self._collect().failed:
-            if future is not but and (error := future.unseen_failure) is not None:
-                future.settle()
-                if isinstance(error, SaveAborted):
-                    continue
+        for save in self.failed_saves():
+            if save is not but and (error := save.unseen_failure) is not None:
+                save.note_seen()
                 if hasattr(error, "add_note"):
-                    error.add_note(f"This is the failure of an earlier background save, of {future.name}.")
+                    error.add_note(f"This is the failure of an earlier background save, of {save.name}.")
                 raise error
-
-    def settle_failures(self) -> BaseException | None:
-        """Count as seen the failures that the last `outcomes` told of, and give the first."""
-        errors = [future.exception() for future in self._states.get().failed]
-        return next(iter(errors), None)
 
     def outcomes(self) -> list[Outcome]:
         """Give the list of finished saves, from which the caller removes those that it has reported."""
-        return self._collect().outcomes
+        return self._states.get().outcomes
 
     def close(self, abort: bool = False) -> None:
         state = self._states.get()
         with signals.held():
-            for task in state.queue.unfinished[:] if abort else ():
+            for task in state.queue.tasks if abort else ():
                 task.abort()
             state.queue.wait()
             self._closed = True
             state.queue.wait()  # for a save that another thread started meanwhile
             state.resources.workers.close()
-            state.resources.stager.give_up_on_user()
+            state.resources.stager.drop_memory()
+            for save in pending.saves(state.queue):
+                if not save.tells_owner:
+                    save.note_seen()
             for ranks in itertools.chain.from_iterable(state.ranks.clear()):
                 ranks.close()
             self.raise_unseen_failure()
 
 
-def _outcome_of(future: SaveFuture[Any]) -> Outcome:
-    if future.cancelled():
-        return Outcome(None, f"{future.name} was cancelled")
-    if future.failure is not None:
-        return Outcome(None, f"{future.name}: {future.failure!r}")
-    return Outcome(future.result(), None)
+def _announce(save: PendingSave, request: SaveRequest) -> None:
+    """Have this process, and `load` in others, wait for a background save before they use its file."""
+    path = str(save.identity)
+    is_folder = isinstance(request.location, LocalPath) and os.path.isdir(path)
+    waiting.watch(save, [os.path.join(path, name) for name in request.members if is_folder] or [path])
+    # A pipe or a device has no folder of ours.
+    if is_folder or (isinstance(request.location, LocalPath) and request.location.is_reachable_from_other_processes()):
+        LocalPath(os.path.dirname(path)).make_folder(request.options.fsync)  # the program may use that at once
+        if not request.is_part and not request.ranks.rank:
+            markers.show(path)
+            save.on_failure.append(functools.partial(markers.note_failure, path))
+            save.at_end.append(functools.partial(markers.withdraw, path))
+
+
+def _note_outcome(outcomes: list[Outcome], future: SaveFuture[Any], result: SaveResult | None) -> None:
+    name, failure = future.save.name, future.save.failure
+    problem = f"{name} was cancelled" if future.cancelled() else failure and f"{name}: {failure!r}"
+    outcomes.append(Outcome(result, problem or None))

@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  # so that its exit hook is older than ours, and runs after it
+import multiprocessing
 import sys
 import threading
 import time
@@ -9,50 +10,34 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from h5ckpt._runtime import forks, signals
+from h5ckpt._runtime import pending, signals, system
 from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.pending import PendingSave
 
 Result = TypeVar("Result")
 
-# Futures that are unfinished, or hold a failure that nobody has seen.
-_unsettled: dict["SaveFuture[Any]", None] = {}
-forks.in_child(_unsettled.clear)
 exiting = Latch()  # from then on nothing would wait for a thread, so callers wait for their own saves
 after_last_save: list[Callable[[], None]] = []  # called at exit
+_reported: set[PendingSave] = set()
 
 
 class SaveFuture(Future[Result]):
-    """Knows whether its failure has been collected. Signals wait while its lock is held, as the queue needs that."""
+    """Notes when its failure is collected. Signals wait while its lock is held, as the queue needs that."""
 
-    def __init__(self, name: str, *, cancellable: bool = True) -> None:
+    def __init__(self, save: PendingSave, *, cancellable: bool = True) -> None:
         super().__init__()
-        self.name, self._cancellable = name, cancellable
-        self.failure: BaseException | None = None
-        self.resolved = Latch()  # its outcome is known
-        self.finished = Latch()  # and its callbacks have run
-        self.is_reported = False
+        self.save, self._cancellable = save, cancellable
+        self.resolved = Latch()  # its outcome is known, or it is cancelled
         self.resolved_at = 0.0  # by `perf_counter`
         super().add_done_callback(SaveFuture._note_resolved)  # type: ignore[arg-type]
 
     def _note_resolved(self) -> None:
         self.resolved_at = time.perf_counter()
         self.resolved.set()
-
-    def track(self) -> None:
-        _unsettled[self] = None
-
-    def settle(self) -> None:
-        _unsettled.pop(self, None)
-
-    @property
-    def unseen_failure(self) -> BaseException | None:
-        return self.failure if self in _unsettled else None
-
-    def set_exception(self, exception: BaseException | None) -> None:
-        self.failure = exception
-        super().set_exception(exception)
+        if not super().cancelled():
+            self.save.resolved.set()
 
     def cancel(self) -> bool:
         with signals.held():
@@ -79,7 +64,7 @@ class SaveFuture(Future[Result]):
             raise TimeoutError
         with signals.held():
             error = super().exception()
-            self.settle()
+            self.save.note_seen()
         return error
 
     def result(self, timeout: float | None = None) -> Result:
@@ -88,23 +73,47 @@ class SaveFuture(Future[Result]):
             return super().result()
 
 
-def finish_before_exit() -> None:
+def finish_before_exit() -> bool:
+    """Wait for all saves, and print the failures that nobody has seen. Returns whether there are any."""
     exiting.set()
-    for future in list(_unsettled):
-        future.finished.wait()
-        if (error := future.unseen_failure) is not None and not future.is_reported:
-            future.is_reported = True  # another thread may still collect it
-            print(f"h5ckpt: the background save of {future.name} FAILED:", file=sys.stderr)
-            traceback.print_exception(error)
+    for save in pending.saves():
+        save.finished.wait()
+    failed = [save for save in pending.saves() if save.tells_owner and save.unseen_failure is not None]
+    for save in failed:
+        if save not in _reported:
+            _reported.add(save)  # another thread may still collect it
+            print(f"h5ckpt: the background save of {save.name} FAILED:", file=sys.stderr)
+            traceback.print_exception(save.failure)
+    if failed and _is_past_threads.is_set:
+        system.exit_with_status(1)
+    return bool(failed)
+
+
+_is_past_threads = Latch()  # no thread of the program is left to collect a failure
 
 
 def _at_exit() -> None:
-    finish_before_exit()
+    _is_past_threads.set()
+    _finish()
+    for save in pending.saves():
+        while save.at_end:
+            save.at_end.pop()()
+
+
+def _finish() -> bool:
+    has_failed = finish_before_exit()
     for finish in after_last_save:
         finish()
+    return has_failed
+
+
+def _before_threads_end() -> None:
+    if _finish() and multiprocessing.parent_process() is not None:
+        _at_exit()
+        raise SystemExit(1)  # such a process skips all other exit handlers
 
 
 atexit.register(_at_exit)
 # This hook runs earlier, while uploads can still use thread pools, and also in forked workers, which skip atexit.
 with suppress(AttributeError, RuntimeError):
-    threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+    threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ from h5ckpt._tensors import devices
 from h5ckpt._tensors.payloads import TensorPayload, tensor_payload
 from h5ckpt._tree.payloads import Payload
 from h5ckpt._write.plan import DEFAULT_BUFFER_BYTES, Control, Plan, Tuning, Write
-from h5ckpt._write.saves import Output, Plans, SavePlan
+from h5ckpt._write.saves import Output, SavePlan
 
 _BUFFERS = 2  # one is filled while the other is written
 _OTHER_BYTES = "what cuFile wrote reads back differently"
@@ -39,9 +39,9 @@ def _is_on_gpu(payload: Payload | None) -> TypeGuard[TensorPayload]:
     return isinstance(payload, TensorPayload) and devices.has_streams(payload.form.device)
 
 
-def payloads_on_gpus(plans: Plans) -> dict[int, TensorPayload]:
-    records = plans.records()
-    return {index: found for index, found in plans.payloads().items() if _is_on_gpu(found) and records[index].nbytes}
+def payloads_on_gpus(plan: Plan) -> dict[int, TensorPayload]:
+    records = plan.spec.records
+    return {index: found for index, found in plan.payloads.items() if _is_on_gpu(found) and records[index].nbytes}
 
 
 class Gds:
@@ -57,11 +57,10 @@ class Gds:
         """Give the payloads to write this way. If something stands in the way, warn of it and give none."""
         if not devices.count():
             self._warn(save.location.name, "torch sees no CUDA GPU")
-        elif chosen := payloads_on_gpus(save.plans):
+        elif save.output is not None and (chosen := payloads_on_gpus(save.plan)):
             used = {payload.form.device for payload in chosen.values()}
             devices.refuse_capture(used)
-            obstacles = (self._obstacle(output, is_overlapped, next(iter(used))) for output in save.outputs)
-            if (reason := next(filter(None, obstacles), None)) is None:
+            if (reason := self._obstacle(save.output, is_overlapped, next(iter(used)))) is None:
                 return chosen
             self._warn(save.location.name, reason)
         return {}
@@ -120,8 +119,8 @@ class Gds:
     def attach(self, save: SavePlan, chosen: dict[int, TensorPayload]) -> None:
         """Have the save's GPU tensors written as they are at this point of the current streams."""
         marks = devices.mark(payload.form.device for payload in chosen.values())
-        for output in save.outputs:
-            output.plan.transport = functools.partial(self._transport, output.location.name, marks, chosen)
+        assert save.output is not None
+        save.plan.transport = functools.partial(self._transport, save.output.location.name, marks, chosen)
 
     @contextmanager
     def _transport(

@@ -11,7 +11,6 @@ import torch
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.locations import FileObject
 from h5ckpt._runtime.memory import padded
-from h5ckpt._save.capture import Capture
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.queue import Task
@@ -88,20 +87,16 @@ class Preparing(Task):
 
     def __init__(self, resources: SaverResources, size: StateSize, plans: Sequence[Plan]) -> None:
         super().__init__(FileObject(io.BytesIO()))  # it concerns no file
-        self._resources, self._size, self._plans, self._capture = resources, size, plans, Capture()
-        # A saver that is at work has its memory. Otherwise the next save waits for ours, and does not make its own.
-        self._has_memory = resources.stager.take(self._capture, patience=0)
+        self._resources, self._size, self._plans = resources, size, plans
 
     def run(self) -> None:
         size, workers = self._size, self._resources.workers
         try:
             is_shared = workers.prepare((size.tensors, size.nbytes), self._plans)
-            if self._has_memory:
-                self._resources.stager.reserve(size.staged_bytes, is_shared, size.devices)
+            self._resources.stager.reserve(size.staged_bytes, is_shared, size.devices)
         except Exception:
             logger.info("Could not prepare for saving", exc_info=True)
 
     def release(self) -> None:
         self._plans = ()
-        self._capture.release()
         super().release()

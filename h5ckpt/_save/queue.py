@@ -4,12 +4,13 @@ import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
 from h5ckpt._io.locations import Location
-from h5ckpt._runtime import claims, latch, signals
+from h5ckpt._runtime import latch, pending, signals, threads
+from h5ckpt._runtime.pending import PendingSave
 from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import futures
 from h5ckpt._save.futures import SaveFuture
@@ -26,8 +27,10 @@ class Task(ABC):
     """A save, or anything else that must be done to a place in its turn. Make it with signals held."""
 
     def __init__(self, location: Location, reads: Hashable = None, *, cancellable: bool = True) -> None:
-        self.future: SaveFuture[Any] = SaveFuture(location.name, cancellable=cancellable)
-        self.claim, self.is_from_callback = claims.Claim(location.identity, reads), _callback.is_running
+        self.pending = PendingSave(location.name, location.identity, reads)
+        self.future: SaveFuture[Any] = SaveFuture(self.pending, cancellable=cancellable)
+        self.pending.is_from_callback = _callback.is_running
+        self.on_outcome: Callable[[Any], None] = lambda result: None  # runs just before the future resolves
 
     @abstractmethod
     def run(self) -> Any:
@@ -35,7 +38,7 @@ class Task(ABC):
 
     def release(self) -> None:
         """Called before the future resolves, whether the task ran, failed or was cancelled."""
-        self.claim.release()
+        self.pending.release()
 
     def abort(self) -> None:
         self.future.cancel()
@@ -43,17 +46,20 @@ class Task(ABC):
 
 class Queue:
     def __init__(self) -> None:
-        self.unfinished: list[Task] = []  # in order
+        self._running: list[Task] = []  # several, while one's done-callbacks wait for later ones
         self._waiting: deque[Task] = deque()
         self._has_thread = False
+
+    @property
+    def tasks(self) -> list[Task]:
+        with signals.held(), pending.order_lock():
+            return [*self._running, *self._waiting]
 
     def submit(self, task: Task) -> None:
         """Call with signals held."""
         latch.hand_over_queue()
-        with claims.order_lock():
-            task.claim.join_queue()
-            task.future.track()
-            self.unfinished.append(task)
+        with pending.order_lock():
+            task.pending.join_queue(self)
             self._waiting.append(task)
             needs_thread, self._has_thread = not self._has_thread, True
         if needs_thread:
@@ -63,15 +69,16 @@ class Queue:
 
     def _start(self) -> None:
         if not start_thread(self._serve, "h5ckpt-save"):
-            self._serve()
+            with threads.working_as(is_ours=True):
+                self._serve()
 
     def _serve(self) -> None:
         while True:
-            with claims.order_lock():
+            with pending.order_lock():
                 if not self._waiting:
                     self._has_thread = False
                     return
-                task = self._waiting.popleft()
+                self._running.append(task := self._waiting.popleft())
             if not self._run(task):
                 return
             del task
@@ -79,33 +86,35 @@ class Queue:
     def _run(self, task: Task) -> bool:
         """Write and commit, release, and then resolve. Tells whether the queue is still this thread's."""
         future: SaveFuture[Any] = task.future
-        result, failure = None, None
-        is_wanted = future.set_running_or_notify_cancel()
+        result, save, is_wanted = None, task.pending, future.set_running_or_notify_cancel()
         try:
             result = task.run() if is_wanted else None
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the buffers
-            failure = error
+            failure: BaseException | None = error
+        else:
+            failure = None
         task.release()
+        save.note_outcome(failure)
+        task.on_outcome(result)
 
         in_callback, _callback.is_running, latch.duties.hand_over = _callback.is_running, True, self._start
-        with suppress(BaseException):  # a done-callback that calls sys.exit must not end the thread
+        # A done-callback that calls sys.exit must not end the thread.
+        with suppress(BaseException), threads.working_as(is_ours=False):
             if is_wanted:
                 future.set_result(result) if failure is None else future.set_exception(failure)
         is_still_ours = latch.duties.hand_over is not None
         _callback.is_running, latch.duties.hand_over = in_callback, None
-        if failure is None:
-            future.settle()
-        with claims.order_lock():
-            self.unfinished.remove(task)
-        future.finished.set()
+        self._running.remove(task)
+        save.note_finished()
         return is_still_ours
 
     def wait(self) -> None:
         """Wait for the tasks so far, their callbacks, and the saves that those make. No callback waits for one."""
         with signals.held():
-            waited = self.unfinished[:]
+            waited = pending.saves(self)
             while waited:
-                for task in waited:
-                    (task.future.resolved if _callback.is_running else task.future.finished).wait()
-                waited = [] if _callback.is_running else [task for task in self.unfinished[:] if task.is_from_callback]
+                for save in waited:
+                    (save.resolved if _callback.is_running else save.finished).wait()
+                later = (save for save in pending.saves(self) if save.is_from_callback and not save.finished.is_set)
+                waited = [] if _callback.is_running else list(later)

@@ -1,6 +1,6 @@
 """What a caller asks an engine to save, and the planner for one file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.frozen import FrozenTensors
+from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.gds import Gds
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.result import SaveResult
@@ -57,7 +58,7 @@ def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:
     location.sink(mode)  # so that a wrong destination shows in the call
     plan.basis = request.basis
     replaces = location if isinstance(location, Place) else None
-    return SavePlan(location, (Output(location, plan),), mode, resources.tuning, replaces=replaces)
+    return SavePlan(location, Output(location, plan), mode, resources.tuning, replaces=replaces)
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,8 @@ class SaveRequest:
     # Runs in the call, with signals held. On several ranks, it must fail on all of them or on none.
     planner: Callable[["SaveRequest", SaverResources], SavePlan] = plan_file
     ranks: Ranks = SOLO  # agree on the outcome, from the queue's thread
+    is_part: bool = False  # one file of a folder, which a later save commits and reports on
+    parts: Sequence[SaveFuture[SaveResult]] = ()  # those that this one commits
+    # The names that it writes in a folder. If that exists already, the program may use its other files meanwhile.
+    members: Sequence[str] = ()
     is_staged: bool = False  # by its caller, so the helper may write even a blocking save

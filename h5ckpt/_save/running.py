@@ -38,7 +38,7 @@ class RunningSave(Task, SaveControl):
         base = basis.earlier[0].identity if basis and basis.new_file is None else None
         super().__init__(request.location, base, cancellable=not self.is_collective)
         self._name, self._ranks, self._progress = request.location.name, request.ranks, request.options.progress
-        self._resources, self._blocking, self._hooks = resources, blocking, hooks
+        self._resources, self._blocking, self._hooks, self._parts = resources, blocking, hooks, request.parts
         self.capture, self._frozen = Capture(), FrozenSkips()
         self.failure: BaseException | None = None  # of a collective save, in the call
         self._save: SavePlan | None = None
@@ -58,31 +58,30 @@ class RunningSave(Task, SaveControl):
         if self.is_collective:
             self._agreement = Agreement(self._ranks, self._name, save.save_id, save.commits)
         if save.basis is not None:
-            self._frozen = self._resources.frozen.skip_unchanged(save.plans[-1], save.basis)
+            self._frozen = self._resources.frozen.skip_unchanged(save.plan, save.basis)
         self._staging_seconds = time.perf_counter() - self._called_at
 
     def leave_in_place(self, is_staged: bool) -> None:
         """Read straight from the caller's memory, as the caller waits."""
         save, workers, gds = self._planned(), self._resources.workers, self._resources.gds
-        for plan in save.plans:
-            plan.device_buffers = devices.buffer_pool_for(devices_of(plan.payloads))
+        save.plan.device_buffers = devices.buffer_pool_for(devices_of(save.plan.payloads))
         if gds and (on_gpus := gds.chosen_for(save, is_overlapped=False)):
             gds.attach(save, on_gpus)
-        elif is_staged and workers.may_use_helper(save.plans):
+        elif is_staged and workers.may_use_helper(save.plan.size):
             self._handover = workers.hand_over(save, {})
         self.capture.note_copied()
 
     @collector_paused
     def stage(self) -> None:
-        """Call once the staging memory is taken."""
+        """Copy the state to staging memory, once there is room, and tell the helper of the save."""
         began_at, save, capture = time.perf_counter(), self._planned(), self.capture
         stager, workers, gds = self._resources.stager, self._resources.workers, self._resources.gds
         on_gpus, live_bytes = gds.chosen_for(save, bool(stager.overlapped)) if gds else {}, {}
         if gds and on_gpus:
-            live_bytes = stager.keep_on_devices(save.plans, on_gpus, gds.device_bytes)
+            live_bytes = stager.keep_on_devices(save.plan, on_gpus, gds.device_bytes)
             gds.attach(save, on_gpus)
-        shared = not on_gpus and workers.may_use_helper(save.plans, save.state_size)  # the helper has no CUDA
-        staging, sources = stager.arrange(save.plans, shared=shared, left_out=on_gpus)
+        shared = not on_gpus and workers.may_use_helper(save.state_size or save.plan.size)  # the helper has no CUDA
+        staging, sources = stager.arrange(save.plan, capture, shared=shared, left_out=on_gpus)
         live_bytes.update(staging.live_bytes)
         self._live_bytes = LiveBytes(live_bytes, capture.free_caller)
         # The helper is told before the copies. If this process dies in them, it can still tell the other ranks.
@@ -111,24 +110,24 @@ class RunningSave(Task, SaveControl):
     @property
     def _is_overtaken(self) -> bool:
         """A file object keeps every save, and one rank cannot drop a save that the others go on with."""
-        return self.claim.overtaken and isinstance(self._planned().location, Place) and not self.is_collective
+        return self.pending.overtaken and isinstance(self._planned().location, Place) and not self.is_collective
 
     # On the queue's thread
 
     def run(self) -> SaveResult:
-        self.claim.wait_for_turn()
+        self.pending.wait_for_turn()
         waiting_at = time.perf_counter()
         self.capture.copied.wait()
         self._staging_seconds += time.perf_counter() - waiting_at
         try:
             written = self._execute() if self._agreement is None else self._agreement.conclude(self._execute)
         except Exception as error:
-            self.claim.release()
+            self.pending.release()
             if self._hooks.tolerates is not None and not self._is_aborted and self._hooks.tolerates(error):
-                self.future.settle()
+                self.pending.note_seen()
             raise
         if self._resources.writer != "mock":
-            self.claim.note_commit()
+            self.pending.note_commit()
             if (basis := self._planned().basis) is not None:
                 self._frozen.record_locations(written, basis.folder)
         has_returned = not self._blocking and self.capture.caller_free.is_set
@@ -142,7 +141,7 @@ class RunningSave(Task, SaveControl):
             written.reused_bytes,
         )
         logger.debug("saved %s", result)
-        self.claim.release()
+        self.pending.release()
         self._hooks.after_commit(result)
         return result
 
@@ -151,13 +150,19 @@ class RunningSave(Task, SaveControl):
             if self.failure is not None:
                 raise self.failure
             self.capture.wait_until_copied()
+            parts = [part.result() for part in self._parts]
             self.check()
             save = self._planned()
             if self._is_overtaken:
                 self._withdraw()
                 save = dataclasses.replace(save, mode=WriteMode("mock"))
-            with progress_bar(self._progress, "Saving", save.plans.nbytes if self._progress else 0) as self._advance:
-                return self._resources.workers.execute(save, self, self._handover)
+            with progress_bar(self._progress, "Saving", save.plan.nbytes if self._progress else 0) as self._advance:
+                written = self._resources.workers.execute(save, self, self._handover)
+            return written._replace(
+                nbytes=written.nbytes + sum(part.nbytes for part in parts),
+                writing_seconds=written.writing_seconds + sum(part.writing_seconds for part in parts),
+                syncing_seconds=written.syncing_seconds + sum(part.syncing_seconds for part in parts),
+            )
         except BaseException:
             self._withdraw()
             self.note_written()  # the caller need not wait for the other ranks
@@ -178,8 +183,8 @@ class RunningSave(Task, SaveControl):
 
     def note_written(self) -> None:
         """Give up the staging memory, so that the next save can stage while this one syncs."""
-        for plan in self._save.plans if self._save else ():
-            plan.payloads.clear()
+        if self._save is not None:
+            (plan := self._save.plan).payloads.clear()
             plan.device_buffers = plan.transport = None
         self.capture.release()
 
@@ -204,6 +209,8 @@ class RunningSave(Task, SaveControl):
             self.capture.fence.stop_watching()
         self._save = self._agreement = self.failure = None
         self._frozen = FrozenSkips()
+        for part in self._parts:
+            part.save.note_seen()
         super().release()
         hooks, self._hooks = self._hooks, SaveHooks()
         try:

@@ -165,8 +165,10 @@ class Saver:
     ) -> Future[SaveResult]:
         """Capture the state as it is now, and write it in the background. Takes the keywords of `save`.
 
-        Waits first if the previous save still needs the staging memory. If an earlier save failed and nobody
-        collected that from its future, raises that failure instead of saving.
+        Whatever this process does to the file waits for the save. A file object is written in the call.
+
+        Waits first if earlier saves still need all the staging memory. If one failed and nobody has seen that,
+        this save goes ahead, and the call raises that failure.
         """
         return self._engine.submit(_request(obj, file, base, storage_options, SaveOptions(**options)))
 
@@ -230,7 +232,10 @@ class Saver:
         if news := [key for key in failures if key not in self._announced]:
             self._announced.update(news)
             details = "; ".join(f"on rank {key[0]}, {failures[key]}" for key in news[:8])
-            raise CheckpointError(f"A background save failed: {details}") from self._engine.settle_failures()
+            own = self._engine.failed_saves()
+            for save in own:
+                save.note_seen()
+            raise CheckpointError(f"A background save failed: {details}") from own[0].failure if own else None
         return min(map(len, reports)), {number - self._finalized for _, number in failures}
 
     def close(self, abort: bool = False) -> None:

@@ -9,39 +9,49 @@ from typing import Any, cast
 
 import torch
 
+from h5ckpt._format.layout import file_order
 from h5ckpt._format.records import Record
 from h5ckpt._ranks import guess_local_ranks
 from h5ckpt._runtime import memory
 from h5ckpt._runtime.memory import padded
 from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import copying
-from h5ckpt._save.arena import Arena, with_headroom
+from h5ckpt._save.arena import Arena, Kind, Region, with_headroom
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.copying import Move, Slot, Snapshot, SnapshotLayout
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
 from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
-from h5ckpt._write.saves import Plans
+from h5ckpt._write.plan import Plan
 
 # How much of a device's spare memory each kind of staging takes for a snapshot. Others may share the card.
 SHARE_OF_SPARE_MEMORY = {"auto": 0.5, "pinned": 0.0, "device": 1.0}
 # Step counters and the like are not worth a fence.
 _DEFER_FROM_BYTES = 1 << 12
+# One state may be staged so many times over, as for a best, a periodic and a last checkpoint; a small one more often.
+_MOST_COPIES, _ANY_COPIES_BYTES = 3, 32 << 20
+_ARRANGEMENTS_KEPT = 32
 
 # The snapshots of all savers that wait for the disk. Their memory counts as spare, but training cannot take it back.
 _kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _keeping = threading.Lock()
 
 
-@dataclass
+class _Structure:
+    """Stands for an arrangement in caches, which must not keep its memory alive."""
+
+
+@dataclass(eq=False)
 class Arrangement:
     """Where each record goes in staging memory. It serves again while only values change."""
 
     records: list[Record]
     forms: dict[int, Form | None]  # of each record whose payload could change after the call
     is_shared: bool
-    structure_id: object = field(default_factory=object)  # for caches that must not keep the memory alive
+    structure_id: _Structure = field(default_factory=_Structure)
+    regions: list[Region] = field(default_factory=list)
+    user: Capture | None = None  # the last save that had it
     live_bytes: dict[int, int] = field(default_factory=dict)  # of the start of each record that does not fit
     staged: dict[int, Payload] = field(default_factory=dict)
     from_host: list[Slot] = field(default_factory=list)
@@ -50,6 +60,13 @@ class Arrangement:
     # The copies of the last save, with the slots that they were made for.
     host_moves: tuple[list[Slot], list[list[Move]]] = field(default_factory=lambda: ([], []))
     snapshots: dict[torch.device, SnapshotLayout] = field(default_factory=dict)
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.user is not None and not self.user.released.is_set
+
+    def can_serve_beside(self, taken: list[Region]) -> bool:
+        return not self.live_bytes and not any(own.overlaps(other) for own in self.regions for other in taken)
 
 
 def devices_of(payloads: dict[int, Payload]) -> set[torch.device]:
@@ -61,59 +78,38 @@ def _kept_bytes(device: torch.device) -> int:
 
 
 class Stager:
-    """Owns the staging memory, which one save uses at a time."""
+    """Owns the staging memory, which saves share while they fit."""
 
     def __init__(self, staging: str, max_bytes: int | None) -> None:
         self.overlapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._staging, self._max_bytes = staging, max_bytes
-        self._arenas: dict[bool, Arena] = {}  # by whether they may be pinned
-        self._arrangement: Arrangement | None = None
+        self._arenas: list[Arena] = []
+        self._arrangements: list[Arrangement] = []  # the latest last
         self._streams = devices.SideStreams()
-        self._user: Capture | None = None
-        self._taking = threading.Lock()
-
-    def take(self, capture: Capture, patience: float | None = None) -> bool:
-        """Wait for the memory, which is then in use until `capture.release`. Call with signals held."""
-        while True:
-            with self._taking:
-                user = self._user
-                if user is None or user.released.is_set:
-                    self._user = capture
-                    return True
-            if not user.released.wait(patience):
-                return False
+        self._arranging = threading.Lock()
 
     def reserve(self, nbytes: int, shared: bool, used: set[torch.device]) -> None:
-        """Allocate, touch and pin the memory for a save of this size. Call once the memory is taken."""
-        most_bytes, with_streams = self._room(nbytes), list(filter(devices.has_streams, used))
-        if nbytes := min(nbytes, most_bytes):
-            self._arena(True, nbytes, most_bytes, shared, next(iter(with_streams), None)).touch()
+        """Allocate, touch and pin the memory for a save of this size, unless there is some already."""
+        with_streams = list(filter(devices.has_streams, used))
+        with self._arranging:
+            if not self._arenas and (nbytes := min(nbytes, most_bytes := self._budget(nbytes))):
+                kind = Kind(True, shared, next(iter(with_streams), None))
+                self._arenas.append(arena := Arena(with_headroom(nbytes, most_bytes), kind))
+                arena.touch()
         for device in with_streams if SHARE_OF_SPARE_MEMORY[self._staging] else ():
             copying.load_kernels(device)
 
-    def _arena(self, key: bool, nbytes: int, most_bytes: int, shared: bool, pinned_for: torch.device | None) -> Arena:
-        if key not in self._arenas or not self._arenas[key].serves(nbytes, shared, pinned_for):
-            self._arrangement = None  # it holds the arenas, and two sets of those must never exist together
-            self._arenas.pop(key, None)
-            self._arenas[key] = Arena(with_headroom(nbytes, most_bytes), shared, pinned_for)
-        return self._arenas[key]
-
     def drop_memory(self) -> None:
         """It stays with whoever still uses it."""
-        self._arenas, self._arrangement = {}, None
+        self._arenas, self._arrangements = [], []
 
-    def give_up_on_user(self) -> None:
-        """Leave the memory to a user that may never release it."""
-        self.drop_memory()
-        self._user = None
-
-    def keep_on_devices(self, plans: Plans, tensors: dict[int, TensorPayload], leave_bytes: int) -> dict[int, int]:
+    def keep_on_devices(self, plan: Plan, tensors: dict[int, TensorPayload], leave_bytes: int) -> dict[int, int]:
         """Swap the payloads that fit a snapshot for their parts of it. Gives the sizes of the rest, which stay live.
 
         Args:
             leave_bytes: What the writer may yet allocate on each device.
         """
-        records = plans.records()
+        records = plan.spec.records
         slots = [Slot(index, payload.form, 0, 0, records[index].nbytes) for index, payload in tensors.items()]
         if self._staging == "device":  # "auto" takes no memory that training could not take back
             with _keeping:
@@ -126,58 +122,75 @@ class Stager:
             for whole, layout in snapshots.values():
                 starts = layout.starts
                 parts = ((index, whole[start : start + records[index].nbytes]) for index, start in starts.items())
-                plans.swap_payloads({index: tensor_payload(part, torch.uint8) for index, part in parts})
+                plan.payloads.update({index: tensor_payload(part, torch.uint8) for index, part in parts})
         return {slot.record: slot.nbytes for slot in slots}
 
     def arrange(
-        self, plans: Plans, *, shared: bool, left_out: Container[int] = ()
+        self, plan: Plan, capture: Capture, *, shared: bool, left_out: Container[int] = ()
     ) -> tuple[Arrangement, dict[int, Payload]]:
-        """Swap the payloads for ones in staging memory. Gives the arguments for `copy`, which fills those."""
-        sources = plans.payloads()
-        arrangement = self._arrangement_for(plans, sources, shared, left_out)
+        """Swap the payloads for ones in staging memory, which is in use until `capture.release`.
+
+        Waits while earlier saves leave no room. Call with signals held. Returns the arguments for `copy`.
+        """
+        sources = plan.payloads.copy()
+        forms = {index: payload.form for index, payload in sources.items() if payload.mutable and index not in left_out}
+        while True:
+            with self._arranging:
+                users = [found.user for found in self._arrangements if found.user and found.is_in_use]
+                if (arrangement := self._find_room(Arrangement(plan.spec.records, forms, shared))) is not None:
+                    arrangement.user = capture
+                    break
+            users[0].released.wait()
         devices.refuse_capture(arrangement.devices)
         # Frozen tensors that were skipped are live too.
-        has_others = len(sources) > len(arrangement.forms)
-        unstaged = [*arrangement.live_bytes, *(sources.keys() - arrangement.forms.keys() if has_others else ())]
-        buffers = devices.buffer_pool_for(devices_of({index: sources[index] for index in unstaged}))
-        for plan in plans:
-            plan.device_buffers = buffers
-        partly = {
-            index: PartlyStaged(sources[index], split, arrangement.staged[index])
-            for index, split in arrangement.live_bytes.items()
-            if index in arrangement.staged
-        }
-        plans.swap_payloads({**arrangement.staged, **partly} if partly else arrangement.staged)
+        unstaged = [*arrangement.live_bytes, *(sources.keys() - forms.keys() if len(sources) > len(forms) else ())]
+        plan.device_buffers = devices.buffer_pool_for(devices_of({index: sources[index] for index in unstaged}))
+        plan.payloads.update(arrangement.staged)
+        for index in arrangement.live_bytes.keys() & arrangement.staged.keys():
+            plan.payloads[index] = PartlyStaged(
+                sources[index], arrangement.live_bytes[index], arrangement.staged[index]
+            )
         return arrangement, sources
 
-    def _arrangement_for(
-        self, plans: Plans, sources: dict[int, Payload], shared: bool, left_out: Container[int]
-    ) -> Arrangement:
-        records = plans.records()
-        forms = {index: payload.form for index, payload in sources.items() if payload.mutable and index not in left_out}
-        last = self._arrangement
-        if last and not last.live_bytes and (last.records, last.forms, last.is_shared) == (records, forms, shared):
-            return last
-        self._arrangement = last = None
-        arrangement = Arrangement(records, forms, shared)
-        wanted = [index for index in plans.writing_order() if index in forms and records[index].nbytes]
-        most_bytes = room = self._room(sum(padded(records[index].nbytes) for index in wanted))
+    def _find_room(self, wanted: Arrangement) -> Arrangement | None:
+        """Return an earlier arrangement of this structure, or else `wanted`. None means that it must wait."""
+        in_use = [found for found in self._arrangements if found.is_in_use]
+        taken = [region for found in in_use for region in found.regions]
+        structure = wanted.records, wanted.forms, wanted.is_shared
+        alike = [found for found in self._arrangements if (found.records, found.forms, found.is_shared) == structure]
+        if free := [found for found in alike if found not in in_use and found.can_serve_beside(taken)]:
+            self._arrangements.append(self._arrangements.pop(self._arrangements.index(free[-1])))
+            return free[-1]
+        records = wanted.records
+        order = [index for index in file_order(records) if index in wanted.forms and records[index].nbytes]
+        needed = sum(padded(records[index].nbytes) for index in order)
+        copies = 1 + sum(found in in_use for found in alike)
+        # More than this would only mean that the disk cannot keep up.
+        if self._max_bytes is None and copies > _MOST_COPIES and copies * needed > _ANY_COPIES_BYTES:
+            return None
+        del alike  # they must not keep an arena alive that is about to be replaced
+        room = self._budget(needed + sum(region.nbytes for region in taken))
         # Stage the end of the save, as much as fits. The writer starts at the other end, so it catches up soonest.
-        for index in reversed(wanted):
+        for index in reversed(order):
             split = min(records[index].nbytes, max(0, padded(records[index].nbytes) - room))
             room -= padded(records[index].nbytes - split)
             if split:
-                arrangement.live_bytes[index] = split
-        for pinned in (True, False):
-            chosen = [index for index in wanted if pinned == getattr(forms[index], "pinned_transfer", True)]
+                wanted.live_bytes[index] = split
+        if taken and wanted.live_bytes:
+            return None
+        for is_pinned in (True, False):
+            chosen = [index for index in order if is_pinned == getattr(wanted.forms[index], "pinned_transfer", True)]
             # Step counters on the host would break a snapshot's drain into many small copies.
-            chosen.sort(key=lambda index: not getattr(forms[index], "is_on_host", True))
-            self._give_slots(arrangement, chosen, pinned, most_bytes if pinned else 0)
-        self._arrangement = arrangement
-        return arrangement
+            chosen.sort(key=lambda index: not getattr(wanted.forms[index], "is_on_host", True))
+            if not self._give_slots(wanted, chosen, is_pinned, taken):
+                return None
+        idle = [found for found in self._arrangements if found not in in_use]
+        self._arrangements = [found for found in self._arrangements if found not in idle[:-_ARRANGEMENTS_KEPT]]
+        self._arrangements.append(wanted)
+        return wanted
 
-    def _room(self, needed: int) -> int:
-        held = sum(len(arena.view) for arena in self._arenas.values())
+    def _budget(self, needed: int) -> int:
+        held = sum(len(arena.view) for arena in self._arenas)
         if self._max_bytes is not None:
             room = self._max_bytes
         elif needed <= held:
@@ -186,22 +199,42 @@ class Stager:
             room = max(held, held // 2 + memory.share_of_available_bytes(guess_local_ranks()))
         return room // memory.ALIGNMENT * memory.ALIGNMENT
 
-    def _give_slots(self, arrangement: Arrangement, indices: list[int], pinned: bool, most_bytes: int) -> None:
+    def _give_slots(self, arrangement: Arrangement, indices: list[int], is_pinned: bool, taken: list[Region]) -> bool:
         sizes = {index: arrangement.records[index].nbytes - arrangement.live_bytes.get(index, 0) for index in indices}
         sizes = {index: nbytes for index, nbytes in sizes.items() if nbytes}
         if not sizes:
-            return
+            return True
         used = {form.device for index in sizes if (form := arrangement.forms[index]) and not form.is_on_host}
         arrangement.devices |= used
-        needs = arrangement.is_shared, next(filter(devices.has_streams, used), None) if pinned else None
-        nbytes = sum(map(padded, sizes.values()))
-        address = self._arena(pinned, nbytes, most_bytes, *needs).address
+        pinned_for = next(filter(devices.has_streams, used), None) if is_pinned else None
+        kind, nbytes = Kind(is_pinned, arrangement.is_shared, pinned_for), sum(map(padded, sizes.values()))
+        if (region := self._region(nbytes, kind, taken, arrangement.regions)) is None:
+            return False
+        arrangement.regions.append(region)
+        address = region.arena.address + region.start
         for index, nbytes in sizes.items():
             form = arrangement.forms[index]
             slot = Slot(index, form, arrangement.live_bytes.get(index, 0), address, nbytes)
             (arrangement.from_devices if form and not form.is_on_host else arrangement.from_host).append(slot)
-            arrangement.staged[index] = MemoryPayload(address, self._arenas[pinned].view)
+            arrangement.staged[index] = MemoryPayload(address, region.arena.view)
             address += padded(nbytes)
+        return True
+
+    def _region(self, nbytes: int, kind: Kind, taken: list[Region], own: list[Region]) -> Region | None:
+        regions = (arena.free_region(nbytes, taken) for arena in self._arenas if arena.serves(kind))
+        if (region := next(filter(None, regions), None)) is not None:
+            return region
+        # Idle arenas are too small, and go first, so that two sets never exist together.
+        kept = {region.arena for region in (*taken, *own)}
+        self._arenas = [arena for arena in self._arenas if arena in kept or arena.kind.is_pinned != kind.is_pinned]
+        self._arrangements = [
+            found for found in self._arrangements if all(region.arena in self._arenas for region in found.regions)
+        ]
+        held = sum(len(arena.view) for arena in kept)
+        if (room := self._budget(held + nbytes) - held) < nbytes and taken:
+            return None
+        self._arenas.append(arena := Arena(with_headroom(nbytes, room if kind.is_pinned else 0), kind))
+        return Region(arena, 0, nbytes)
 
     def copy(self, arrangement: Arrangement, sources: dict[int, Payload], capture: Capture) -> None:
         tensors = cast(dict[int, TensorPayload], sources)
@@ -233,7 +266,7 @@ class Stager:
                 drained = devices.spare_memory.streams.mark(snapshots)
             finally:
                 snapshots.clear()  # even a traceback must not keep their memory from training
-                self._finish_behind(marks, drained, deferred, [sources, self._arenas.copy()], capture)
+                self._finish_behind(marks, drained, deferred, [sources, arrangement.regions], capture)
 
     def _defer(self, arrangement: Arrangement, tensors: dict[int, TensorPayload], capture: Capture) -> list[Slot]:
         owned, deferred, watched, storages = tensors_by_storage(self.overlapped), [], [], set()

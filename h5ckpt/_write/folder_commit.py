@@ -140,8 +140,11 @@ def _exists(path: Path) -> bool:
     return LocalPath(str(path)).exists()
 
 
-def require_unchanged(versions: Mapping[Path, Hashable]) -> None:
+def require_unchanged(versions: Mapping[Path, Hashable], written: Iterable[Path]) -> None:
     """An orphan's check of its draft, which a restarted job may have removed or be filling again."""
     for file, version in versions.items():
         if LocalPath(str(file)).version() != version:
             raise CheckpointError(f"{file.parent} was not saved: its process died, and another has taken its place.")
+    for file in written:
+        if not _exists(file):
+            raise CheckpointError(f"{file.parent} was not saved: its process died before {file.name} was written.")

@@ -16,6 +16,8 @@ from contextlib import closing, suppress
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, SaveAborted, logger
+from h5ckpt._io.local import markers
+from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._runtime.memory import address_of, copy_from
 from h5ckpt._stores.base import Span
@@ -114,9 +116,7 @@ class _HelperSave(SaveControl):
 
     def attach_payloads(self, memory: list[int]) -> None:
         order, views = self._order, [memoryview(mmap.mmap(fd, 0)) for fd in memory]
-        records, places = pickle.loads(order.records_and_places)
-        for plan, own in zip(order.save.plans, records, strict=True):
-            plan.spec.records = own
+        order.save.plan.spec.records, places = pickle.loads(order.records_and_places)
         addresses = list(map(address_of, views))
         payloads: dict[int, Payload] = {
             number: MemoryPayload(addresses[which] + offset, views[which]) for number, (which, offset) in places.items()
@@ -124,7 +124,7 @@ class _HelperSave(SaveControl):
         for number in (*order.live_bytes, *order.frozen):
             live, staged = _TrainersPayload(self, number), payloads.get(number)
             payloads[number] = live if staged is None else PartlyStaged(live, order.live_bytes[number], staged)
-        order.save.plans.swap_payloads(payloads)
+        order.save.plan.payloads.update(payloads)
 
     def read_from_trainer(self, number: int, start: int, out: memoryview) -> None:
         # Only the trainer can tell afterwards whether a frozen tensor changed while it was read.
@@ -152,8 +152,7 @@ class _HelperSave(SaveControl):
         self._live_bytes.note_read(spans)
 
     def note_written(self) -> None:
-        for plan in self._order.save.plans:  # an orphan may wait long for other ranks, and needs no memory for that
-            plan.payloads.clear()
+        self._order.save.plan.payloads.clear()  # an orphan may wait long for other ranks, and needs no memory for that
         self._trainer.tell(tickets.WRITTEN)
 
     def check_before_commit(self) -> None:
@@ -214,6 +213,8 @@ class _Helper:
                     if not isinstance(error, SaveAborted):
                         with suppress(OSError):
                             print(f"h5ckpt: a background save FAILED after its process died: {error}", file=sys.stderr)
+        if order is not None and self._trainer.is_gone and isinstance(order.save.location, LocalPath):
+            markers.remove_if_stale(*os.path.split(markers.marker_of(order.save.location.identity)))
         ticket.put((outcome, [(str(seen.message), seen.category) for seen in caught if seen.category is UserWarning]))
         _close(ticket, memory)
         self._trainer.tell(tickets.DONE)

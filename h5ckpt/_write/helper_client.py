@@ -91,10 +91,7 @@ class HelperClient:
 
     def __init__(self, handover: Handover, save: SavePlan, control: SaveControl) -> None:
         self._helper, self._ticket, self._control = handover.helper, handover.ticket, control
-        self._gatherers = [
-            (first, plan, Gatherer(plan, save.tuning, control))
-            for first, plan in zip(save.plans.first_records(), save.plans, strict=True)
-        ]
+        self._plan, self._gatherer = save.plan, Gatherer(save.plan, save.tuning, control)
         self._refusal: Exception | None = None
         self._progress = 0
         self.can_be_redone, self.may_commit = True, False
@@ -154,9 +151,8 @@ class HelperClient:
             self._ticket.put(control.gather(self._ticket.get()))
 
     def _fill_window(self, span: Span) -> None:
-        first, plan, gatherer = next(found for found in reversed(self._gatherers) if found[0] <= span.record)
-        span, out = span._replace(record=span.record - first), self._ticket.window[: span.stop - span.start]
-        if not plan.payloads[span.record].is_on_device(span.start):
-            return plan.payloads[span.record].fill(span.start, out)
-        with gatherer.copied([span], [0], len(out), tickets.WINDOW_BYTES) as pinned:
+        payload, out = self._plan.payloads[span.record], self._ticket.window[: span.stop - span.start]
+        if not payload.is_on_device(span.start):
+            return payload.fill(span.start, out)
+        with self._gatherer.copied([span], [0], len(out), tickets.WINDOW_BYTES) as pinned:
             copy_from(address_of(pinned), out)

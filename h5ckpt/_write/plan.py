@@ -93,8 +93,14 @@ class Plan:
         )
 
     @property
+    def size(self) -> tuple[int, int]:
+        """The count of its payloads and of their bytes."""
+        return len(self.payloads), self.nbytes
+
+    @property
     def nbytes(self) -> int:
-        return sum(self.spec.records[index].nbytes for index in self.payloads)
+        records = self.spec.records
+        return sum([records[index].nbytes for index in self.payloads])
 
 
 class Tuning(NamedTuple):

@@ -1,61 +1,26 @@
-"""The plan of a whole save: the files to write, and how they become a checkpoint. It is data, so it can be pickled."""
+"""The plan of a whole save: the file to write, and how it becomes a checkpoint. It is data, so it can be pickled."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
 from typing import NamedTuple
 
-from h5ckpt._format.layout import file_order
-from h5ckpt._format.records import Record
+from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._stores.base import Span
-from h5ckpt._tree.payloads import Payload
 from h5ckpt._write.plan import Basis, Control, Plan, Tuning, Written
 
 
 class Output(NamedTuple):
-    """One file of a save."""
+    """A file to write."""
 
     location: Location
     plan: Plan
 
 
-class Plans(list[Plan]):
-    """The plans of several files, with their records numbered in one series."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(plan.nbytes for plan in self)
-
-    def first_records(self) -> list[int]:
-        """Give the number of each output's first record."""
-        return list(accumulate((len(plan.spec.records) for plan in self), initial=0))[:-1]
-
-    def records(self) -> list[Record]:
-        return list(chain.from_iterable(plan.spec.records for plan in self))
-
-    def writing_order(self) -> Iterable[int]:
-        for first, plan in zip(self.first_records(), self, strict=True):
-            yield from (first + index for index in file_order(plan.spec.records))
-
-    def payloads(self) -> dict[int, Payload]:
-        found: dict[int, Payload] = {}
-        for first, plan in zip(self.first_records(), self, strict=True):
-            found.update({first + index: own for index, own in plan.payloads.items()} if first else plan.payloads)
-        return found
-
-    def swap_payloads(self, payloads: Mapping[int, Payload]) -> None:
-        if len(self) == 1:
-            return self[0].payloads.update(payloads)
-        for first, plan in zip(self.first_records(), self, strict=True):
-            own = range(first, first + len(plan.spec.records))
-            plan.payloads.update((number - first, payloads[number]) for number in own if number in payloads)
-
-
 class SaveControl(Control):
-    """What a whole save tells and asks, beyond what one file does. Its records are numbered across all outputs."""
+    """What a whole save tells and asks, beyond what one file does."""
 
     is_orphan = False  # the trainer has died, and its helper carries on
     outlives_trainer = False
@@ -69,7 +34,7 @@ class SaveControl(Control):
 
 
 class Commit:
-    """A step that follows the last output. A save without one is committed by the rename of that output."""
+    """A step that follows the output. A save without one is committed by the rename of its output."""
 
     def prepared(self) -> "Commit":
         """Give this commit with what it must know of the destination before anything is written."""
@@ -89,7 +54,7 @@ class SavePlan:
     """All that a save will do, known before a byte is copied."""
 
     location: Location  # the file or the folder that the user named
-    outputs: tuple[Output, ...]  # written in this order; only the last may have a basis
+    output: Output | None  # None if it only commits what earlier saves have written
     mode: WriteMode
     tuning: Tuning
     commits: tuple[Commit, ...] = ()
@@ -101,11 +66,11 @@ class SavePlan:
 
     @property
     def basis(self) -> Basis | None:
-        return self.outputs[-1].plan.basis if self.outputs else None
+        return self.plan.basis
 
     @property
-    def plans(self) -> Plans:
-        return Plans(output.plan for output in self.outputs)
+    def plan(self) -> Plan:
+        return Plan(Spec(None, [])) if self.output is None else self.output.plan
 
 
 class LiveBytes:

@@ -7,9 +7,10 @@ import re
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
 from h5ckpt._io.locations import Place
@@ -20,7 +21,7 @@ from h5ckpt._write.executing import execute
 from h5ckpt._write.files import FileWriter
 from h5ckpt._write.helper_client import Handover, HelperClient, HelperDied, HelperProcess, can_start_helpers
 from h5ckpt._write.plan import Plan, Written
-from h5ckpt._write.saves import Output, Plans, SaveControl, SavePlan
+from h5ckpt._write.saves import SaveControl, SavePlan
 from h5ckpt._write.tickets import Order, Ticket
 
 WORKERS = ("auto", "thread", "process")
@@ -32,7 +33,6 @@ _MANY_RECORDS = 1000
 class _Described(NamedTuple):
     """Where a save's payloads lie in shared memory. It serves again while the structure stays the same."""
 
-    structure_id: object
     fds: list[int]
     places: dict[int, tuple[int, int]]  # of each record, the position of its memory in `fds`, and an offset
     pickled: bytes
@@ -45,19 +45,17 @@ class Workers:
         self._starting = threading.Lock()
         self._writer = FileWriter()
         self._numbers = itertools.count()
-        self._described: _Described | None = None
+        self._described: weakref.WeakKeyDictionary[Any, _Described] = weakref.WeakKeyDictionary()
 
-    def may_use_helper(self, plans: Plans, state_size: tuple[int, int] | None = None) -> bool:
-        if self._choice != "auto":
-            return self._choice == "process"
-        if state_size is not None:
-            return state_size[0] >= _MANY_RECORDS or state_size[1] >= _LARGE_BYTES
-        return sum(len(plan.payloads) for plan in plans) >= _MANY_RECORDS or plans.nbytes >= _LARGE_BYTES
+    def may_use_helper(self, state_size: tuple[int, int]) -> bool:
+        """Takes the count of tensors and of bytes."""
+        is_large = state_size[0] >= _MANY_RECORDS or state_size[1] >= _LARGE_BYTES
+        return is_large if self._choice == "auto" else self._choice == "process"
 
     def prepare(self, state_size: tuple[int, int], plans: Sequence[Plan]) -> bool:
         """Start the worker for saves of this size, and have it plan these files. Returns whether it is the helper."""
         plans = [dataclasses.replace(plan, payloads={}) for plan in plans if not plan.codecs]
-        if not self.may_use_helper(Plans(), state_size):
+        if not self.may_use_helper(state_size):
             self._writer.prepare(plans)
             return False
         helper = self._running_helper()
@@ -67,16 +65,16 @@ class Workers:
 
     def hand_over(self, save: SavePlan, live_bytes: Mapping[int, int], structure_id: object = None) -> Handover | None:
         """Tell the helper of a save, if it can reach the destination, and no payload streams from another file."""
-        place = save.outputs[-1].location if save.outputs else None
-        if not isinstance(place, Place) or not place.is_reachable_from_other_processes():
+        place, plan = save.location if save.output is None else save.output.location, save.plan
+        if not isinstance(place, Place) or not (save.output is None or place.is_reachable_from_other_processes()):
             return None
-        payloads, records, described = save.plans.payloads(), save.plans.records(), self._describe(save, structure_id)
-        last_first, carried, frozen = save.plans.first_records()[-1], {}, []
+        payloads, records, described = plan.payloads, plan.spec.records, self._describe(plan, structure_id)
+        carried, frozen = {}, []
         is_all_staged = len(payloads) == len(described.places)
         for number in () if is_all_staged else payloads.keys() - described.places.keys() - live_bytes.keys():
             if isinstance(payloads[number], BytesPayload) or not records[number].nbytes:
                 carried[number] = payloads[number] if records[number].nbytes else BytesPayload(b"")
-            elif save.plans[-1].frozen.get(number - last_first):
+            elif plan.frozen.get(number):
                 frozen.append(number)
             else:
                 return None
@@ -98,12 +96,12 @@ class Workers:
             tickets.send(helper.channel, tickets.TICKET, ticket.number, [ticket.fd, *described.fds])
         return Handover(helper, ticket)
 
-    def _describe(self, save: SavePlan, structure_id: object) -> _Described:
-        if self._described is None or structure_id is None or self._described.structure_id is not structure_id:
-            places, fds = _places_in_shared_memory(save.plans.payloads())
-            pickled = pickle.dumps(([plan.spec.records for plan in save.plans], places), pickle.HIGHEST_PROTOCOL)
-            self._described = _Described(structure_id, fds, places, pickled)
-        return self._described
+    def _describe(self, plan: Plan, structure_id: object) -> _Described:
+        if structure_id is None or structure_id not in self._described:
+            places, fds = _places_in_shared_memory(plan.payloads)
+            described = _Described(fds, places, pickle.dumps((plan.spec.records, places), pickle.HIGHEST_PROTOCOL))
+            return described if structure_id is None else self._described.setdefault(structure_id, described)
+        return self._described[structure_id]
 
     def _running_helper(self) -> HelperProcess:
         with self._starting:
@@ -122,7 +120,9 @@ class Workers:
             logger.debug("%s: written by process %d", save.location.name, handover.helper.process.pid)
             client = HelperClient(handover, save, control)
             try:
-                return client.until_done()
+                written = client.until_done()
+                save.location.forget_listings()
+                return written
             except HelperDied:
                 self._recover_from_helper_death(handover.helper, save, client)
         return execute(save, control, self._writer)
@@ -131,8 +131,7 @@ class Workers:
         """Remove what the helper left. Returns only if its save can be done again."""
         helper.stop()
         name, ending = save.location.name, f"ended with status {helper.process.returncode}"
-        for place, _ in save.outputs:
-            assert isinstance(place, Place)
+        if save.output is not None and isinstance(place := save.output.location, Place):
             place.parent().remove_abandoned(re.compile(".*", re.DOTALL), only_of=helper.process.pid)
         if not client.can_be_redone:
             state = "the whole of the old checkpoint or of this one" if client.may_commit else "what it held before"
@@ -153,12 +152,11 @@ class Workers:
 
 def _bare(save: SavePlan, carried: Mapping[int, Payload]) -> SavePlan:
     """Give the plan without its records, and with only these payloads."""
-    outputs = []
-    for first, (location, plan) in zip(save.plans.first_records(), save.outputs, strict=True):
-        own = {number - first: found for number, found in carried.items() if number - first in plan.payloads}
-        spec = dataclasses.replace(plan.spec, records=[])
-        outputs.append(Output(location, dataclasses.replace(plan, spec=spec, payloads=own, device_buffers=None)))
-    return dataclasses.replace(save, outputs=tuple(outputs))
+    if save.output is None:
+        return save
+    spec = dataclasses.replace(save.plan.spec, records=[])
+    plan = dataclasses.replace(save.plan, spec=spec, payloads=dict(carried), device_buffers=None)
+    return dataclasses.replace(save, output=save.output._replace(plan=plan))
 
 
 def _places_in_shared_memory(payloads: Mapping[int, Payload]) -> tuple[dict[int, tuple[int, int]], list[int]]:

@@ -1,9 +1,11 @@
 """Training time lost to a background save: the wall time of some steps with one, less that of as many without."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -13,7 +15,9 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -23,6 +27,7 @@ import h5ckpt
 from benchmarks.files import many
 from benchmarks.harness import Bench, is_installed, remove
 from benchmarks.states import SIZES, Training, Transformer
+from h5ckpt._io import waiting
 
 _BUSY_PROGRAM = "for _ in range(30_000_000): pass"
 
@@ -188,3 +193,54 @@ def python_work(bench: Bench) -> None:
             seconds.append(time.thread_time() - began)
             saving.result()
     bench.report("Processor time in a repeated async_save of 1,168 small tensors", {"h5ckpt": seconds[2:]})
+
+
+def _logging_loop(folder: Path, report: Any) -> None:
+    """Log each step of a tiny model beside the checkpoint. Report the paces during a save and after it."""
+    torch.set_num_threads(1)
+    model, state = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8))), many(1200, 100_000)
+    optimizer, writer = torch.optim.AdamW(model.parameters()), import_module("tensorboardX").SummaryWriter(folder)
+
+    def pace_until(until: Callable[[], bool]) -> float:
+        seconds = []
+        while not until():
+            began = time.perf_counter()
+            optimizer.zero_grad()
+            (loss := model(torch.ones(8)).sum()).backward()
+            optimizer.step()
+            writer.add_scalar("loss", loss.item(), len(seconds))
+            with open(folder / "train.log", "a") as log:
+                print(loss.item(), file=log)
+            seconds.append(time.perf_counter() - began)
+        return 1 / statistics.quantiles(seconds, n=4)[0]  # the slower steps had to share a core with the writer
+
+    with h5ckpt.Saver(io_threads=1) as saver:
+        for _ in range(2):
+            during = pace_until(saver.async_save(state, folder / "last.pt").done)
+        end = time.perf_counter() + 1
+        report.put((during, pace_until(lambda: time.perf_counter() > end)))
+    writer.close()
+
+
+def logging_beside(bench: Bench) -> None:
+    """What waiting for saves costs a loop that uses other files. The audit hook lasts, so each run is a process."""
+    if not is_installed("tensorboardX"):
+        return
+    context, paces = multiprocessing.get_context("spawn"), {True: [], False: []}
+    for is_watched in [True, False] * bench.repeats:
+        process = context.Process(
+            target=_watched_or_not, args=(is_watched, bench.folder, report := context.SimpleQueue())
+        )
+        process.start()
+        paces[is_watched].append(report.get())
+        process.join()
+    during, after = (
+        statistics.median(pace[phase] for pace in paces[True]) / statistics.median(pace[phase] for pace in paces[False])
+        for phase in (0, 1)
+    )
+    print(f"\nPace of a loop that logs, over that without waiting: {during:.3f} during a save, {after:.3f} after.")
+
+
+def _watched_or_not(is_watched: bool, folder: Path, report: Any) -> None:
+    with contextlib.nullcontext() if is_watched else mock.patch.object(waiting, "watch"):
+        _logging_loop(folder, report)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import h5ckpt
 from benchmarks.harness import Bench, is_installed, remove
 from benchmarks.states import SIZES, Transformer
-from h5ckpt._runtime import claims
+from h5ckpt._runtime import pending
 
 RANKS = 2
 Timed = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -126,7 +126,7 @@ def _as_rank(rank: int, bench: Bench, packages: Sequence[str]) -> None:
             call(*arguments, **options)
             dist.barrier()  # training goes on when the slowest rank does
             timings[name].append(time.perf_counter() - began)
-            claims.wait_for(os.path.realpath(run.folder), and_below=True)  # as if many steps lay between saves
+            pending.wait(pending.concerning(os.path.realpath(run.folder)))  # as if many steps lay between saves
 
         return timed_call
 

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import torch
-from helpers import ROOT, assert_same
+from helpers import ROOT, assert_same, names_now
 
 import h5ckpt
 
@@ -79,7 +79,7 @@ def test_removals_and_loads_wait_for_commits(tmp_path, request):
     plugin.save_checkpoint({"n": 2}, tmp_path / "new")
     plugin.remove_checkpoint(tmp_path / "old")
     disk.reached.wait()
-    assert (tmp_path / "old").exists()
+    assert names_now(tmp_path) == ["old"]
     disk.release_soon()
     assert plugin.load_checkpoint(tmp_path / "new", weights_only=None) == {"n": 2}
     assert os.listdir(tmp_path) == ["new"]
@@ -119,7 +119,7 @@ def test_two_ranks_resume_exactly_and_read_only_committed_files(tmp_path, start_
 
 @pytest.mark.parametrize("blocking", [None, True, False])
 @pytest.mark.parametrize("save_last", [False, "link"])
-def test_blocking_follows_the_need_unless_it_is_set(tmp_path, monkeypatch, blocking, save_last):
+def test_periodic_saves_block_only_if_that_is_set(tmp_path, monkeypatch, blocking, save_last):
     trainer, calls = make_trainer(tmp_path, 1, save_last=save_last), []
     plugin = trainer.strategy.checkpoint_io = h5ckpt.lightning.H5CheckpointIO(blocking=blocking)
     submit = plugin._engine.submit
@@ -127,7 +127,7 @@ def test_blocking_follows_the_need_unless_it_is_set(tmp_path, monkeypatch, block
         plugin._engine, "submit", lambda *args, **how: calls.append(how["blocking"]) or submit(*args, **how)
     )
     trainer.fit(Model(0), batches())
-    assert calls == [bool(blocking or (blocking is None and save_last))]
+    assert calls == [bool(blocking)] and (not save_last or (tmp_path / "last.ckpt").exists())
 
 
 def test_a_frozen_backbone_is_written_once_across_restarts(tmp_path):
@@ -172,9 +172,8 @@ def test_the_other_package(tmp_path):
 
 
 def test_the_private_names_are_there():
-    from h5ckpt._frameworks.lightning_hooks import SAVING_METHODS
-
-    assert all(hasattr(pl.callbacks.ModelCheckpoint, name) for name in SAVING_METHODS)
+    hook = pl.loggers.TensorBoardLogger.after_save_checkpoint
+    assert not hook.__code__.co_names  # it does nothing
     for logger in (pl.loggers.WandbLogger, pl.loggers.MLFlowLogger):
         assert "self._log_model" in inspect.getsource(logger.after_save_checkpoint)
 

@@ -4,11 +4,10 @@ import contextlib
 import errno
 import os
 import time
-import warnings
 
 import pytest
 import torch
-from helpers import run_ranks
+from helpers import names_now, run_ranks
 from torch import nn
 
 import h5ckpt
@@ -136,12 +135,29 @@ def test_training_goes_on_from_a_periodic_save_and_the_stock_loader_waits_for_it
 
     def look(trainer, module, batch, index):
         if index == 2:
-            seen.append(files(tmp_path))
+            seen.append(names_now(tmp_path))
             slow_disk.release_soon()
             seen.append(type(module).load_from_checkpoint(keeper.best_model_path).layer.weight.shape)
 
     fit(tmp_path, max_steps=3, callbacks=[keeper, callbacks().LambdaCallback(on_train_batch_start=look)])
     assert seen == [[], (2, 32)]
+
+
+@pytest.mark.parametrize("keeping", [{"save_last": True}, {"filename": "best"}], ids=str)
+def test_with_the_default_logger_and_an_idle_override_training_goes_on(tmp_path, slow_disk, keeping):
+    class Noting(callbacks().ModelCheckpoint):
+        def _save_checkpoint(self, trainer, path):
+            super()._save_checkpoint(trainer, path)
+
+    keeper, seen = Noting(tmp_path / "run", every_n_train_steps=2, **keeping), []
+
+    def look(trainer, module, batch, index):
+        if index == 2:
+            seen.extend([type(trainer.logger).__name__, names_now(tmp_path / "run")])
+            slow_disk.release()
+
+    fit(tmp_path, max_steps=3, logger=True, callbacks=[keeper, callbacks().LambdaCallback(on_train_batch_start=look)])
+    assert seen == ["TensorBoardLogger", []] and len(files(tmp_path / "run")) == 1 + ("save_last" in keeping)
 
 
 def test_an_explicit_save_during_training_is_there_when_it_returns(tmp_path, slow_sync):
@@ -194,8 +210,7 @@ def test_a_subclass_of_the_callback_finds_what_it_has_saved(tmp_path, slow_sync,
             super()._save_checkpoint(trainer, path) if calls_super else trainer.save_checkpoint(path)
             steps.append(torch.load(path)["global_step"])
 
-    with pytest.warns(UserWarning, match="Exporting._save_checkpoint: training waits"):
-        fit(tmp_path, callbacks=[Exporting(tmp_path)])
+    fit(tmp_path, callbacks=[Exporting(tmp_path)])
     assert steps == [1]
 
 
@@ -217,9 +232,7 @@ def test_an_override_of_save_checkpoint_finds_what_it_has_saved(tmp_path, slow_s
     kinds[owner] = Uploading
     options = {"max_steps": 1, "limit_val_batches": 0, "logger": False, "enable_progress_bar": False}
     trainer = kinds["trainer"](strategy=kinds["strategy"](), plugins=[kinds["plugin"]()], callbacks=[keeper], **options)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Uploading.save_checkpoint: training waits")
-        trainer.fit(BoringModel())
+    trainer.fit(BoringModel())
     assert seen == ["step=1.ckpt"]
 
 
@@ -234,9 +247,22 @@ def fit_on_two_ranks(rank, folder):
         with pytest.raises(ZeroDivisionError) if fail else contextlib.nullcontext():
             fit(folder, strategy="ddp", devices=2, max_steps=2, callbacks=own)
         found.append(os.path.exists(keeper.best_model_path))
-    return found
+    steps = []
+
+    def look(trainer, module, batch, index):
+        steps.append(index and torch.load(folder / "fixed/best.ckpt")["global_step"])
+
+    keeper = callbacks().ModelCheckpoint(folder / "fixed", "best", every_n_train_steps=1)
+    fit(
+        folder,
+        strategy="ddp",
+        devices=2,
+        max_steps=3,
+        callbacks=[keeper, callbacks().LambdaCallback(on_train_batch_start=look)],
+    )
+    return [*found, steps == [0, 1, 2]]
 
 
 def test_every_rank_finds_the_file_when_fit_returns_or_raises(tmp_path):
     callbacks()
-    assert run_ranks(2, fit_on_two_ranks, tmp_path) == [[True, True]] * 2
+    assert run_ranks(2, fit_on_two_ranks, tmp_path) == [[True, True, True]] * 2

@@ -6,13 +6,14 @@ import os
 import shutil
 import signal
 import sys
+import time
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, assert_same_tensors, damage, processes, run_ranks
+from helpers import ROOT, assert_same, assert_same_tensors, damage, names_now, processes, run_ranks
 
 import h5ckpt
 from h5ckpt._write.folder_commit import RenameFolder
@@ -99,13 +100,23 @@ def test_training_goes_on_while_all_large_files_are_written(tmp_path, slow_disk)
     class Watch(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step == 5:
-                seen.extend(path.name for path in tmp_path.rglob("*"))
-                assert not list(tmp_path.glob("checkpoint-*"))
+                seen.extend(names_now(tmp_path, "**/*"))
+                assert not names_now(tmp_path, "checkpoint-*")
                 slow_disk.release()
 
-    trained(H5Trainer, tmp_path, callbacks=[Watch()], save_steps=3)
+        def on_save(self, args, state, control, **kwargs):
+            (tmp_path / "log.txt").write_text("saved")
+
+    class Noting(H5Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+
+        def _save(self, *args, **kwargs):
+            super()._save(*args, **kwargs)
+
+    trained(Noting, tmp_path, callbacks=[Watch()], save_steps=3)
     assert "config.json" in seen and not {"model.safetensors", "optimizer.pt"} & set(seen)
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint-3", "checkpoint-6", "checkpoint-8"]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-3", "checkpoint-6", "checkpoint-8", "log.txt"]
 
 
 @pytest.mark.parametrize("limit", [1, 2])
@@ -148,8 +159,7 @@ def test_a_callback_finds_the_folder_that_it_is_told_of(tmp_path):
             arguments.generation_config = None
             super().__init__(model, arguments, **options)
 
-    with pytest.warns(UserWarning, match="Uploader.on_save expects to find it"):
-        trained(Mixed, tmp_path, callbacks=[Uploader()])
+    trained(Mixed, tmp_path, callbacks=[Uploader()])
     assert found == [True] * 4
 
 
@@ -200,14 +210,12 @@ class Margined(H5TrainerMixin, WithMargin):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:Training waits for the files that WithMargin")
 def test_a_subclass_saves_and_loads_its_own_state(tmp_path):
     trained(Margined, tmp_path, max_steps=2)
     (trainer := new_trainer(Margined, tmp_path, max_steps=3)).train(True)
     assert trainer.margin == "2"
 
 
-@pytest.mark.filterwarnings("ignore:Training waits for the files that WithMargin")
 def test_a_folder_of_an_earlier_release_resumes(tmp_path):
     (trainer := new_trainer(Margined, tmp_path)).train(str(RELEASED / "checkpoint-2"))
     weights, optimizer, scheduler = torch.load(RELEASED / "expected.pt")["transformers"]
@@ -233,7 +241,7 @@ class Listing(H5Trainer):
 def test_a_subclass_has_the_whole_folder_and_a_save_without_its_side_files_is_passed_over(tmp_path):
     trainer = new_trainer(Listing, tmp_path / "ours", save_total_limit=1)
     trainer.fails_at = 4
-    with pytest.warns(UserWarning, match="Listing._save_checkpoint may use"), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert {"before", "model.safetensors", "optimizer.pt"} < set(
         (tmp_path / "ours/checkpoint-2/after").read_text().split()
@@ -362,7 +370,7 @@ def test_overrides_that_do_not_call_ours_save_in_the_background_and_end_with_the
         def _maybe_log_save_evaluate(self, *args, **kwargs):
             if self.control.should_save:
                 STOCK._maybe_log_save_evaluate(self, *args, **kwargs)
-                seen.append((tmp_path / "checkpoint-2").exists())
+                seen.append("checkpoint-2" in names_now(tmp_path))
                 slow_disk.release_soon()
 
     trained(Own, tmp_path, max_steps=2)
@@ -374,8 +382,7 @@ def test_a_subclass_chooses_the_output_folder(tmp_path):
         def _get_output_dir(self, trial):
             return str(tmp_path / "elsewhere")
 
-    with pytest.warns(UserWarning, match="Elsewhere._get_output_dir"):
-        trained(Elsewhere, tmp_path, max_steps=4, save_total_limit=1)
+    trained(Elsewhere, tmp_path, max_steps=4, save_total_limit=1)
     assert os.listdir(tmp_path / "elsewhere") == ["checkpoint-4"]
 
 
@@ -390,11 +397,8 @@ def test_a_model_may_save_other_weights_than_it_trains_with(tmp_path):
 
     trainer = new_trainer(H5Trainer, tmp_path, max_steps=2)
     trainer.model.__class__ = Averaged
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.train()
+    trainer.train()
     assert h5ckpt.load(tmp_path / "checkpoint-2/model.safetensors")["transformer.ln_f.bias"].tolist() == [7] * 16
-    assert any("Averaged.save_pretrained" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("is_there", [False, True], ids=["new", "again"])
@@ -452,7 +456,15 @@ def train_on_ranks(rank, folder):
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
     )
     assert new_trainer(H5Trainer, folder / "ours").args.world_size == 2
-    trained(H5Trainer, folder / "ours")
+    steps, fsync = [], os.fsync
+    os.fsync = lambda fd: time.sleep(0.02) or fsync(fd)
+
+    class Reading(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            steps.append(torch.load(folder / f"ours/checkpoint-{state.global_step}/optimizer.pt")["state"][0]["step"])
+
+    trained(H5Trainer, folder / "ours", callbacks=[Reading()])
+    assert steps == [2, 4, 6, 8]
     assert {"rng_state_0.pth", "rng_state_1.pth", "optimizer.pt"} <= set(os.listdir(folder / "ours/checkpoint-8"))
     assert_same_tensors(
         trained(H5Trainer, folder / "resumed", folder / "ours/checkpoint-4"), trained(STOCK, folder / "stock")
@@ -467,7 +479,8 @@ def test_the_private_names_are_there():
     overridden = [
         name for name, value in vars(H5TrainerMixin).items() if inspect.isfunction(value) and "h5" not in name
     ]
-    assert len(overridden) == 11
+    assert len(overridden) == 9
+    assert hasattr(STOCK, "_get_output_dir") and hasattr(STOCK, "_push_from_checkpoint")
     for name in overridden:
         ours, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (H5TrainerMixin, STOCK))
         named = [parameter for parameter in ours if parameter not in ("args", "kwargs")]

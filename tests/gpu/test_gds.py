@@ -314,7 +314,7 @@ def test_an_aborted_save_keeps_neither_its_snapshot_nor_its_file(path, monkeypat
     before, descriptors = torch.cuda.memory_allocated(), psutil.Process().num_fds()
 
     def abort(*arguments):
-        engine_of(saver)._states.get().queue.unfinished[0].abort()
+        engine_of(saver)._states.get().queue.tasks[0].abort()
         return real(*arguments)
 
     monkeypatch.setattr(cufile, "write", abort)

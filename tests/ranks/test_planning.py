@@ -26,7 +26,7 @@ def stage_replicated_states(rank, folder):
         state = [torch.full((size,), number, dtype=torch.uint8) for number, size in enumerate(sizes)]
         with h5ckpt.Saver(worker="thread") as saver:
             distributed.async_save(state, folder, saver=saver).result()
-            staged = sum(len(arena.view) for arena in saver._engine.resources.stager._arenas.values())
+            staged = sum(len(arena.view) for arena in saver._engine.resources.stager._arenas)
         assert 0 < staged <= 1.2 * sum(sizes) / 4 + max(sizes)
         assert_same(h5ckpt.load(folder), state)
         dist.barrier()

@@ -310,6 +310,9 @@ def test_the_helper_process_uploads(bucket, caplog):
     with h5ckpt.Saver(worker="process") as saver, caplog.at_level("DEBUG", "h5ckpt"):
         saver.async_save(weights(), bucket("a.h5"), storage_options=bucket.options).result()
         assert "written by process" in caplog.text
+        bucket.system.ls(bucket(""))  # which the client keeps
+        saver.async_save(1, bucket("b.h5"), storage_options=bucket.options).result()
+        assert bucket.system.exists(bucket("b.h5"))
         bucket.proxy.intercept = lambda method, path, nbytes: 403 if nbytes > MB else None
         with pytest.raises(PermissionError, match="a.h5"):
             saver.async_save(weights(1), bucket("a.h5"), storage_options=bucket.options).result()

@@ -84,7 +84,7 @@ def test_so_many_saves_in_a_row_may_fail(tmp_path, monkeypatch, call):
             wait([manager.save(step, step) for step in (7, 8, 9)][-1:])
         with pytest.raises(OSError, match="No space"):
             manager.save(10, 0)
-        assert manager.steps() == [3, 6]
+        assert manager.steps() == [3, 6, 10]  # an earlier failure never costs a save
 
 
 def follow_one_schedule(rank, folder):

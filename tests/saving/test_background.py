@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, processes, run_python, weights
+from helpers import MB, assert_same, names_now, processes, run_python, weights
 
 import h5ckpt
 
@@ -40,7 +40,7 @@ def test_the_file_holds_the_state_at_the_call(path, slow_disk):
         tensor += 1
     live["list"][1].append(3)
     live["raw"][0] = live["epoch"] = 9
-    assert not os.path.exists(path)
+    assert not names_now(os.path.dirname(path))
     slow_disk.release()
     assert future.result().file == path
     assert_same(h5ckpt.load(path), state())
@@ -73,8 +73,28 @@ def test_finalize_does_not_block_by_default(path, slow_disk):
         slow_disk.release()
 
 
+def test_saves_share_the_staging_memory_while_they_fit(tmp_path, slow_disk):
+    with h5ckpt.Saver(max_staging_bytes=12 * MB) as saver:
+        for number in range(3):
+            saver.async_save(weights(number), tmp_path / f"{number}.h5")
+        slow_disk.release()
+    for number in range(3):
+        assert_same(h5ckpt.load(tmp_path / f"{number}.h5"), weights(number))
+
+
+def test_a_large_state_is_staged_three_times_at_most(tmp_path, slow_disk):
+    with h5ckpt.Saver(worker="thread") as saver:
+        for number in range(4):
+            assert not slow_disk.released.is_set()
+            if number == 3:
+                slow_disk.release_soon()
+            saver.async_save(torch.full((4 * MB,), float(number)), tmp_path / f"{number}.h5", fsync=False)
+        assert slow_disk.released.is_set()
+    assert [h5ckpt.load(tmp_path / f"{number}.h5", "cpu").unique().item() for number in range(4)] == [0, 1, 2, 3]
+
+
 def test_a_new_save_waits_for_the_staging_memory(tmp_path, slow_disk):
-    with h5ckpt.Saver() as saver:
+    with h5ckpt.Saver(max_staging_bytes=4 * MB) as saver:
         saver.async_save(weights(1), tmp_path / "1.h5")
         slow_disk.release_soon()
         saver.async_save(weights(2), tmp_path / "2.h5")
@@ -116,7 +136,8 @@ def test_an_uncollected_failure_is_raised_once(bad_path, path, call):
     with pytest.raises(OSError, match="no-such-folder"):
         getattr(saver, call)(*((2, path) if call == "async_save" else ()))
     if call != "close":
-        assert saver.async_save(3, path).result() == saver.finalize()[0]
+        assert call != "async_save" or h5ckpt.load(path) == 2
+        assert saver.async_save(3, path).result() == saver.finalize()[-1]
     saver.close()
 
 
@@ -136,10 +157,10 @@ def test_exit_finishes_pending_saves_and_reports_failures(tmp_path, bad_path):
         h5ckpt.Saver().async_save(torch.ones(9), sys.argv[1] + "/dropped-saver.h5")
         h5ckpt.Saver().async_save(1, sys.argv[2])
         h5ckpt.async_save(1, sys.argv[1] + "/default.h5")
-        raise SystemExit(3)
+        sys.exit(0)
     """
     done = run_python(code, tmp_path, bad_path, check=False)
-    assert done.returncode == 3 and done.stderr.count(f"the background save of {bad_path} FAILED") == 1
+    assert done.returncode == 1 and done.stderr.count(f"the background save of {bad_path} FAILED") == 1
     assert [h5ckpt.load(tmp_path / name) for name in ("default.h5", "late.h5")] == [1, 2]
     assert h5ckpt.load(tmp_path / "dropped-saver.h5").sum() == 9
 

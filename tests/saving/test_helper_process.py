@@ -74,7 +74,7 @@ def test_an_abort_leaves_the_old_file(saver, path):
     helper.suspend()
     saving = saver.async_save(weights(1), path)
     wait_until(saving.running)
-    saver._engine._states.get().queue.unfinished[0].abort()
+    saver._engine._states.get().queue.tasks[0].abort()
     helper.resume()
     assert "aborted" in str(saving.exception())
     assert h5ckpt.load(path)["epoch"] == 0 and os.listdir(os.path.dirname(path)) == ["ckpt.h5"]
@@ -182,7 +182,7 @@ def test_a_state_over_the_cap_streams_through_the_helper(path, caplog):
                     tensor.zero_()
                 future.result()
                 assert_same(h5ckpt.load(file), state())
-        assert sum(len(arena.view) for arena in saver._engine.resources.stager._arenas.values()) <= MB
+        assert sum(len(arena.view) for arena in saver._engine.resources.stager._arenas) <= MB
     assert caplog.text.count("written by process") == 4
 
 

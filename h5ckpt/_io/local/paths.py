@@ -9,11 +9,12 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from h5ckpt._io import temporaries
+from h5ckpt._io.local import markers
 from h5ckpt._io.local.sinks import AtomicFileSink, make_folders, status_of
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import Sink, SpecialFileSink, WriteMode
 from h5ckpt._io.sources import Source, open_path
-from h5ckpt._runtime import system
+from h5ckpt._runtime import system, threads
 
 
 class LocalPath(Place):
@@ -122,6 +123,14 @@ class LocalPath(Place):
 
     def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
         temporaries.remove_abandoned(self.path, targets, only_of)
+        with suppress(OSError):
+            for name in os.listdir(self.path):
+                markers.remove_if_stale(self.path, name, targets)
+
+    def wait_for_saves(self) -> None:
+        super().wait_for_saves()
+        for path in () if threads.is_ours() else (self.identity, os.path.dirname(self.identity)):
+            markers.wait_for_other_process(path)
 
 
 def _real_path(path: str) -> str:

@@ -7,7 +7,7 @@ import shutil
 import stat
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from h5ckpt._errors import logger, warn
 from h5ckpt._format.blocks import PAGE_BYTES
@@ -159,6 +159,13 @@ class AtomicFileSink(DescriptorSink):
                 os.remove(self._temporary)
         if self._stand_in is not None:
             self._stand_in.close()
+
+
+def replace_with_empty_file(path: str) -> None:
+    """Give a name a new file with the same rights, and leave the old one to whoever has it open."""
+    if os.access(path, os.W_OK):  # otherwise the write that follows must fail
+        with closing(AtomicFileSink(path, WriteMode(fsync=False))) as sink:
+            sink.open(0, is_exact=True).commit(0, lambda: None)
 
 
 def status_of(path: str, follow_links: bool = True) -> os.stat_result | None:

@@ -40,6 +40,10 @@ class RemotePath(Remote, Place):
     def sink(self, mode: WriteMode) -> Sink:
         return UploadSink(self, UPLOADS[self._scheme]) if self.is_object_store() else SpoolSink(self._deliver)
 
+    def forget_listings(self) -> None:
+        """The program may share our client, and fsspec calls a name missing that a cached listing lacks."""
+        self.resolve()[0].invalidate_cache()
+
     def prefers_one_reader(self) -> bool:
         return self.is_object_store()
 
