@@ -14,6 +14,7 @@ logger = logging.getLogger("h5ckpt")
 _OWN_FRAMES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 # torch and Python raise `RuntimeError` for these.
 _NO_MEMORY = re.compile(r"\[enforce fail at alloc_cpu|\w+ out of memory|std::bad_alloc|can't start new thread")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _warned: set[str] = set()
 _rewording: ContextVar[Mapping[str, str]] = ContextVar("h5ckpt rewording")
 
@@ -24,6 +25,14 @@ class CheckpointError(RuntimeError):
 
 class CorruptCheckpointError(CheckpointError):
     """The file is damaged, cut short, or was changed after it was saved."""
+
+    lines: list[str]  # of a report, in which a file's name may itself hold a line break
+
+    @classmethod
+    def listing(cls, lines: list[str]) -> "CorruptCheckpointError":
+        error = cls("\n".join(lines))
+        error.lines = lines
+        return error
 
 
 class UnsupportedTypeError(CheckpointError):
@@ -101,6 +110,11 @@ def check_count(name: str, value: object, least: int = 1, most: int | None = Non
     if value is not None and (type(value) is not int or value < least or (most is not None and value > most)):
         bounds = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be None or an int {bounds}, not {value!r}")
+
+
+def escaped(text: str) -> str:
+    """Keep a file's name or keys from moving the cursor or faking a line."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

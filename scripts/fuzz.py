@@ -166,7 +166,7 @@ def main() -> None:
             if is_archive and chance.random() < 0.3:
                 return change_archive(seed, chance)
             data = seed.mutant(chance, parts)
-            if is_archive and chance.random() < 0.5:  # only this makes the pickle again, from the changed spec
+            if is_archive and chance.random() < 0.5:  # only this compares the pickle with the changed spec
                 return h5ckpt.verify(io.BytesIO(data))
             if seed.folder is not None:
                 (seed.folder / "index.h5").write_bytes(data)

@@ -26,6 +26,7 @@ import torch
 import xxhash
 
 import h5ckpt
+from h5ckpt._tree.stand_ins import StandIn
 
 ROOT = Path(__file__).parent.parent
 MB = 1 << 20
@@ -68,6 +69,7 @@ def assert_same(got, want, at="root"):
             got, want = got.to_dense(), want.to_dense()
         assert bits(got) == bits(want), at
         return
+    got = got._plain() if isinstance(got, StandIn) else got
     assert type(got) is type(want), f"{at}: {type(got)} is not {type(want)}"
     if isinstance(want, np.ndarray | np.generic):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), at

@@ -17,6 +17,13 @@ import user_classes  # noqa: E402
 
 SAFE = [*user_classes.ALL, np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float32(0).__reduce__()[0]]
 SAFE += [getattr(np.dtypes, name) for name in np.dtypes.__all__]
+OBJECTS = (
+    user_classes.Opaque
+    | user_classes.Settings
+    | torch.nn.Module
+    | torch.optim.Optimizer
+    | torch.optim.lr_scheduler.LRScheduler
+)
 
 
 def described(value, seen):
@@ -30,7 +37,14 @@ def described(value, seen):
 
     if isinstance(value, enum.Enum | set | frozenset):
         return [type(value), value]
-    own = [type(value), inner(vars(value)) if getattr(value, "__dict__", value) is not value else None]
+    if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
+        raw = getattr(value, "_untyped_storage", value)
+        return [type(value), getattr(value, "dtype", None), raw.nbytes() and number("at", raw.data_ptr()), bytes(raw)]
+    is_known = (id(value),) in seen
+    own = [type(value), number(id(value)) if isinstance(value, dict | list | np.ndarray | OBJECTS) else None]
+    if is_known and own[1] is not None:
+        return own
+    own += inner(vars(value)) if getattr(value, "__dict__", value) is not value else []
     if isinstance(value, torch.Tensor):
         own += [number(id(value)), value.dtype, value.layout, value.requires_grad, value.device]
         if value.is_nested:
@@ -41,10 +55,19 @@ def described(value, seen):
             return [*own, value.is_sparse and value.is_coalesced(), *inner(value.detach().to_dense())]
         if value.is_quantized:
             return [*own, value.qscheme(), *inner(value.int_repr(), value.dequantize())]
-        if not value.numel():
-            return [*own, value.shape]
+        if not value.untyped_storage().nbytes():
+            return [*own, value.shape, value.stride()]
         raw = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy().tobytes()
-        return [*own, value.shape, value.stride(), value.storage_offset(), number("at", value.data_ptr()), raw]
+        return [
+            *own,
+            value.shape,
+            value.stride(),
+            value.storage_offset(),
+            number("at", value.untyped_storage().data_ptr()),
+            raw,
+            value.is_conj(),
+            value.is_neg(),
+        ]
     if isinstance(value, np.ndarray):
         contents = value.tolist() if value.dtype.hasobject or value.dtype.names else value.tobytes()
         return [*own, value.dtype, value.shape, value.flags.writeable, *inner(contents)]
@@ -54,7 +77,7 @@ def described(value, seen):
         return [*own, getattr(value, "maxlen", None), *inner(*value)]
     if type(value) in (float, complex):
         return [*own, struct.pack("dd", value.real, value.imag)]
-    if isinstance(value, user_classes.Opaque | user_classes.Settings):
+    if isinstance(value, OBJECTS):
         return own
     if isinstance(value, torch.Generator | np.random.RandomState):
         return [*own, *inner(value.get_state())]

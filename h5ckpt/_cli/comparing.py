@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
+
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, value_text
-from h5ckpt._cli.output import say, shows_progress
+from h5ckpt._cli.output import TROUBLE, complain, say, shows_progress
+from h5ckpt._errors import listed
 from h5ckpt._format.names import key_text
-from h5ckpt._format.nodes import bare, rewritten
+from h5ckpt._format.nodes import bare, rewritten, tagged_in
 from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint, Piece, Store
 
 # Formats differ in which of these they keep, so they do not count as changes.
 _PLAIN_CONTAINERS = ("dict", "ordered_dict", "default_dict", "counter", "list", "tuple", "per_rank")
-_IGNORED_FIELDS = ("keys", "values", "items", "dataset", "same_as", "attributes", "parameter", "requires_grad")
+_IGNORED_FIELDS = ("keys", "values", "items", "dataset", "same_as", "parameter", "requires_grad")
 
 
 @dataclass
@@ -34,7 +37,12 @@ class _Leaf:
     def form(self) -> str:
         """Everything about it but its children and its dataset."""
         node: Any = bare(self.entry.node)
-        if isinstance(node, list) or (isinstance(node, dict) and node["type"] in _PLAIN_CONTAINERS):
+        if isinstance(node, dict) and node["type"] == "ordered_dict" and "class" not in node:
+            attributes = node.get("attributes", {}).get("keys")
+            node = {**node, "attributes": None} if attributes in (None, ["_metadata"]) else node  # safetensors has none
+        if isinstance(node, list) or (
+            isinstance(node, dict) and node["type"] in _PLAIN_CONTAINERS and not node.get("attributes")
+        ):
             return "mapping" if isinstance(node, dict) and "keys" in node else "sequence"
         if isinstance(node, dict):
             node = {name: field for name, field in node.items() if name not in _IGNORED_FIELDS}
@@ -43,9 +51,11 @@ class _Leaf:
     def _with_contents(self, node: Any) -> Any:
         if "dataset" not in node:
             return node
-        raw = bytearray(self.store.records[node["dataset"]].nbytes)  # inside a context, so small
-        self.store.read([Piece(node["dataset"], 0, memoryview(raw))])
-        return {**node, "dataset": raw.hex()}
+        record, digest = self.store.records[node["dataset"]], xxhash.xxh3_128()
+        for start, stop in record.grid.cut(0, record.nbytes, self.store.job_bytes):
+            self.store.read([Piece(node["dataset"], start, memoryview(raw := bytearray(stop - start)))])
+            digest.update(raw)
+        return {**node, "dataset": [record.dtype, record.shape, digest.hexdigest()], "same_as": None}
 
 
 def _leaves(checkpoint: Checkpoint, dotted: bool) -> dict[str, _Leaf]:
@@ -66,6 +76,12 @@ def _leaves(checkpoint: Checkpoint, dotted: bool) -> dict[str, _Leaf]:
 
 def run(options: Namespace) -> int:
     checkpoints = [open_argument(file, options) for file in (options.first, options.second)]
+    unread_problems = []
+    for checkpoint in checkpoints:
+        unread = {node["class"] for node in tagged_in(checkpoint.spec.tree) if node.get("type") == "unsaved"}
+        if unread and checkpoint.store.remedy_for_unread:
+            problem = f"{checkpoint.name} holds objects of {listed(sorted(unread))}, which were not compared."
+            unread_problems.append(f"{problem} If you trust it, pass --allow-pickle.")
     # safetensors is flat, and `convert` joins keys with dots to get there.
     dotted = any(checkpoint.format == "safetensors" for checkpoint in checkpoints)
     old, new = (_leaves(checkpoint, dotted) for checkpoint in checkpoints)
@@ -75,7 +91,9 @@ def run(options: Namespace) -> int:
         lines = list(_differences(old, new, dotted, advance))
     for line in lines:
         say(line)
-    return 1 if lines else 0
+    for problem in unread_problems:
+        complain(problem)
+    return 1 if lines else TROUBLE if unread_problems else 0
 
 
 def _differences(old: dict[str, _Leaf], new: dict[str, _Leaf], dotted: bool, advance: Advance) -> Iterator[str]:

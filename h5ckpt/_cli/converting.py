@@ -2,31 +2,33 @@
 
 import os
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
-from h5ckpt._cli.exporting import export
+from h5ckpt._cli.exporting import export, write_plan
 from h5ckpt._cli.model_folders import export_folder, root_of_model, wrapper_prefix
-from h5ckpt._cli.output import complain, counted, say, shows_progress
+from h5ckpt._cli.output import counted, say, shows_progress
 from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.nodes import bare, datasets_in, select, tagged_in
 from h5ckpt._format.renaming import renamed
+from h5ckpt._format.shards import INDEX_NAME
+from h5ckpt._format.suffixes import Named, named_as
 from h5ckpt._io.files import locate_place
 from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import WriteMode
 from h5ckpt._save.bases import basis_for
-from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveArgs, SaveOptions
-from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.restreaming import plan_of_copy
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.raw import DTYPE_NAMES, TORCH_DTYPES
 
-_FORMATS = {".safetensors": "safetensors", **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], "torch")}
+_FORMATS = {Named.HDF5: "h5ckpt", Named.SAFETENSORS: "safetensors", Named.TORCH: "torch"}
 _SUFFIXES_OF_OTHERS = (
-    *(".npz", ".npy", ".pkl", ".pickle", ".joblib", ".gguf", ".ggml", ".onnx", ".pb", ".tflite", ".keras", ".msgpack"),
+    *(".npz", ".npy", ".pickle", ".joblib", ".gguf", ".ggml", ".onnx", ".pb", ".tflite", ".keras", ".msgpack"),
     *(".pt2", ".pte", ".distcp", ".zarr", ".parquet", ".json", ".zip", ".gz", ".zst"),
 )
 _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
@@ -35,8 +37,9 @@ _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 def run(options: Namespace) -> int:
     destination = locate_place(options.destination, options.storage_options)
     suffix = os.path.splitext(options.destination)[1].lower()
-    target = options.to or _FORMATS.get(suffix, "safetensors" if options.max_shard_size else "h5ckpt")
-    if options.max_shard_size and (target != "safetensors" or suffix in _FORMATS):
+    named = _FORMATS.get(named_as(options.destination))
+    target = options.to or named or ("safetensors" if options.max_shard_size else "h5ckpt")
+    if options.max_shard_size and (target != "safetensors" or named in ("safetensors", "torch")):
         raise ValueError(f"{destination.name}: --max-shard-size writes a folder. Name one, with --to safetensors.")
     is_folder = bool(options.max_shard_size) or (options.to == "safetensors" and destination.is_folder())
     if target == "h5ckpt" and suffix in _SUFFIXES_OF_OTHERS:
@@ -61,26 +64,43 @@ def run(options: Namespace) -> int:
     tree = select(tree, root, source.name)
     tree = renamed(tree, dict(options.rename or (wrapper_prefix(tree) if is_folder else ())), source.name)
     lost = [node["class"] for node in tagged_in(tree) if node.get("type") == "unsaved"]
-    if lost and source.format in ("torch", "dcp") and target == "h5ckpt":
-        remedy = "" if options.allow_pickle else " If you trust it, pass --allow-pickle to keep them."
-        complain(
-            f"warning: {source.name} holds objects of {listed(sorted(set(lost)))}, which are not carried over.{remedy}"
+    if lost and source.store.remedy_for_unread:
+        raise CheckpointError(
+            f"{source.name} holds objects of {listed(sorted(set(lost)))}, which would be lost, so nothing was written. "
+            "If you trust it, pass --allow-pickle; or leave them out with --select."
         )
+    keeps_archive = source.spec.torch is not None and _is_in_place(destination, options) and not options.to
+    if keeps_archive and not (options.compression or options.base):
+        target = "torch"
+    _refuse_to_lose_objects(source, destination, options)
+    origin = locate_place(options.source, options.storage_options)
+    mode = WriteMode(rights=(origin.child(INDEX_NAME) if source.spec.shards else origin).rights_of_copy())
+    if origin.is_folder() and mode.rights and not source.spec.shards:
+        mode = WriteMode(rights=mode.rights._replace(mode=mode.rights.mode & 0o666, acl=None))
     if target == "h5ckpt" and _keeps_its_form(source, destination, options):
-        nbytes = thin(source, tree, destination, compress=bool(options.compression))
+        nbytes = thin(source, tree, destination, mode, compress=bool(options.compression))
         count = counted(len(datasets_in(tree)), "tensor")
         say(f"{destination.name}: {source.format}, {count}, {size_text(nbytes)}, was {size_text(source.size)}")
         return 0
     plan = plan_of_copy(source, tree, settings)
     if is_folder:
-        export_folder(plan, destination, options, None if dtype is None else DTYPE_NAMES[dtype])
+        export_folder(plan, destination, mode, options, None if dtype is None else DTYPE_NAMES[dtype])
         return 0
     if target == "h5ckpt":
-        nbytes = Engine().submit(SaveRequest(plan, destination, settings, basis), blocking=True).result().nbytes
+        nbytes = write_plan(replace(plan, basis=basis), destination, mode)
     else:
-        nbytes = export(plan, source.name, target, destination, allow_pickle=options.allow_pickle)
+        nbytes = export(plan, source.name, target, destination, mode, allow_pickle=options.allow_pickle)
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")
     return 0
+
+
+def _refuse_to_lose_objects(source: Checkpoint, destination: Place, options: Namespace) -> None:
+    """The tree shows a whole module as its state dict, and the file may be the only one that has the module."""
+    if _is_in_place(destination, options) and (source.is_trusted or (source.spec.torch or {}).get("objects")):
+        raise CheckpointError(
+            f"{source.name} holds objects, and of a module or an optimizer convert keeps only the state dict. "
+            "Write to another name, or edit it in Python, with h5ckpt.load(file, weights_only=False)."
+        )
 
 
 def _is_in_place(destination: Place, options: Namespace) -> bool:

@@ -37,7 +37,7 @@ def run(options: Namespace) -> int:
         verify_store(opened.store)
         return False  # their checksums leave much out
 
-    copier = Copier(progress=shows_progress(), verify_foreign=verify_foreign)
+    copier = Copier(progress=shows_progress(), keeps_rights=True, verify_foreign=verify_foreign)
     if (listing := run_at(source)) is None:
         return _copy(copier, source, _name_for(source, destination, options.destination), options) or 0
     if not listing.steps:
@@ -48,6 +48,7 @@ def run(options: Namespace) -> int:
         raise CheckpointError(f"{destination.name} is a file, and {source.name} is a run. Name a folder.")
     if INDEX_NAME in destination.entries():
         raise CheckpointError(f"{destination.name} is one checkpoint, and {source.name} is a run. Name another folder.")
+    destination.make_folder(True, source.rights_of_copy())
     status = _RunCopy(copier, source, destination, options).carry_out(listing)
     others = listing.entries.keys() - {step.place.basename for step in listing.steps.values()}
     if left := sorted(name for name in others if not SHARED_FILE.fullmatch(name) and not name.startswith(".")):

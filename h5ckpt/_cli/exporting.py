@@ -2,37 +2,38 @@
 
 import json
 import warnings
-from dataclasses import replace
 from typing import Any, cast
+
+import numpy as np
 
 from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
-from h5ckpt._errors import CheckpointError, PickleWarning, listed, malformed
+from h5ckpt._errors import CheckpointError, PickleWarning, listed
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import key_text
 from h5ckpt._format.nodes import Node, bare, dict_node, tagged_in
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._load.arrays import decode_plain
-from h5ckpt._load.tree import build_tree
+from h5ckpt._load.placement import Placement
 from h5ckpt._runtime.progress import Advance, progress_bar
+from h5ckpt._save.archiving import LARGE_ARRAY_BYTES
 from h5ckpt._save.encoding import PlanEncoder
+from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tree.payloads import PayloadStore
+from h5ckpt._tensors.decoding import TorchDecoder
+from h5ckpt._tree.payloads import PayloadStore, StoredPayload
 from h5ckpt._write.files import FileWriter
 from h5ckpt._write.plan import Control, Destination, Plan, Tuning
 from h5ckpt._write.safetensors import as_safetensors
-from h5ckpt._write.torch_archive import TorchCompatible
-from h5ckpt._write.torch_pickle import TorchPickler, needs_recipe
 
 
-def export(plan: Plan, source: str, target: str, destination: Place, *, allow_pickle: bool) -> int:
+def export(plan: Plan, source: str, target: str, destination: Place, mode: WriteMode, *, allow_pickle: bool) -> int:
     """Write "torch" or "safetensors", and give the size of the file."""
     if target == "torch":
-        return write_plan(_for_torch(plan, _view_of(plan, source), destination.name, allow_pickle), destination)
-    return write_plan(safetensors_parts(plan, source, None)[0], destination)
+        return write_plan(_for_torch(_view_of(plan, source), destination.name, allow_pickle), destination, mode)
+    return write_plan(safetensors_parts(plan, source, None)[0], destination, mode)
 
 
 def safetensors_parts(plan: Plan, source: str, most_bytes: int | None) -> list[Plan]:
@@ -51,9 +52,9 @@ def _view_of(plan: Plan, source: str) -> Checkpoint:
     return Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
 
 
-def write_plan(plan: Plan, destination: Place) -> int:
+def write_plan(plan: Plan, destination: Place, mode: WriteMode) -> int:
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
-        return FileWriter().write(plan, Destination(destination, WriteMode(), Tuning()), _Counting(advance)).nbytes
+        return FileWriter().write(plan, Destination(destination, mode, Tuning()), _Counting(advance)).nbytes
 
 
 class _Counting(Control):
@@ -64,22 +65,29 @@ class _Counting(Control):
         self._advance(nbytes)
 
 
-def _for_torch(plan: Plan, view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
-    """Its tensors load on the CPU, so that the file opens on any machine without `map_location`."""
-    if any(needs_recipe(node) for node in tagged_in(plan.spec.tree) if "type" in node):
-        return _from_real_objects(view, file, allow_pickle)
-    for record in plan.spec.records:
-        record.device = record.device and "cpu"
-    with malformed(view.name, "the tree"):
-        TorchPickler(plan.spec.records, "numpy", lambda node: None).dump(plan.spec.tree)
-    return replace(plan, container=TorchCompatible())
+class _Unread(Placement):
+    """Gives lazy tensors, and for a large array memory that is never touched, so that its bytes can be streamed too."""
+
+    def __init__(self, view: Checkpoint) -> None:
+        super().__init__(view.store, None)
+        self.sources: dict[int, int] = {}  # the record of each such array, by its address
+        for node in tagged_in(view.spec.tree):
+            record = (
+                view.store.records[index := view.store.owner(node["dataset"])] if node.get("type") == "array" else None
+            )
+            if record and record.nbytes >= LARGE_ARRAY_BYTES and node["descr"] == np.dtype(record.dtype).str:
+                array = self._arrays.setdefault(index, np.empty(record.shape, record.dtype))
+                self.sources[array.ctypes.data] = index
 
 
-def _from_real_objects(view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
-    """Only its class knows how an object is pickled. Dense tensors stay lazy, and so are still streamed."""
+def _for_torch(view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
+    """Only its class knows how an object is pickled. Dense tensors stay lazy, and so are still streamed.
+
+    They load on the CPU, so that the file opens on any machine without `map_location`.
+    """
     with warnings.catch_warnings(record=True) as losses:
         warnings.simplefilter("always")
-        tree = build_tree(view, allow_pickle=allow_pickle)
+        tree = TorchDecoder(reader := _Unread(view), allow_pickle=allow_pickle).decode_tree(view.spec.tree)
     if ours := [str(loss.message) for loss in losses if str(loss.message).startswith(view.name)]:
         raise CheckpointError(
             "A torch.save file needs the real objects, so nothing was written. Leave these out with --select, or "
@@ -88,6 +96,8 @@ def _from_real_objects(view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* so it is pickled", PickleWarning)
         plan = plan_of_file(PlanEncoder(), tree, file, SaveOptions(torch_compatible=True))
+    streamed = ((index, reader.sources.get(payload.address)) for index, payload in list(plan.payloads.items()))
+    plan.payloads.update((index, StoredPayload(view.store, source)) for index, source in streamed if source is not None)
     plan.spec.metadata = view.spec.metadata
     return plan
 
@@ -134,7 +144,6 @@ def _has_context(node: Node) -> bool:
 
 def _string_metadata(metadata: Any) -> dict[str, str]:
     entries = {} if metadata is None else metadata if isinstance(metadata, dict) else {"metadata": metadata}
-    texts = {
+    return {
         str(key): value if isinstance(value, str) else json.dumps(value, default=str) for key, value in entries.items()
     }
-    return {"format": "pt", **texts}  # Transformers looks for this

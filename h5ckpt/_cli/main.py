@@ -97,8 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--to",
         choices=["h5ckpt", "torch", "safetensors"],
-        help="the format to write; by default torch for .pt, .pth, .bin and .ckpt, safetensors for .safetensors, "
-        "and otherwise h5ckpt",
+        help="the format to write; by default the one that DST's suffixes name, and otherwise h5ckpt",
     )
     convert.add_argument(
         "--max-shard-size",

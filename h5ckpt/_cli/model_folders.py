@@ -4,6 +4,7 @@ import json
 import re
 from argparse import Namespace
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from h5ckpt._cli.exporting import safetensors_parts, write_plan
@@ -12,6 +13,7 @@ from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.nodes import Node, children, type_of
 from h5ckpt._io.files import locate_place
 from h5ckpt._io.locations import Place, write_small_file
+from h5ckpt._io.sinks import WriteMode
 from h5ckpt._write.plan import Plan
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -39,7 +41,7 @@ def wrapper_prefix(weights: Node) -> dict[str, str]:
     return dict.fromkeys(prefixes - {""}, "") if len(prefixes) == 1 else {}
 
 
-def export_folder(plan: Plan, folder: Place, options: Namespace, dtype: str | None) -> None:
+def export_folder(plan: Plan, folder: Place, mode: WriteMode, options: Namespace, dtype: str | None) -> None:
     """The file that makes the folder a model is written last, so an export that is cut short does not open."""
     source = locate_place(options.source, options.storage_options)
     home = source if source.is_folder() else source.parent()
@@ -58,18 +60,21 @@ def export_folder(plan: Plan, folder: Place, options: Namespace, dtype: str | No
     names = [f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors" for number in range(len(parts))]
     files = dict(zip(names if len(parts) > 1 else [whole], parts, strict=True))
 
-    folder.make_folder(sync=True)
+    folder.make_folder(sync=True, rights=home.rights_of_copy() if home is source else None)
+    mode = replace(mode, rights=next(filter(None, (folder.child(name).rights() for name in old)), mode.rights))
+    for name in old:
+        if "-of-" not in name and (name not in files or sides):  # or old and new files could be read as one model
+            folder.child(name).remove()
+    nbytes = sum(write_plan(part, folder.child(name), mode) for name, part in list(files.items())[1:])
     for name, file in sides.items():
         if file.identity != folder.child(name).identity:
             with closing(file.open()) as opened:
                 data = bytes(opened.read(0, opened.size))
-            write_small_file(folder.child(name), _with_dtype(data, dtype) if name == _CONFIG else data, fsync=True)
-    for name in old:
-        if "-of-" not in name and name not in files:  # or old and new shards could be read as one model
-            folder.child(name).remove()
-    nbytes = sum(write_plan(part, folder.child(name)) for name, part in files.items())
+            data = _with_dtype(data, dtype) if name == _CONFIG else data
+            write_small_file(folder.child(name), data, fsync=True, rights=file.rights_of_copy())
+    nbytes += write_plan(parts[0], folder.child(next(iter(files))), mode)
     if len(parts) > 1:
-        write_small_file(folder.child(f"{whole}.index.json"), _index_of(files), fsync=True)
+        write_small_file(folder.child(f"{whole}.index.json"), _index_of(files), fsync=True, rights=mode.rights)
     for name in old - files.keys() - {f"{whole}.index.json"}:
         folder.child(name).remove()
     tensors = counted(sum(len(part.spec.records) for part in parts), "tensor")

@@ -3,19 +3,12 @@
 import re
 import sys
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, escaped
 from h5ckpt._io.sources import FileReplaced
 
 DAMAGED, TROUBLE = 1, 2
 # After these, a command goes on to its next checkpoint.
 FAILURES = (CheckpointError, OSError, ValueError, ImportError)
-
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def escaped(text: str) -> str:
-    """Keep a file's keys from moving the cursor or faking a line."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def counted(number: int, noun: str) -> str:
@@ -43,7 +36,7 @@ def outcome_of(error: Exception) -> int:
     if not isinstance(error, CorruptCheckpointError) or isinstance(error, FileReplaced):
         report(error)
         return TROUBLE
-    for line in str(error).split("\n"):
+    for line in getattr(error, "lines", [str(error)]):
         say(line)
     return DAMAGED
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from h5ckpt._cli.exporting import write_plan
 from h5ckpt._distributed.index import IndexTensors, chunk_key, own_values_node, rank_file_mark
 from h5ckpt._format.codecs import Zstd
 from h5ckpt._format.names import join, names_for
@@ -18,8 +19,7 @@ from h5ckpt._stores.base import Checkpoint, Store
 from h5ckpt._stores.sharded import ShardedStore
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.payloads import StoredPayload
-from h5ckpt._write.files import FileWriter
-from h5ckpt._write.plan import Control, Destination, Plan, Reference, Tuning
+from h5ckpt._write.plan import Plan, Reference
 from h5ckpt._write.shard_commit import remove_uncommitted
 from h5ckpt._write.shard_index import ShardIndex, packed
 
@@ -27,8 +27,8 @@ from h5ckpt._write.shard_index import ShardIndex, packed
 class _File:
     """One file to write. What was compressed stays so, and what is in a run's shared files stays there."""
 
-    def __init__(self, place: Place, compress: bool) -> None:
-        self.place, self.datasets, self._compress = place, Datasets(place.name), compress
+    def __init__(self, place: Place, mode: WriteMode, compress: bool) -> None:
+        self.place, self.datasets, self._mode, self._compress = place, Datasets(place.name), mode, compress
         self.references: dict[int, Reference] = {}
 
     def add(self, store: Store, index: int, path: Path) -> int:
@@ -43,27 +43,24 @@ class _File:
         return self.datasets.add(record, StoredPayload(store, index), storage.codec)
 
     def write(self, tree: Node, metadata: Node, way_to_run: str = "") -> int:
-        return _write(Plan.of(tree, self.datasets, metadata).with_references(self.references, way_to_run), self.place)
+        plan = Plan.of(tree, self.datasets, metadata).with_references(self.references, way_to_run)
+        return write_plan(plan, self.place, self._mode)
 
 
-def _write(plan: Plan, place: Place) -> int:
-    return FileWriter().write(plan, Destination(place, WriteMode(), Tuning()), Control()).nbytes
-
-
-def thin(source: Checkpoint, tree: Node, place: Place, compress: bool) -> int:
+def thin(source: Checkpoint, tree: Node, place: Place, mode: WriteMode, compress: bool) -> int:
     """Replace a step with `tree`, made of its own nodes, and give the new size of its own files."""
     with closing(store := source.store):
         if isinstance(store, ShardedStore):
-            return _thin_sharded(source, store, tree, compress)
-        file = _File(place, compress)
+            return _thin_sharded(source, store, tree, mode, compress)
+        file = _File(place, mode, compress)
         return file.write(relocated(tree, lambda index, path: file.add(store, index, path)), source.spec.metadata)
 
 
-def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, compress: bool) -> int:
+def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, mode: WriteMode, compress: bool) -> int:
     """Each chunk and each per-rank value goes to the new file of the rank that had it."""
     folder, world_size = store.rank_files.folder, store.rank_files.world_size
     save_id, wholes = secrets.token_hex(6), IndexTensors(folder.name)
-    files = [_File(folder.child(rank_file_name(save_id, rank)), compress) for rank in range(world_size)]
+    files = [_File(folder.child(rank_file_name(save_id, rank)), mode, compress) for rank in range(world_size)]
     tensors: list[dict[str, Node]] = [{} for _ in files]
     values: list[dict[str, Node]] = [{} for _ in files]
     set_aside: list[list[Node]] = []
@@ -105,7 +102,7 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, compress:
         for rank, file in enumerate(files):
             parts = dict_node({"tensors": dict_node(tensors[rank]), "values": dict_node(values[rank])})
             nbytes += file.write(parts, rank_file_mark(save_id, rank), "../")
-        return nbytes + _write(index.plan(save_id, world_size, bases), folder.child(INDEX_NAME))
+        return nbytes + write_plan(index.plan(save_id, world_size, bases), folder.child(INDEX_NAME), mode)
     finally:  # the old files go, or after a failure the new ones
         old_names = map(store.rank_files.name, range(world_size))
         remove_uncommitted(folder, [*old_names, *(file.place.basename for file in files)])

@@ -8,16 +8,21 @@ from contextlib import closing
 from h5ckpt._cli.output import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
 from h5ckpt._cli.runs import run_at, was_pruned
 from h5ckpt._foreign.dcp import METADATA_NAME
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
+from h5ckpt._format.suffixes import HDF5_SUFFIXES, SAFETENSORS_SUFFIXES, Named, named_as
+from h5ckpt._format.zips import USER_BLOCK
 from h5ckpt._io.files import locate_place
 from h5ckpt._io.locations import Place
 from h5ckpt._load.opening import identified, open_identified
 from h5ckpt._load.verifying import verify_checkpoint
 from h5ckpt._stores.verifying import Findings
 
-# Other `.bin` and `.pkl` files may hold anything. These are what Transformers and Accelerate write with torch.save.
-_CHECKPOINT_FILE = re.compile(
-    r"(?!tf_model).*\.(h5|hdf5|safetensors|pt|pth|ckpt)|(random_states|custom_checkpoint)_\d+\.pkl"
+# Other `.bin`, `.pkl` and `.tar` files may hold anything, so those count if they start as a zip archive does.
+_SURE_SUFFIXES = *HDF5_SUFFIXES, *SAFETENSORS_SUFFIXES, ".pt", ".pth", ".ckpt"
+# What Transformers and Accelerate write with torch.save.
+_FRAMEWORK_FILE = re.compile(
+    r"(random_states|custom_checkpoint)_\d+\.pkl"
     r"|(.*pytorch_model|adapter_model|optimizer|scheduler|sampler|dl_state_dict|training_args).*\.bin"
 )
 _SHARD_INDEX = re.compile(r"(?P<stem>[^.]+)\.(safetensors|bin)\.index\.json")
@@ -60,8 +65,24 @@ def _checkpoints_in(folder: Place, depth: int) -> Iterator[Place]:
     for name, size in sorted(entries.items()):
         if size is None and depth > 1 and not name.startswith("."):
             yield from _checkpoints_in(folder.child(name), depth - 1)
-        elif (_CHECKPOINT_FILE.fullmatch(name) or _SHARD_INDEX.fullmatch(name)) and not is_part.fullmatch(name):
+        elif size is not None and not is_part.fullmatch(name) and _is_checkpoint(folder.child(name)):
             yield folder.child(name)
+
+
+def _is_checkpoint(file: Place) -> bool:
+    name = file.basename
+    if name.lower().endswith(_SURE_SUFFIXES) or _FRAMEWORK_FILE.fullmatch(name) or _SHARD_INDEX.fullmatch(name):
+        return not name.startswith("tf_model")
+    try:
+        with closing(file.open()) as source:
+            head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
+    except OSError as error:  # verifying it tells why it cannot be read
+        return not isinstance(error, FileNotFoundError) and named_as(name) is not Named.OTHER
+    return (
+        find_seal(head) is not None
+        or head.startswith(USER_BLOCK)
+        or (named_as(name) is Named.TORCH and head[:2] == b"PK")
+    )
 
 
 def _verify(place: Place, options: Namespace, findings: Findings, is_in_folder: bool) -> int | None:

@@ -40,7 +40,7 @@ def save(
         options: The keywords of `h5ckpt.save`.
     """
     engine, folder = engine_of(saver), locate_place(directory, storage_options)
-    return engine.submit(sharded_request(state, folder, SaveOptions(**options), engine, group), blocking=True).result()
+    return engine.submit(sharded_request(state, folder, SaveOptions.of(options), engine, group), blocking=True).result()
 
 
 def async_save(
@@ -54,7 +54,7 @@ def async_save(
 ) -> Future[SaveResult]:
     """Like `save`, but return once this rank's share is captured. The future resolves when the index is committed."""
     engine, folder = engine_of(saver), locate_place(directory, storage_options)
-    return engine.submit(sharded_request(state, folder, SaveOptions(**options), engine, group))
+    return engine.submit(sharded_request(state, folder, SaveOptions.of(options), engine, group))
 
 
 def load(

@@ -88,7 +88,7 @@ class H5StorageWriter(DcpWriter, AsyncStager):
         storage_options: StorageOptions = None,
         **options: Unpack[SaveKeywords],
     ) -> None:
-        super().__init__(SaveOptions(**options))
+        super().__init__(SaveOptions.of(options))
         self._storage_options = storage_options
         self.reset(directory)
 

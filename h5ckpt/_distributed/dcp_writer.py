@@ -25,9 +25,9 @@ from h5ckpt._io.locations import Place
 from h5ckpt._ranks import rank_and_size
 from h5ckpt._save.encoding import encode_metadata
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.formats import refuse_torch_compatible
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest
-from h5ckpt._save.torch_compatible import refuse_torch_compatible
 from h5ckpt._tensors.datasets import is_step_count
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.encoding import Encoder, Reference

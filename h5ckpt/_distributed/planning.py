@@ -22,10 +22,10 @@ from h5ckpt._ranks import Group, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.formats import refuse_torch_compatible
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._save.sampling import PendingSamples
-from h5ckpt._save.torch_compatible import refuse_torch_compatible
 from h5ckpt._write.plan import Basis, Plan
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.shard_commit import WriteIndex

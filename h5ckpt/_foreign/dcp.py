@@ -37,7 +37,7 @@ class _Item(NamedTuple):
 
 
 class _DcpStore(ChunkedStore):
-    remedy_for_unsaved = "If you trust the checkpoint, load it with allow_pickle=True."
+    remedy_for_unread = "If you trust the checkpoint, load it with allow_pickle=True."
 
     def __init__(self, metadata: Place, open_item: Opener) -> None:
         super().__init__(metadata.parent().name, [], [])

@@ -19,6 +19,7 @@ from h5ckpt._tree import registry
 from h5ckpt._tree.classes import FACTORIES
 
 _NUMPY_CODE = re.compile(r"[biufcmM]\d{1,2}|[SU]\d{1,7}|O\d?")
+_MAX_POOL_SIZE = 1024
 _TIME_UNIT = re.compile(r"[A-Za-z]{1,7}")
 
 
@@ -144,7 +145,15 @@ def _array_from_buffer(rebuild: Rebuilding, built: Built) -> np.ndarray:
 def _random(name: str, rebuild: Rebuilding, built: Built) -> Any:
     state = built.state
     if state is None:  # NumPy 2 keeps it in the bit generator, beside a seed sequence
-        state = built.arguments[0].state[0]
+        state, seeds = built.arguments[0].state
+        if seeds is not None and name == "numpy.Generator":
+            entropy, spawned, _, pool_size, spawn_key = map(rebuild.value, seeds.state)
+            fields = {"entropy": entropy, "spawn_key": spawn_key, "n_children_spawned": spawned}
+            if pool_size > _MAX_POOL_SIZE:
+                raise ValueError("an unusual seed sequence")
+            return registry.by_name[name].decode(
+                {**rebuild.value(state), "seed_sequence": {**fields, "pool_size": pool_size}}
+            )
     return registry.by_name[name].decode(rebuild.value(state))
 
 

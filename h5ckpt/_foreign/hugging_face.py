@@ -83,7 +83,7 @@ def open_index(location: Location, source: Source, open_shard: Callable[[Source]
         for (key, name), path in zip(weight_map.items(), names_for(list(weight_map)), strict=True)
     }
     first, store = next(iter(shards.values())), ForeignStore(datasets, [shard.store for shard in shards.values()])
-    store.remedy_for_unsaved = first.store.remedy_for_unsaved
+    store.remedy_for_unread = first.store.remedy_for_unread
     notes: list[Any] = [shard.spec.metadata for shard in shards.values() if type_of(shard.spec.metadata) == "dict"]
     metadata = (
         dict_node({key: text for note in notes for key, text in zip(note["keys"], note["values"], strict=True)})

@@ -3,18 +3,22 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError, malformed
+from h5ckpt._format import containers, safetensors
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.names import names_for
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.records import Record
+from h5ckpt._format.seal import TABLE_COLUMNS
 from h5ckpt._format.spec import Spec
-from h5ckpt._io.merging import read_merged
-from h5ckpt._io.sources import Extent, Source, replaced
-from h5ckpt._stores.base import Checkpoint, Piece, Store
+from h5ckpt._io.sources import Source
+from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.native import NativeStore
+from h5ckpt._stores.table import BlockTable
 
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -29,37 +33,19 @@ def import_safetensors(file: str) -> Any:
     return safetensors
 
 
-class _SafetensorsStore(Store):
+class _SafetensorsStore(NativeStore):
     """Reads with `pread`: the library's memory map would crash the process if the file were cut short."""
 
-    def __init__(self, source: Source, records: list[Record], offsets: list[int]) -> None:
-        self.name, self.records, self._source, self._offsets = source.name, records, source, offsets
-        self.job_bytes, self.threads = source.job_bytes, source.threads
-
-    def read(self, pieces: Sequence[Piece]) -> None:
-        wanted = ((self._offsets[piece.record] + piece.start, len(piece.out), piece.out, piece) for piece in pieces)
-        for (*_, piece), raw in read_merged(self._source, wanted):
-            if len(raw) < len(piece.out):
-                raise replaced(self.name, self.records[piece.record].path)
-
-    def extents(self, index: int) -> Iterator[Extent]:
-        yield Extent(self._source, self._offsets[index], self.records[index].nbytes)
-
-    def confirm(self) -> None:
-        if self._source.changed_under_reads():  # the format has no checksums
-            raise replaced(self.name)
-
-    def close(self) -> None:
-        self._source.close()
+    def structure_faults(self) -> dict[str, str]:
+        return {}
 
 
-def _vetted_header(source: Source) -> tuple[dict[str, Any], int]:
-    """Give the header, and where the data starts."""
+def _vetted_header(source: Source) -> bytes:
     library = import_safetensors(source.name)
     start = 8 + min(int.from_bytes(source.read(0, 8), "little"), _MAX_HEADER_BYTES)
     head = source.read(0, start)
     if source.path is None and os.name == "nt":  # there a stand-in would take the whole size, so our own checks must do
-        return json.loads(head[8:]), start
+        return head[8:]
     with tempfile.TemporaryDirectory() as folder:
         path = source.path
         if path is None:  # the library opens only local paths, and reads only the header and the size
@@ -69,10 +55,10 @@ def _vetted_header(source: Source) -> tuple[dict[str, Any], int]:
                 sparse.truncate(source.size)
         try:
             with library.safe_open(path, "numpy"):
-                return json.loads(head[8:]), start
+                return head[8:]
         except (library.SafetensorError, ValueError) as error:
             raise CorruptCheckpointError(
-                f"{source.name} is a safetensors file that is damaged or cut short ({error}). Fetch it again."
+                f"{source.name} is a safetensors file that is damaged, or has a wrong size ({error}). Fetch it again."
             ) from error
 
 
@@ -87,16 +73,29 @@ def _record(file: str, path: str, entry: dict[str, Any]) -> Record:
     record = Record(path, dtype, shape, "cpu")
     if record.nbytes != entry["data_offsets"][1] - entry["data_offsets"][0]:
         raise ValueError(f"{path!r} has a wrong size")
-    record.cut_into_blocks()
-    return record
+    return safetensors.in_usual_blocks(record)
 
 
-def open_safetensors(source: Source) -> Checkpoint:
+def _block_table(spec: Spec, offsets: list[int], checksums: bytes | None, file_size: int) -> BlockTable:
+    table = containers.BlockTable(spec)
+    for index, (record, offset) in enumerate(zip(spec.records, offsets, strict=True)):
+        if record.nbytes:
+            table.locate_whole(index, offset)
+    rows = np.frombuffer(table.to_bytes(), "<u8").reshape(-1, TABLE_COLUMNS).copy()
+    if checksums is not None:
+        rows[:, 2] = np.frombuffer(checksums, "<u8").reshape(len(rows))
+    return BlockTable(rows.tobytes(), spec, file_size)
+
+
+def open_safetensors(source: Source, *, verify: bool = True) -> Checkpoint:
     with malformed(source.name, "the safetensors header"):
-        header, start = _vetted_header(source)
-        metadata = header.pop("__metadata__", None)
+        header = json.loads(text := bytes(_vetted_header(source)))
+        checksums = safetensors.checksums_in(text) if verify else None
+        metadata = header.pop("__metadata__", None) or {}
+        metadata.pop(safetensors.CHECKSUMS, None)
         records = [_record(source.name, *pair) for pair in zip(names_for(list(header)), header.values(), strict=True)]
-        store = _SafetensorsStore(source, records, [start + entry["data_offsets"][0] for entry in header.values()])
-    tree = dict_node({key: {"type": "tensor", "dataset": index} for index, key in enumerate(header)})
-    spec = Spec(tree, records, dict_node(metadata) if metadata else None, checksums=False)
+        tree = dict_node({key: {"type": "tensor", "dataset": index} for index, key in enumerate(header)})
+        spec = Spec(tree, records, dict_node(metadata) if metadata else None, checksums=checksums is not None)
+        offsets = [8 + len(text) + entry["data_offsets"][0] for entry in header.values()]
+        store = _SafetensorsStore(source, spec, _block_table(spec, offsets, checksums, source.size), verify=verify)
     return Checkpoint(spec, store, source.size, "safetensors", None)

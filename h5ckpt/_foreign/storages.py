@@ -1,28 +1,25 @@
 """The stores of foreign files: flat storages with a zip's CRCs, and the tensors that are views of them."""
 
 import functools
-import math
 import threading
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from h5ckpt._errors import CorruptCheckpointError
-from h5ckpt._format.blocks import View, box_slices, boxes
+from h5ckpt._format.blocks import View
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.records import Record
+from h5ckpt._format.zips import crc32, crc32_combine
 from h5ckpt._io.sources import Extent, Source, replaced
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._stores.base import Origin, Piece, Store, UnreadableRecord
+from h5ckpt._stores.views import read_view
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import Payload, PayloadStore, StoredPayload
 
 _STEP_BYTES = 4 << 20
-_CRC_POLYNOMIAL = 0xEDB88320
 
 
 @dataclass(eq=False)
@@ -49,7 +46,7 @@ class Member:
                 else CorruptCheckpointError(f"{source.name} is cut short, within {self.name}. Copy it again.")
             )
         if self.crc and len(out):
-            self._read[start] = start + len(out), zlib.crc32(out)
+            self._read[start] = start + len(out), crc32(out)
 
     def passes_check(self) -> bool:
         """Join the CRCs of what has been read, and read only what they leave out."""
@@ -61,31 +58,9 @@ class Member:
                 stop = min(position + _STEP_BYTES, starts[place] if place < len(starts) else self.nbytes)
                 self.read_into(position, memoryview(bytearray(stop - position)))
             stop, crc = self._read[position]
-            total, position = _joined_crc(total, crc, stop - position), stop
+            total, position = crc32_combine(total, crc, stop - position), stop
         self._read.clear()
         return total == self.crc
-
-
-def _times(first: int, second: int) -> int:
-    """Multiply two polynomials modulo CRC-32's, with their bits reversed as zlib has them."""
-    product = 0
-    while first:
-        if first & 0x80000000:
-            product ^= second
-        first, second = first << 1 & 0xFFFFFFFF, second >> 1 ^ _CRC_POLYNOMIAL * (second & 1)
-    return product
-
-
-@functools.lru_cache(maxsize=1024)
-def _shift(nbytes: int) -> int:
-    """Give x to the power of so many bytes' bits."""
-    if nbytes <= 1:
-        return 0x80000000 >> 8 * nbytes
-    return _times(_shift(nbytes // 2), _shift(nbytes - nbytes // 2))
-
-
-def _joined_crc(first: int, second: int, second_bytes: int) -> int:
-    return _times(first, _shift(second_bytes)) ^ second if first else second
 
 
 class Storages(Store):
@@ -163,25 +138,7 @@ class ViewPayload(Payload):
 
     def fill(self, start: int, out: memoryview) -> None:
         itemsize = ITEMSIZE[self.store.records[self.record].dtype]
-        if self.view.is_run:
-            self.store.read([Piece(self.record, self.view.first * itemsize + start, out)])
-            return
-        flat = np.frombuffer(out, f"V{itemsize}")
-        for box in boxes(self.view.sizes, start // itemsize, start // itemsize + len(flat)):
-            view = self.view.box(*box)
-            count = math.prod(view.sizes)
-            self._gather(view, flat[:count].reshape(view.sizes))
-            flat = flat[count:]
-
-    def _gather(self, view: View, out: np.ndarray) -> None:
-        for corner, sizes in view.cut(_STEP_BYTES // out.itemsize):
-            part = view.box(corner, sizes)
-            raw = bytearray(part.reach * out.itemsize)
-            self.store.read([Piece(self.record, part.first * out.itemsize, memoryview(raw))])
-            strides = [
-                stride * out.itemsize if size > 1 else 0 for size, stride in zip(sizes, part.strides, strict=True)
-            ]
-            out[box_slices(corner, sizes)] = np.ndarray(sizes, out.dtype, raw, 0, strides)
+        read_view(self.store, self.record, self.view, itemsize, start, out)
 
 
 class ForeignStore(PayloadStore):

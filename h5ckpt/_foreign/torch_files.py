@@ -15,6 +15,7 @@ from h5ckpt._foreign.storages import ForeignStore, Member, Storages
 from h5ckpt._foreign.torch_values import NEEDS_TORCH, Storage, TorchRebuilder, element_bytes, storage_dtype
 from h5ckpt._format.records import checked_shape
 from h5ckpt._format.spec import Spec
+from h5ckpt._format.zips import header_bytes
 from h5ckpt._io.sources import Source, SourceFile, spooled
 from h5ckpt._stores.base import Checkpoint, UnreadableRecord
 from h5ckpt._tree.datasets import Datasets
@@ -55,7 +56,7 @@ def open_torch_file(source: Source, *, verify: bool = True, encoding: str = "utf
         rebuilder = TorchRebuilder(datasets, storages, pickled.storage, pickled.nbytes, encoding)
         tree = rebuilder.encoder.encode_tree(rebuilder.value(pickled.root))
     store = ForeignStore(datasets, [storages])
-    store.remedy_for_unsaved = REMEDY_FOR_UNKNOWN
+    store.remedy_for_unread = REMEDY_FOR_UNKNOWN
     has_checksums = any(member.crc for member in pickled.members.values())
     checkpoint = Checkpoint(Spec(tree, datasets.records, checksums=has_checksums), store, source.size, "torch", None)
     return TorchFile(checkpoint, pickled.globals, rebuilder.unknown, pickled.protocol == 2)
@@ -106,6 +107,15 @@ def read_zip(source: Source, verify: bool) -> Pickled:
     storages = {name.removeprefix("data/"): member for name, member in members.items() if name.startswith("data/")}
     is_little = "byteorder" not in members or _whole(source, members["byteorder"], 100) == b"little"
     return Pickled(unpickler.load(), len(data), unpickler.globals, unpickler.protocol, storages, is_little)
+
+
+def zip_entries(source: Source) -> Iterator[tuple[str, int, int]]:
+    """Yield the name, offset and size of each member, if its header is as h5ckpt writes it."""
+    for entry in _archive(source).infolist():
+        name = entry.filename.partition("/")[2]
+        if entry.header_offset + entry.file_size > source.size:
+            raise ValueError(f"{entry.filename} is larger than the archive")
+        yield name, entry.header_offset + header_bytes(name), entry.file_size
 
 
 def check_crcs(source: Source) -> None:

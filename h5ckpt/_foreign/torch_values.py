@@ -9,7 +9,7 @@ from h5ckpt._foreign.pickles import PERSISTENT, Built, Global, OverLimit
 from h5ckpt._foreign.rebuilding import Rebuilder, Unknown, constant
 from h5ckpt._foreign.storages import Member, Storages, ViewPayload
 from h5ckpt._format.blocks import View
-from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.dtypes import ITEMSIZE, TYPED_STORAGES
 from h5ckpt._format.nodes import Node, Path, Tagged
 from h5ckpt._format.records import Record, checked_shape
 from h5ckpt._tree.datasets import Datasets
@@ -19,12 +19,7 @@ from h5ckpt._tree.encoding import Encoder, Reference
 NEEDS_TORCH = "torch.Tensor"
 
 _QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "uint8", "quint2x4": "uint8"}
-_STORAGE_DTYPES = {
-    **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8"},
-    **{"ComplexDouble": "complex128", "ComplexFloat": "complex64"},
-    **{"QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32", "QUInt4x2": "quint4x2", "QUInt2x4": "quint2x4"},
-}
+_STORAGE_DTYPES = {**{name: dtype for dtype, name in TYPED_STORAGES.items()}, "UntypedStorage": "uint8"}
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
 _SPARSE_PARTS = {
     "sparse_coo": ("indices", "values"),
@@ -57,7 +52,7 @@ class Storage(NamedTuple):
 
 
 def storage_dtype(kind: Global) -> str:
-    return _STORAGE_DTYPES[kind.name.rpartition(".")[2].removesuffix("Storage")]
+    return _STORAGE_DTYPES[kind.name.rpartition(".")[2]]
 
 
 def element_bytes(dtype: str) -> int:
@@ -151,7 +146,8 @@ class TorchRebuilder(Rebuilder):
         if type(tensor) is not Reference:
             raise ValueError("a tensor is made of something else")
         attributes = {} if state is None else self.value(state)
-        attributes = attributes[0] or {} if type(attributes) is tuple else attributes  # beside those in slots
+        if type(attributes) is not dict:  # it has slots, or a state of its own making
+            raise Unknown(members.get("class", NEEDS_TORCH).replace(":", "."))
 
         def node_at(path: Path) -> Node:
             node: Any = tensor.node_at(path)

@@ -29,6 +29,16 @@ ITEMSIZE: dict[str, int] = {
     "complex32": 4,
     "bcomplex32": 4,
 }
+# The classes under which torch pickles the storages of these types. Those of newer types are untyped.
+TYPED_STORAGES = {
+    dtype: f"{name}Storage"
+    for dtype, name in {
+        **{"float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16", "bool": "Bool"},
+        **{"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"},
+        **{"complex128": "ComplexDouble", "complex64": "ComplexFloat"},
+        **{"qint8": "QInt8", "qint32": "QInt32", "quint8": "QUInt8", "quint4x2": "QUInt4x2", "quint2x4": "QUInt2x4"},
+    }.items()
+}
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",

@@ -16,7 +16,7 @@ from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
 from h5ckpt._format.recorder import Recorder
 from h5ckpt._format.records import Record
 from h5ckpt._format.seal import ROOMS_PATH, SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH, TAIL_PATH
-from h5ckpt._format.virtual import Virtual
+from h5ckpt._format.virtual import Virtual, mapped_view
 from h5ckpt._format.zips import ROOM_BYTES, USER_BLOCK_BYTES
 
 ALIGN_FROM_BYTES = 1 << 16
@@ -63,7 +63,7 @@ def file_order(records: Sequence[Record]) -> list[int]:
             return 3
         return 2 if record.nbytes >= ALIGN_FROM_BYTES else 0 if record.read_at_open else 1
 
-    return sorted((index for index, record in enumerate(records) if record.link is None), key=rank)
+    return sorted((index for index, record in enumerate(records) if record.link is None and not record.view), key=rank)
 
 
 class Planner:
@@ -143,7 +143,9 @@ class Planner:
             else:
                 self._link(virtual.record.path, virtual.same_as)
         for record in records:
-            if record.link is not None:
+            if record.view is not None:
+                self._create(mapped_view(record, records[record.view[0]], options := _dataset_options()), options)
+            elif record.link is not None:
                 self._link(record.path, records[record.link].path)
         plain = [index for index in order if self._allocates and index not in codecs and records[index].nbytes]
         tail = Record(TAIL_PATH, "uint8", (self._tail_bytes,))

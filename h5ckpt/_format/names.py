@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 RESERVED_GROUP = ".h5ckpt"
+STORAGES = f"{RESERVED_GROUP}/storages/"  # of records that only views and the pickle of an archive use
 BARE_VALUE = "value"
 MAX_NAME_BYTES = 255
 
@@ -74,6 +75,10 @@ def _escaped(keys: Sequence[Any]) -> list[str]:
 def extra_path(number: int) -> str:
     """Name a dataset whose value has no path in the tree."""
     return f"{RESERVED_GROUP}/extra/{number}"
+
+
+def storage_path(number: int, first_user: str) -> str:
+    return f"{STORAGES}{number}-{first_user.replace('/', '.')[-MAX_NAME_BYTES // 5 :]}".removesuffix("-")
 
 
 def join(parent: str, name: str) -> str:

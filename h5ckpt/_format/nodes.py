@@ -28,7 +28,8 @@ Tagged = TypedDict(
         "value": Node,
         "context": Node,
         "maxlen": int | None,
-        "factory": str | None,
+        "factory": "str | Tagged | None",
+        "storages": list[Node],
         "hex": str,
         "bits": str,
         "real": Node,
@@ -53,6 +54,7 @@ Tagged = TypedDict(
 Path = str | None
 
 TENSOR_TYPES = frozenset(["tensor", "meta", "sparse", "quantized", "wrapper"])
+UNNAMED_MEMBERS = "context", "attributes", "storages", "factory"  # these hold nodes that have no path
 _NESTING = frozenset([dict, list])
 DICT_TYPES = frozenset(["dict", "ordered_dict", "default_dict", "counter"])
 
@@ -154,10 +156,9 @@ def relocated(
             moved["items"] = named(node["items"], None, None if node["type"] in ("set", "frozenset") else path)
         if "value" in node:
             moved["value"] = move(node["value"], path if node["type"] == "registered" else None)
-        if "context" in node:
-            moved["context"] = move(node["context"], None)
-        if "attributes" in node:
-            moved["attributes"] = cast(Tagged, move(node["attributes"], None))
+        for name in UNNAMED_MEMBERS:
+            if name in node:
+                moved[name] = move(node[name], None)  # type: ignore[literal-required]
         return visit(moved, path)
 
     return move(tree, root)

@@ -1,15 +1,18 @@
 """Records: the spec's description of each dataset."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES, Grid, choose_block
+from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES, Grid, View, choose_block
 from h5ckpt._format.dtypes import ITEMSIZE
 
 MAX_HDF5_RANK = 32
 MAX_RANK = 1024
 _CHANNELS_LAST_RANKS = (4, 5)
+# The views of one record have at most so many times its bytes, or a small file could take any amount of memory.
+MAX_GROWTH_BY_VIEWS = 64
 _RNG_STATE_BYTES = 8192
 
 
@@ -26,6 +29,8 @@ class Record:
     compression: str | None = None  # "zstd", or "hdf5" for a filter that libhdf5 applies
     link: int | None = None  # the earlier record that this one is tied to
     base: tuple[str, str] | None = None  # the other file that holds its bytes, and their path there
+    # The earlier record that holds its elements, the first one's position there, and its strides.
+    view: tuple[int, int, tuple[int, ...]] | None = None
     nbytes: int = field(init=False, compare=False)
     hdf5_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
 
@@ -39,7 +44,7 @@ class Record:
 
     @property
     def table_rows(self) -> int:
-        if self.link is not None or not self.nbytes:
+        if self.link is not None or self.view or not self.nbytes:
             return 0
         return 1 if self.block is None else self.grid.count
 
@@ -74,6 +79,8 @@ class Record:
             entry["compression"] = self.compression
         if self.base is not None:
             entry["base"] = self.base
+        if self.view is not None:
+            entry["view"] = self.view
         return entry
 
 
@@ -93,6 +100,7 @@ def checked_shape(sizes: Any) -> tuple[int, ...]:
 def parse_records(entries: list[dict[str, Any]]) -> list[Record]:
     """Validate the spec's `datasets`. Raises the usual built-in errors for what is wrong."""
     records: list[Record] = []
+    viewed_bytes = Counter[int]()
     for entry in entries:
         path = entry["path"]
         if type(path) is not str or not path:
@@ -108,12 +116,29 @@ def parse_records(entries: list[dict[str, Any]]) -> list[Record]:
             raise ValueError(f"{path!r} has an invalid device")
         if len(entry) > 3 + (record.device is not None):
             _parse_options(record, entry)
+        if "view" in entry:
+            record.view = _parse_view(record, entry["view"], records, viewed_bytes)
         if (record.nbytes if record.block is None else record.grid.chunk_bytes) > MAX_BLOCK_BYTES:
             raise ValueError(f"{path!r} has blocks over {MAX_BLOCK_BYTES} bytes")
         records.append(record)
     if len({record.path for record in records}) != len(records):
         raise ValueError("two datasets have one path")
     return records
+
+
+def _parse_view(
+    record: Record, entry: Any, earlier: list[Record], viewed_bytes: Counter[int]
+) -> tuple[int, int, tuple[int, ...]]:
+    number, first, *strides = (checked_shape([value])[0] for value in (*entry[:2], *entry[2]))
+    holder, view = earlier[number], View(first, record.shape, tuple(strides))
+    viewed_bytes[number] += record.nbytes
+    if not (holder.table_rows and record.nbytes) or any(own.compression or own.base for own in (holder, record)):
+        raise ValueError(f"{record.path!r} cannot be a view of {holder.path!r}")
+    if (first + view.reach) * ITEMSIZE[record.dtype] > holder.nbytes:
+        raise ValueError(f"{record.path!r} reaches past the end of {holder.path!r}")
+    if viewed_bytes[number] > MAX_GROWTH_BY_VIEWS * holder.nbytes:
+        raise ValueError(f"the views of {holder.path!r} have over {MAX_GROWTH_BY_VIEWS} times its bytes")
+    return number, first, view.strides
 
 
 def _parse_options(record: Record, entry: dict[str, Any]) -> None:

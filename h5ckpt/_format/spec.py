@@ -6,11 +6,12 @@ from itertools import accumulate
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, NewerFormatError, listed, malformed
-from h5ckpt._format.nodes import Node
+from h5ckpt._format.names import RESERVED_GROUP
+from h5ckpt._format.nodes import Node, tagged_in
 from h5ckpt._format.records import Record, parse_records
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES = frozenset(["zstd", "hdf5", "shards", "base"])
+KNOWN_FEATURES = frozenset(["zstd", "hdf5", "shards", "base", "storages"])
 
 MAX_DEPTH = 128
 MAX_USES_OF_BASE_RECORD = 64  # by one file, whose memory it would otherwise multiply without limit
@@ -36,9 +37,16 @@ class Spec:
         """Give the names of the other checkpoint files that hold bytes of this one."""
         return {record.base[0] for record in self.records if record.base} | set((self.shards or {}).get("bases", ()))
 
+    def _has_pickled_storages(self) -> bool:
+        """Their records have no path in the tree, so the tree is searched only if there are such."""
+        has_extras = any(record.path.startswith(RESERVED_GROUP) for record in self.records)
+        return (has_extras or self.shards is not None) and any("storages" in node for node in tagged_in(self.tree))
+
     def to_bytes(self, file: str) -> bytes:
         features = {record.compression for record in self.records if record.compression}
         features.update(["base"] if self.bases() else [])
+        if any(record.view for record in self.records) or self._has_pickled_storages():
+            features.add("storages")
         document = {
             "format": "h5ckpt",
             "version": FORMAT_VERSION,
@@ -60,7 +68,7 @@ class Spec:
 def check_spec_size(nbytes: int, file: str) -> None:
     if nbytes > MAX_SPEC_BYTES:
         raise CheckpointError(
-            f"{file}: the tree takes {nbytes} bytes to describe, over the limit of {MAX_SPEC_BYTES}. "
+            f"{file}: the tree takes at least {nbytes} bytes to describe, over the limit of {MAX_SPEC_BYTES}. "
             "Keep bulk data in tensors or arrays rather than in Python containers."
         )
 

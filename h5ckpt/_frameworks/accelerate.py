@@ -37,7 +37,6 @@ from h5ckpt._save.options import SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
-from h5ckpt._save.torch_compatible import asks_for_compression
 from h5ckpt._state.per_rank import RNGState
 from h5ckpt._state.unwrapping import module_state
 from h5ckpt._tensors import devices, private
@@ -95,7 +94,7 @@ def save_state(
             of `state.h5`, so the accelerator's own `load_state` reads it.
     """
     began_at, parts, project = time.perf_counter(), Registered.of(accelerator), accelerator.project_configuration
-    settings = split_options({**options, "incremental": True})[0] if incremental else SaveOptions(**options)
+    settings = split_options({**options, "incremental": True})[0] if incremental else SaveOptions.of(options)
     is_sharded, engine = incremental or is_split(parts.models), engine_of(saver)
     future: Future[Any] = Future()
     future.set_result(None)
@@ -106,7 +105,7 @@ def save_state(
     if is_numbered := project.automatic_checkpoint_naming:
         directory = os.path.join(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
     folder = locate_place(_required(directory), storage_options)
-    if settings.torch_compatible and (not isinstance(folder, LocalPath) or asks_for_compression(settings)):
+    if settings.torch_compatible and (not isinstance(folder, LocalPath) or settings.compresses):
         raise ValueError(
             f"{folder.name} was not saved: Accelerate reads only local folders without compression. "
             "Save one of those, or leave out torch_compatible."

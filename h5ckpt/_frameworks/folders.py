@@ -17,14 +17,15 @@ import torch
 
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.rights import PRIVATE_FOLDER
 from h5ckpt._runtime.patches import standing_in
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveOptions, StandInOptions
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._save.result import SaveResult
-from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._tensors.raw import DTYPE_NAMES, is_ordinary
 from h5ckpt._write.folder_commit import RenameFolder, require_unchanged
 from h5ckpt._write.plan import Plan
@@ -54,6 +55,8 @@ class Draft:
         """Remove what an earlier save left, once no save is pending there."""
         self.commit.finish_if_cut_short()
         shutil.rmtree(self.folder.parent, ignore_errors=True)
+        if self.commit.final.exists():  # its files may be private
+            LocalPath(str(self.folder.parent)).make_folder(sync=False, rights=PRIVATE_FOLDER)
 
     @contextmanager
     def taking_writes(self, states: Collection[str]) -> Iterator[None]:
@@ -73,7 +76,7 @@ class Draft:
 
     def _take_weights(self, tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> bool:
         def plan(encoder: PlanEncoder, name: str) -> Plan:
-            return as_safetensors(encoder.plan(dict(tensors), name, self._options), metadata)
+            return as_safetensors(encoder.plan(dict(tensors), name, self._options), metadata or {})
 
         if is_taken := self._holds(filename) and all(map(_is_plain, tensors.values())):
             self._save(Path(filename), plan)

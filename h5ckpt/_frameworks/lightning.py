@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._errors import PickleWarning, logger, reworded, warn
+from h5ckpt._errors import PickleWarning, logger, reworded, warn, warn_once
 from h5ckpt._foreign.torch_files import is_zip
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE
 from h5ckpt._frameworks import lightning_hooks as hooks
@@ -28,6 +28,7 @@ from h5ckpt._io.copying import copy_file
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
+from h5ckpt._io.sinks import WriteMode
 from h5ckpt._io.sources import SourceFile
 from h5ckpt._load.api import load
 from h5ckpt._ranks import rank_and_size, ranks_of
@@ -40,7 +41,6 @@ from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveKeywords, SaveOptions, StandInOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
-from h5ckpt._save.torch_compatible import TORCH_SUFFIXES, asks_for_compression
 from h5ckpt._write.folder_commit import RemoveReplaced
 
 Module = TypeVar("Module")
@@ -84,10 +84,10 @@ class BackgroundIO:
         **options: Unpack[SaveKeywords],
     ) -> None:
         super().__init__()
-        self._options, self._storage_options = StandInOptions(**options), storage_options
+        self._options, self._storage_options = StandInOptions.of(options), storage_options
         if incremental:
             check_comparable(self._options.checksum)
-        self._may_be_archive = not incremental and not asks_for_compression(self._options)
+        self._may_be_archive = not incremental and not self._options.compresses
         if self._options.torch_compatible and not self._may_be_archive:
             raise ValueError("torch.load cannot read compressed or incremental files. Leave out torch_compatible.")
         self._incremental, self._blocking = incremental, blocking
@@ -186,9 +186,16 @@ class BackgroundIO:
             state.fill_from(folder, strict=strict, skip_per_rank=not strict, allow_pickle=weights_only is False)
 
     def _options_for(self, place: Place) -> SaveOptions:
-        """Lightning opens a checkpoint with `torch.load`, whatever its name."""
-        is_chosen = self._options.torch_compatible is not None or place.name.lower().endswith(TORCH_SUFFIXES)
-        return self._options if is_chosen or not self._may_be_archive else replace(self._options, torch_compatible=True)
+        """Lightning opens a checkpoint with `torch.load`, whatever its name. Only the plugin opens the others."""
+        if self._options.torch_compatible is None and not self._may_be_archive:
+            warn_once(
+                place.name,
+                "torch.load cannot read compressed or incremental files, so this file is plain HDF5, which the plugin "
+                "opens. Pass torch_compatible=False to confirm that.",
+            )
+        return replace(
+            self._options, torch_compatible=self._may_be_archive and self._options.torch_compatible is not False
+        )
 
     def _pool_beside(self, file: Place) -> SharedPool | None:
         if not self._incremental:
@@ -274,7 +281,7 @@ def _move(file: Place, destination: Place) -> None:
     if isinstance(file, LocalPath) and isinstance(destination, LocalPath):
         return os.replace(file.path, destination.path)
     with closing(file.open()) as source:
-        copy_file(source, destination, lambda _: False, lambda _: None, lambda: None, fsync=True)
+        copy_file(source, destination, lambda _: False, lambda _: None, lambda: None, WriteMode())
     file.remove()
 
 

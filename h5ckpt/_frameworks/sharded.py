@@ -21,7 +21,6 @@ from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest, SaverResources
-from h5ckpt._save.torch_compatible import asks_for_compression
 from h5ckpt._state.app import WITH_STATE, AppState
 from h5ckpt._write.folder_commit import RemoveReplaced
 from h5ckpt._write.plan import Basis
@@ -134,14 +133,14 @@ def is_sharded_folder(folder: Place, rivals: Sequence[str]) -> bool:
 
 def split_options(options: Mapping[str, Any]) -> tuple[SaveOptions, bool]:
     """Check a framework's options, and give those of the save, and `incremental`."""
-    settings = SaveOptions(**{name: value for name, value in options.items() if name != "incremental"})
+    settings = SaveOptions.of({name: value for name, value in options.items() if name != "incremental"})
     if incremental := bool(options.get("incremental")):
         check_comparable(settings.checksum)
-    if settings.torch_compatible and (incremental or asks_for_compression(settings)):
+    if settings.torch_compatible and (incremental or settings.compresses):
         raise ValueError("torch.load cannot read compressed or incremental files. Leave out torch_compatible.")
     return settings, incremental
 
 
 def needs_own_layout(options: SaveOptions, incremental: bool) -> bool:
     """Tell whether the options rule out the stock files."""
-    return incremental or asks_for_compression(options) or options.torch_compatible is False
+    return incremental or options.compresses or options.torch_compatible is False

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 import xxhash
 
@@ -36,7 +37,9 @@ def digests_of(
     return digests
 
 
-def copy_file(source: Source, destination: Place, verify: Verify, advance: Advance, check: Check, fsync: bool) -> None:
+def copy_file(
+    source: Source, destination: Place, verify: Verify, advance: Advance, check: Check, mode: WriteMode
+) -> None:
     """`advance` may raise to stop the copy, and so may `check`, just before the commit.
 
     A damaged source is never committed. A local copy is read back before its commit. One in a store can be read
@@ -57,7 +60,7 @@ def copy_file(source: Source, destination: Place, verify: Verify, advance: Advan
                 return False
 
     differs = OSError(errno.EIO, "The copy read back wrongly, and was discarded. Check that storage", destination.name)
-    mode = WriteMode("buffered", fsync)
+    mode = replace(mode, writer="buffered")
     with closing(destination.sink(mode)) as first, closing(first.open(source.size, is_exact=True)) as sink:
         digests = digests_of(source, write, sink.is_sequential)
         if source.changed():

@@ -18,6 +18,13 @@ _URI = re.compile(r"([a-zA-Z][\w+.-]+::)*[a-zA-Z][\w+.-]+://")
 _LOCAL_URI = re.compile(r"((simplecache|filecache|blockcache|cached)::)*(file|local)://")  # a local file needs no cache
 
 
+def file_or_f(file: FileLike | None, keywords: dict[str, Any]) -> FileLike:
+    """torch calls that argument `f`, which is taken out of the keywords."""
+    if (file is None) == ("f" not in keywords):
+        raise TypeError("Pass one path, URI or binary file object, as `file` or as `f`")
+    return keywords.pop("f") if file is None else file  # type: ignore[no-any-return]
+
+
 def locate(file: FileLike | Location, storage_options: StorageOptions = None) -> Location:
     if isinstance(file, Location):
         return file

@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import IO, Any
 
 from h5ckpt._errors import CorruptCheckpointError
+from h5ckpt._io.rights import Rights
 from h5ckpt._io.sinks import SeekingSink, Sink, StreamSink, WriteMode
 from h5ckpt._io.sources import Source, is_plain_file, open_stream
 from h5ckpt._runtime import pending, system
@@ -44,6 +45,13 @@ class Location(ABC):
     def is_reachable_from_other_processes(self) -> bool:
         return False
 
+    def rights(self) -> Rights | None:
+        """Return who may read the file here, where the storage says so."""
+        return None
+
+    def rights_of_copy(self) -> Rights | None:
+        return (rights := self.rights()) and rights.for_a_copy()
+
     def prefers_one_reader(self) -> bool:
         """Tell whether ranks should read each byte once and send it on. On a file system, the page cache does that."""
         return False
@@ -56,8 +64,8 @@ class Place(Location):
     @abstractmethod
     def basename(self) -> str: ...
 
-    def make_folder(self, sync: bool) -> None:
-        """Where there are real folders. A failure is left for the save itself to report."""
+    def make_folder(self, sync: bool, rights: Rights | None = None) -> None:
+        """Where there are real folders. One that exists keeps its rights. A failure is left for the save to report."""
 
     def sync_folder(self) -> None:
         """Make the renames and removals in this folder durable, where they are not at once."""
@@ -148,8 +156,9 @@ class FileObject(Location):
             raise io.UnsupportedOperation(f"{self.name} is not {query}. Open it with {mode!r}.")
 
 
-def write_small_file(place: Place, data: bytes, fsync: bool) -> None:
-    with closing(place.sink(WriteMode(fsync=fsync))) as first, closing(first.open(len(data), is_exact=True)) as sink:
+def write_small_file(place: Place, data: bytes, fsync: bool, rights: Rights | None = None) -> None:
+    mode = WriteMode(fsync=fsync, rights=rights)
+    with closing(place.sink(mode)) as first, closing(first.open(len(data), is_exact=True)) as sink:
         sink.write(0, data)
         sink.commit(len(data), lambda: None)
 

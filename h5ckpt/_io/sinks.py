@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
+from h5ckpt._io.rights import Rights
 from h5ckpt._io.sources import BINARY, Source
 from h5ckpt._io.temporaries import remove_abandoned, temporary_name
 
@@ -26,6 +27,7 @@ Check = Callable[[], None]
 class WriteMode:
     writer: str = "auto"
     fsync: bool = True
+    rights: Rights | None = None  # for a new file, from what it comes from. One that replaces another keeps that one's.
 
 
 class Sink(ABC):

@@ -43,14 +43,19 @@ def is_dead(tag: str) -> bool:
         return isinstance(error, psutil.NoSuchProcess)
 
 
+def stem_of(target: str) -> str:
+    return os.fsencode(target)[:80].decode(errors="ignore")  # a temporary's name must fit where the target's does
+
+
 def temporary_name(target: str) -> str:
-    stem = os.fsencode(target)[:80].decode(errors="ignore")  # the whole name must fit where the target's does
-    return f".{stem}.{process_tag()}-{secrets.token_hex(4)}.h5ckpt-tmp"
+    return f".{stem_of(target)}.{process_tag()}-{secrets.token_hex(4)}.h5ckpt-tmp"
 
 
 def remove_abandoned(folder: str, targets: re.Pattern[str], only_of: int | None = None) -> None:
     with suppress(OSError):
         for name in os.listdir(folder):
+            if not name.endswith("-tmp"):
+                continue
             with suppress(OSError):
                 if is_abandoned(name, targets, only_of, lambda name: os.stat(os.path.join(folder, name)).st_mtime):
                     os.remove(os.path.join(folder, name))

@@ -11,14 +11,17 @@ import inspect
 import os
 import pathlib
 import re
+import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from h5ckpt._format.suffixes import Named, named_as
+from h5ckpt._io.local import markers
 from h5ckpt._io.local.sinks import replace_with_empty_file
 from h5ckpt._io.sources import files_being_read
 from h5ckpt._runtime import forks, pending, threads
@@ -36,7 +39,8 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "h5py", "safetensors", "fsspec"
 _IMPORTERS = frozenset(["importlib", "_frozen_importlib_external", "importlib_metadata", "pkgutil"])
 _FD_SUPPORT = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids
 
-_watched: dict[PendingSave, list[str]] = {}  # each with the paths or URIs that it writes
+# Each save with the paths or URIs that it writes. A forked child has the paths of its parent's saves in their place.
+_watched: dict[PendingSave | str, list[str]] = {}
 _patches: dict[tuple[int, str], Patch] = {}  # by the id of the owner; those that are undone are kept for next time
 _lock = forks.PerProcess(threading.RLock)
 _is_hooked = _has_lazy_readers = False
@@ -58,6 +62,10 @@ def _removes(used: str, saved: str) -> bool:
     """A program removes an older checkpoint because the new one is there."""
     if _takes_whole(used, saved):
         return True
+    name = os.path.basename(saved)
+    with threads.working_as(is_ours=True):
+        if os.path.basename(used) == name or os.path.lexists(os.path.join(used, name)):  # in a folder of its own
+            return True
     if os.path.dirname(used) == os.path.dirname(saved):
         same_suffix = os.path.splitext(used)[1] == os.path.splitext(saved)[1]
         if same_suffix or named_as(used) is not Named.OTHER:
@@ -115,12 +123,20 @@ def _before_command(command: Any, folder: Any = None) -> None:
     _wait_if(is_named)
 
 
+def _before_signal(pid: int, number: int) -> None:
+    """A handler that has saved may go on to end the process with the signal that it was sent."""
+    is_fatal = number in (signal.SIGTERM, signal.SIGINT) and signal.getsignal(number) is signal.SIG_DFL
+    if pid == os.getpid() and is_fatal:
+        _wait_if(lambda saved: True)
+
+
 _SPECIAL_EVENTS: dict[str, Callable[..., object]] = {
     "open": lambda path, mode, flags: _before_truncation(path) if flags & os.O_TRUNC else None,
     "os.symlink": _before_link,
     "os.system": _before_command,
     "os.posix_spawn": lambda program, command, environment: _before_command(command),
     "subprocess.Popen": lambda program, command, folder, environment: _before_command(command, folder),
+    "os.kill": _before_signal,
     "os.exec": lambda *_: _wait_if(lambda saved: True),  # the threads that write would end with this program
 }
 _HANDLED = frozenset([*_EVENTS, *_SPECIAL_EVENTS])
@@ -181,8 +197,12 @@ _unrelated: set[object] = set()
 def _wait_if(concerns: Callable[[str], bool]) -> bool:
     """Return whether any save is concerned."""
     saves = [save for save, paths in _watched.copy().items() if any(map(concerns, paths))]
-    if saves and _is_the_programs_call():
-        pending.wait(saves)
+    if saves and _is_the_programs_call() and not _is_logging():
+        pending.wait(save for save in saves if isinstance(save, PendingSave))
+        for path in (save for save in saves if isinstance(save, str)):
+            with threads.working_as(is_ours=True):
+                markers.wait_for_other_process(path)
+            _watched.pop(path, None)
     return bool(saves)
 
 
@@ -199,6 +219,12 @@ def _is_the_programs_call() -> bool:
                 break
             has_left = True
     return not threads.is_ours()
+
+
+def _is_logging() -> bool:
+    """A handler that rotates its files holds a lock, which the save needs if it logs."""
+    modules = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(None))
+    return any(module.partition(".")[0] in ("logging", "loguru") for module in modules)
 
 
 def _before_truncation(path: Any) -> None:
@@ -255,7 +281,7 @@ def _calls_without_events() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
             yield module, "serialize_file", _taking_path("filename", 1)
     if "safe_open" in vars(main := sys.modules["__main__"]):
         yield main, "safe_open", _BY_FILENAME
-    if any("://" in str(save.identity) for save in _watched.copy()):
+    if any("://" in paths[0] for paths in _watched.copy().values()):
         yield importlib.import_module("fsspec.asyn"), "sync", _around_request
         for name in ("open", "exists", "glob", "find", "copy", "mv", "rm", "get", "cat"):
             yield sys.modules["fsspec"].AbstractFileSystem, name, _around_request
@@ -315,5 +341,9 @@ def protect_lazy_readers() -> None:
 
 
 @forks.in_child
-def _forget_saves() -> None:
+def _follow_parents_saves() -> None:
+    inherited = {
+        str(getattr(save, "identity", save)): paths for save, paths in _watched.items() if "://" not in paths[0]
+    }
     _watched.clear()
+    _watched.update(inherited)

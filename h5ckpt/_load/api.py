@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from h5ckpt._errors import logger, size_text
+from h5ckpt._format.nodes import tagged_in
 from h5ckpt._format.renaming import Rename
-from h5ckpt._io.files import FileLike, StorageOptions, locate
+from h5ckpt._format.spec import Spec
+from h5ckpt._io.files import FileLike, StorageOptions, file_or_f, locate
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
@@ -29,8 +31,9 @@ _TORCH_LOAD_KEYWORDS = {*inspect.signature(torch.load).parameters, "encoding", "
 
 
 def load(
-    file: FileLike,
+    file: FileLike | None = None,
     map_location: MapLocation = None,
+    pickle_module: Any = None,
     *,
     verify: bool = True,
     allow_pickle: bool = False,
@@ -51,22 +54,41 @@ def load(
         allow_pickle: Unpickle values that were pickled, which can run any code. Otherwise they load as placeholders.
         progress: Show a progress bar.
         storage_options: Passed to fsspec for a URI.
-        torch_load_kwargs: Passed to `torch.load` for a `torch.save` file, and ignored for other files.
+        pickle_module, torch_load_kwargs: As for `torch.load`. `weights_only=False` allows pickles, and gives a module
+            that was saved whole in a torch-compatible file as that module. Otherwise it loads as its state dict.
     """
     check_map_location(map_location)
-    location = locate(file, storage_options)
+    location = locate(file_or_f(file, torch_load_kwargs), storage_options)
+    if pickle_module is not None:
+        torch_load_kwargs["pickle_module"] = pickle_module
+    weights_only = torch_load_kwargs.get("weights_only")
     _log_memory(location.name, "before")
     with identified(location) as (location, source, kind):
-        if torch_load_kwargs.get("pickle_module") is None and (odd := torch_load_kwargs.keys() - _TORCH_LOAD_KEYWORDS):
+        if pickle_module is None and (odd := torch_load_kwargs.keys() - _TORCH_LOAD_KEYWORDS):
             raise TypeError(f"load() got an unexpected keyword argument {min(odd)!r} for {location.name}")
         if kind is Format.TORCH:
             with closing(source):
                 tree = _load_torch_file(source, map_location, verify, allow_pickle, progress, torch_load_kwargs)
         else:
             checkpoint = open_identified(location, source, kind, verify=verify, allow_pickle=allow_pickle)
-            tree = build_tree(checkpoint, map_location, allow_pickle=allow_pickle, progress=progress, verify=verify)
+            is_trusted = weights_only is False or pickle_module is not None
+            if _needs_torch_load(checkpoint.spec, is_trusted, bool(weights_only) and not allow_pickle):
+                with closing(checkpoint.store):
+                    tree = _load_torch_file(source, map_location, verify, allow_pickle, progress, torch_load_kwargs)
+            else:
+                allow_pickle = allow_pickle or is_trusted
+                tree = build_tree(checkpoint, map_location, allow_pickle=allow_pickle, progress=progress, verify=verify)
     _log_memory(location.name, "after")
     return tree
+
+
+def _needs_torch_load(spec: Spec, is_trusted: bool, is_weights_only: bool) -> bool:
+    """Only the archive has whole modules, and only torch can build what its safe globals allow."""
+    if not isinstance(spec.torch, dict):
+        return False
+    if is_weights_only:
+        return any(node.get("type") == "pickle" for node in tagged_in(spec.tree))
+    return is_trusted and bool(spec.torch.get("objects"))
 
 
 def _load_torch_file(

@@ -15,7 +15,7 @@ import torch
 from h5ckpt._tensors.classes import pytree_hooks
 from h5ckpt._tensors.encoding import pytree_members
 from h5ckpt._tree.classes import class_name, dataclass_state, is_named_tuple, is_plain_dataclass, is_stateful
-from h5ckpt._tree.placeholder import Placeholder
+from h5ckpt._tree.stand_ins import Placeholder
 from h5ckpt._tree.subclasses import is_omegaconf
 
 # A data loader or a sampler may hold the same object, so these are set rather than replaced.

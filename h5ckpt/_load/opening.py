@@ -122,7 +122,7 @@ def _part_opener(location: Location, options: _Options) -> Callable[[Source], Ch
 _OPENERS: dict[Format, Callable[[Location, Source, _Options], Checkpoint]] = {
     Format.HDF5: _open_hdf5,
     Format.TORCH: _open_torch,
-    Format.SAFETENSORS: lambda location, source, options: open_safetensors(source),
+    Format.SAFETENSORS: lambda location, source, options: open_safetensors(source, verify=options.verify),
     Format.DCP: lambda location, source, options: dcp.open_dcp(location, source, _part_opener(location, options)),
     Format.INDEX: lambda location, source, options: open_index(location, source, _part_opener(location, options)),
 }

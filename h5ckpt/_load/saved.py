@@ -27,8 +27,8 @@ from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.raw import allocate, allocate_on_disk, dtype_of
 from h5ckpt._tensors.reading import Fill
 from h5ckpt._tree.classes import is_stateful
-from h5ckpt._tree.placeholder import Placeholder
 from h5ckpt._tree.scalars import decode_numpy_dtype
+from h5ckpt._tree.stand_ins import NEVER_SAVED, Placeholder
 
 Deferred = Callable[[], Any]
 
@@ -187,7 +187,9 @@ class SavedTree:
         if is_live_node(node):
             return str(getattr(live_value(node), "_explanation", ""))
         pickled = not self.allow_pickle and any(found.get("type") == "pickle" for found in tagged_in(node))
-        return "If you trust the file, pass allow_pickle=True." if pickled else self.store.remedy_for_unsaved
+        return (
+            "If you trust the file, pass allow_pickle=True." if pickled else self.store.remedy_for_unread or NEVER_SAVED
+        )
 
     def without_lost_attributes(self, node: Any) -> Node:
         if not isinstance(node, dict) or not self.holds_placeholder(node.get("attributes")):

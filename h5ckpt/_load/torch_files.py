@@ -28,7 +28,7 @@ _WEIGHTS_ONLY = {
 }
 
 
-class NotOnlyWeights(CheckpointError):
+class NotOnlyWeights(CheckpointError, pickle.UnpicklingError):
     """`torch.load(weights_only=True)` has refused the file."""
 
 

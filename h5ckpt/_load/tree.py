@@ -1,8 +1,9 @@
 """Builds the tree of an open checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from h5ckpt._format.names import STORAGES
 from h5ckpt._io import waiting
 from h5ckpt._load.placement import MapLocation, Placement, is_lazy, is_mapped
 from h5ckpt._load.read_once import read_together
@@ -28,7 +29,7 @@ def build_tree(
         map_location = "cpu"
     store, placement = checkpoint.store, Placement(checkpoint.store, map_location, verify and checkpoint.spec.checksums)
     try:
-        owners = placement.to_read_ahead(range(len(store.records)))
+        owners = placement.to_read_ahead(_used_records(checkpoint))
         with progress_bar(progress, "Loading", sum(store.records[index].nbytes for index in owners)) as advance:
             placement.read_ahead(owners, advance)
         return TorchDecoder(placement, allow_pickle=allow_pickle or checkpoint.is_trusted).decode_tree(
@@ -39,6 +40,13 @@ def build_tree(
             store.close()
         if is_lazy(map_location) or is_mapped(map_location):
             waiting.protect_lazy_readers()
+
+
+def _used_records(checkpoint: Checkpoint) -> Iterable[int]:
+    records = checkpoint.store.records
+    if checkpoint.spec.torch is None:
+        return range(len(records))
+    return (index for index, record in enumerate(records) if not record.path.startswith(STORAGES))
 
 
 def build_tree_together(
@@ -55,7 +63,7 @@ def build_tree_together(
     def allocate() -> None:
         checkpoint = open_checkpoint()
         opened.append((checkpoint, placement := Placement(checkpoint.store, map_location)))
-        fills.extend(placement.fills(placement.to_read_ahead(range(len(checkpoint.store.records)))))
+        fills.extend(placement.fills(placement.to_read_ahead(_used_records(checkpoint))))
 
     try:
         ranks.all(allocate)

@@ -15,6 +15,7 @@ from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place, write_small_file
 from h5ckpt._io.overlay import FolderWithLocalCopies
+from h5ckpt._io.rights import PRIVATE_FOLDER
 from h5ckpt._ranks import SOLO, ByGroup, Group, Ranks, rank_and_size
 from h5ckpt._runs.backlog import Backlog, LocalStep
 from h5ckpt._runs.folder import RunFolder
@@ -97,6 +98,7 @@ class LocalTier:
             name = ranks.all(lambda: None if ranks.rank else self._own_name())[0]
             assert name is not None
             folder = RunFolder(self._directory.child(name), prefers_folders=self._sharded, fsync=self._fsync)
+            folder.place.make_folder(self._fsync, PRIVATE_FOLDER)  # the durable place may be, and /tmp is not
             firsts = _first_ranks_of_hosts(folder.place, ranks, self._fsync)
             self._folder, self.is_shared, self.is_first_of_host = folder, firsts == {0}, ranks.rank in firsts
             backlog = ranks.reduce_scatter(

@@ -31,12 +31,13 @@ from h5ckpt._runs.schedule import Schedule
 from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, named_step
 from h5ckpt._runtime import pending, signals
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.options import SaveKeywords, SaveOptions
+from h5ckpt._save.formats import REFERENCES, refusal, refuse_torch_compatible
+from h5ckpt._save.options import ResumableOptions, SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveHooks, SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
-from h5ckpt._save.torch_compatible import refuse_references, refuse_torch_compatible
 from h5ckpt._tensors.private import tree_map
+from h5ckpt._tree.encoding import require_within_limits
 
 
 class CheckpointManager:
@@ -81,7 +82,7 @@ class CheckpointManager:
         storage_options: StorageOptions = None,
         **options: Unpack[SaveKeywords],
     ) -> None:
-        retention, self._options = Retention(keep_last, keep_every, keep_best), SaveOptions(**options)
+        retention, self._options = Retention(keep_last, keep_every, keep_best), ResumableOptions.of(options)
         if not isinstance(self._options.metadata, Mapping | None):
             raise TypeError("A manager's metadata must be a dict, as the step and the metrics are added to it")
         if incremental:
@@ -99,7 +100,7 @@ class CheckpointManager:
         if sharded:
             refuse_torch_compatible(place.name, self._options)
         elif incremental and self._options.torch_compatible:
-            refuse_references(place.name, True)
+            raise refusal(place.name, REFERENCES)
         self._folder = RunFolder(place, retention, prefers_folders=sharded, fsync=self._options.fsync)
         self._folder.take_over()
         self._tier: LocalTier | None = None
@@ -122,6 +123,7 @@ class CheckpointManager:
             self._tier.mirror.check_open()
         planning = self._engine.ranks(self._group).in_planning if self._sharded else SOLO
         with planning.failing_together():
+            require_within_limits(metrics, self._folder.place.name)
             number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
             best, folder = self._folder.retention.best, self._folder.place.name
             if best is not None and scores and not isinstance(scores.get(best[0]), int | float):

@@ -34,6 +34,7 @@ class PendingSave:
         self.is_running = False
         self.overtaken = False  # by a later call that has committed, and that this one must not replace
         self.is_from_callback = False
+        self.is_tolerated = False  # its owner has dealt with its failure
         self.tells_owner = True  # of a failure; otherwise only whoever uses its place learns of that
         self.released = Latch()  # other saves may use its place
         self.resolved = Latch()  # its outcome is known, and what follows its commit is done
@@ -42,6 +43,7 @@ class PendingSave:
         self.at_end: list[Callable[[], None]] = []  # these run once it has succeeded, or its failure has been seen
         self.on_failure: list[Callable[[Any], None]] = []
         self._is_seen = False
+        self._caller, self._told = threading.current_thread(), set[threading.Thread]()
         self._ahead: list[PendingSave] = []
         self._passed: list[PendingSave] = []
         with order_lock():
@@ -98,6 +100,19 @@ class PendingSave:
             elif self.resolved.is_set:
                 self._clear_up_if_settled()
 
+    def failure_for_waiter(self, was_pending: bool) -> BaseException | None:
+        """Each thread learns of it once. The thread that saved goes on relying on the file, so it must learn too."""
+        thread = threading.current_thread()
+        is_news = self.unseen_failure is not None or (
+            was_pending and not (self.is_tolerated or isinstance(self.failure, SaveAborted))
+        )
+        if not is_news or self.failure is None or thread in self._told:
+            return None
+        self._told.add(thread)
+        if thread is self._caller or thread is threading.main_thread():
+            self.note_seen()
+        return self.failure
+
     @property
     def unseen_failure(self) -> BaseException | None:
         return None if self._is_seen or isinstance(self.failure, SaveAborted) else self.failure
@@ -133,10 +148,9 @@ def wait(waited: Iterable[PendingSave], *, raises: bool = True) -> None:
 
     Our own threads work for a save, so they wait for no other here: their queues keep them in order.
     """
-    for save in () if threads.is_ours() else waited:
+    for save, was_pending in [(save, not save.resolved.is_set) for save in waited if not threads.is_ours()]:
         save.resolved.wait()
-        if raises and (failure := save.unseen_failure) is not None:
-            save.note_seen()
+        if raises and (failure := save.failure_for_waiter(was_pending)) is not None:
             # Not the error itself, as `os.path.exists` and many others would swallow an `OSError`.
             raise CheckpointError(
                 f"This waited for the background save of {save.name}, which failed: {failure}\n"

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from h5ckpt._errors import escaped
+
 Advance = Callable[[int], None]
 
 
@@ -20,7 +22,7 @@ def progress_bar(shown: bool, label: str, total_bytes: int) -> Iterator[Advance]
     from tqdm import tqdm
 
     lock = threading.Lock()
-    with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True) as bar:
+    with tqdm(desc=escaped(label), total=total_bytes, unit="B", unit_scale=True) as bar:
 
         def advance(nbytes: int) -> None:
             with lock:

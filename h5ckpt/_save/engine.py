@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -123,6 +124,8 @@ class Engine:
             is_reported = not blocking and not request.is_part
             # The program may read, close or rename a file object in its next line, and no event would tell us.
             blocking = blocking or not isinstance(request.location, Place)
+            # A pool ends its workers without notice.
+            blocking = blocking or ("PoolWorker" in multiprocessing.current_process().name and request.ranks.size == 1)
             save, interrupt = RunningSave(request, self.resources, blocking, hooks), None
             try:
                 self._capture(save, request, blocking)

@@ -23,6 +23,13 @@ after_last_save: list[Callable[[], None]] = []  # called at exit
 _reported: set[PendingSave] = set()
 
 
+class _Callback(threading.local):
+    asked: list[PendingSave] | None = None  # while a done-callback runs, the saves whose outcome it has asked for
+
+
+_callback = _Callback()
+
+
 class SaveFuture(Future[Result]):
     """Notes when its failure is collected. Signals wait while its lock is held, as the queue needs that."""
 
@@ -56,15 +63,25 @@ class SaveFuture(Future[Result]):
             return super().done()
 
     def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+        def call(future: Future[Result]) -> None:
+            """A failure that the callback lets escape is only logged, so nobody has seen it."""
+            outer, _callback.asked = _callback.asked, []
+            try:
+                signals.interruptibly(lambda: fn(future))
+                for save in _callback.asked:
+                    save.note_seen()
+            finally:
+                _callback.asked = outer
+
         with signals.held():
-            super().add_done_callback(lambda future: signals.interruptibly(lambda: fn(future)))
+            super().add_done_callback(call)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done() and not self.resolved.wait(timeout):
             raise TimeoutError
         with signals.held():
             error = super().exception()
-            self.save.note_seen()
+            self.save.note_seen() if _callback.asked is None else _callback.asked.append(self.save)
         return error
 
     def result(self, timeout: float | None = None) -> Result:

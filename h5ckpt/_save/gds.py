@@ -166,10 +166,9 @@ class Gds:
         """Write the records that are on GPUs, and swap their payloads for the bytes in the file."""
         records, extents, places = plan.spec.records, [], {}
         for index in sorted(offsets, key=offsets.__getitem__):
-            owner = index if (link := records[index].link) is None else link
-            if records[index].nbytes and _is_on_gpu(payload := plan.payloads.get(owner)):
+            if records[index].nbytes and _is_on_gpu(payload := plan.payloads.get(index)):
                 extents.append(_Extent(offsets[index], offsets[index] + records[index].nbytes, payload))
-                places[index] = offsets[index]  # each copy of a tie is read back, as any may have a hole
+                places[index] = offsets[index]
         assert file.path is not None
         sent = _Sent(extents, _send(file.path, extents, marks, self._window_bytes, control.check))
         plan.payloads.update((index, _InFile(file, offset)) for index, offset in places.items())

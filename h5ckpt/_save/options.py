@@ -1,13 +1,16 @@
 """The options of a save."""
 
+import dataclasses
 import enum
 import fnmatch
+import pickle
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
 import torch
+from typing_extensions import Self
 
 from h5ckpt._errors import check_count, listed, warn_once
 from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, MAX_BLOCK_BYTES
@@ -15,6 +18,7 @@ from h5ckpt._format.codecs import codec_for
 from h5ckpt._tensors.raw import DTYPE_NAMES, can_cast
 from h5ckpt._tree.datasets import Storage
 
+_TORCH_FORMAT_KEYWORDS = "_use_new_zipfile_serialization", "_disable_byteorder_record"
 _WILDCARD = re.compile(r"[*?[]")
 
 # An hdf5plugin filter object is a mapping.
@@ -71,15 +75,41 @@ class SaveOptions:
     allow_pickle: bool = True
     progress: bool = False
     torch_compatible: bool | None = None
+    pickle_module: Any = None  # for Python's own. Options are sent to other processes, and a module cannot be.
+    pickle_protocol: int = 2
     takes_state_dicts: ClassVar[bool] = True
+    pickles_state_dicts: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """Take the keywords of a public call. Those of `torch.save` that only choose among its formats do nothing."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        if odd := [name for name in keywords if name not in known and name not in _TORCH_FORMAT_KEYWORDS]:
+            raise TypeError(f"unexpected keyword argument {odd[0]!r}. The options of a save are {', '.join(known)}.")
+        return cls(**{name: value for name, value in keywords.items() if name in known})
+
+    @property
+    def compresses(self) -> bool:
+        rules = self.args.values() if isinstance(self.args, Mapping) else [self.args or SaveArgs()]
+        return self.compression is not None or any(isinstance(rule.compression, str | Mapping) for rule in rules)
 
     def __post_init__(self) -> None:
         codec_for(self.compression)
         if not isinstance(self.torch_compatible, bool | None):
             raise TypeError(f"torch_compatible must be True, False or None, not {self.torch_compatible!r}")
+        if type(self.pickle_protocol) is not int or self.pickle_protocol > pickle.HIGHEST_PROTOCOL:
+            raise ValueError(f"pickle_protocol must be at most {pickle.HIGHEST_PROTOCOL}, not {self.pickle_protocol!r}")
+        if not hasattr(self.pickle_module or pickle, "Pickler"):
+            raise TypeError(f"pickle_module must be a module such as pickle or dill, not {self.pickle_module!r}")
         rules = self.args if isinstance(self.args, Mapping) else {} if self.args is None else {"*": self.args}
         if not all(isinstance(glob, str) and isinstance(args, SaveArgs) for glob, args in rules.items()):
             raise TypeError(f"args must be a SaveArgs, or a mapping from tensor-path globs to them, not {self.args!r}")
+
+
+class ResumableOptions(SaveOptions):
+    """For an owner that resumes in place, whose torch-compatible files hold state dicts rather than objects."""
+
+    pickles_state_dicts = True
 
 
 class StandInOptions(SaveOptions):
@@ -99,6 +129,8 @@ class SaveKeywords(TypedDict, total=False):
     allow_pickle: bool
     progress: bool
     torch_compatible: bool | None
+    pickle_module: Any
+    pickle_protocol: int
 
 
 class StorageRules:

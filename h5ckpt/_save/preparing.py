@@ -12,10 +12,10 @@ from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.locations import FileObject
 from h5ckpt._runtime.memory import padded
 from h5ckpt._save.encoding import PlanEncoder
+from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.queue import Task
 from h5ckpt._save.requests import SaverResources
-from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.raw import is_ordinary
 from h5ckpt._tensors.states import parts_of

@@ -9,13 +9,13 @@ from h5ckpt._io.sinks import WriteMode
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._save.encoding import PlanEncoder
+from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.frozen import FrozenTensors
 from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.gds import Gds
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.staging import Stager
-from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._write.plan import Basis, Plan, Tuning
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.workers import Workers

@@ -14,7 +14,9 @@ def plan_of_copy(source: Checkpoint, tree: Node, options: SaveOptions) -> Plan:
 
     with malformed(source.name, "the tree"):
         # These depend on the dtypes of their parts.
-        exact = set(datasets_in([node for node in tagged_in(tree) if node.get("type") in ("quantized", "wrapper")]))
+        exact = set(
+            datasets_in([node for node in tagged_in(tree) if node.get("type") in ("quantized", "wrapper", "pickle")])
+        )
         tree = relocated(
             tree,
             lambda index, path: datasets.add_stored(source.store, index, path, cast=index not in exact),

@@ -124,6 +124,7 @@ class RunningSave(Task, SaveControl):
         except Exception as error:
             self.pending.release()
             if self._hooks.tolerates is not None and not self._is_aborted and self._hooks.tolerates(error):
+                self.pending.is_tolerated = True
                 self.pending.note_seen()
             raise
         if self._resources.writer != "mock":

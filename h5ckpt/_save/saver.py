@@ -1,5 +1,7 @@
 """The public ways to save."""
 
+import pickle
+from collections.abc import Mapping
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal
@@ -8,7 +10,7 @@ import torch
 from typing_extensions import Unpack
 
 from h5ckpt._errors import CheckpointError, check_count
-from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate
+from h5ckpt._io.files import FileLike, PathLike, StorageOptions, file_or_f, locate
 from h5ckpt._io.sinks import WRITERS
 from h5ckpt._ranks import Group, rank_and_size
 from h5ckpt._runtime import signals
@@ -27,7 +29,9 @@ _default_engine = Engine()
 
 def save(
     obj: Any,
-    file: FileLike,
+    file: FileLike | None = None,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
     *,
     base: PathLike | None = None,
     compression: Compression = None,
@@ -39,14 +43,17 @@ def save(
     progress: bool = False,
     torch_compatible: bool | None = None,
     storage_options: StorageOptions = None,
+    **torch_save_kwargs: Any,
 ) -> SaveResult:
-    """Save any tree of tensors and Python values as one HDF5 file, and return once it is committed.
+    """Save any tree of tensors and Python values as one file, and return once it is committed.
 
     A path or URI holds all of the old checkpoint or all of the new one, whenever the process dies.
 
     Args:
-        obj: A tree, or a bare value. Modules, optimizers and the like are saved as their state dicts.
-        file: A path, an fsspec URI or a binary file object.
+        obj: A tree, or a bare value. Modules, optimizers and the like load with h5ckpt as their state dicts.
+        file: A path, an fsspec URI or a binary file object. With .h5 or .hdf5 in its name it is plain HDF5, and with
+            .safetensors or .sft it is safetensors. Any other is HDF5 that `torch.load` opens too.
+        pickle_module, pickle_protocol: As for `torch.save`.
         base: An h5ckpt file in the same folder. Tensors that it holds already, under any name, are stored as
             references to it, so the new file needs it from then on.
         compression: None, "zstd", or a lossless hdf5plugin filter object.
@@ -54,20 +61,23 @@ def save(
         metadata: Plain values that `inspect` gives back without reading any tensor.
         checksum: Store a checksum for each block.
         fsync: Wait until the file is on the disk. Without it, a power cut can lose both old and new.
-        allow_pickle: Pickle, with a warning, values that cannot be saved otherwise. If False, they raise.
+        allow_pickle: Pickle values that cannot be saved otherwise. If False, they raise.
         progress: Show a progress bar.
-        torch_compatible: Make the file a `torch.save` archive too, which `torch.load` opens without h5ckpt. None
-            means yes for .pt, .pth, .pth.tar, .bin and .ckpt. It rules out `compression` and `base`.
+        torch_compatible: Whether `torch.load` opens the file, whatever its name. It rules out `compression` and `base`.
         storage_options: Passed to fsspec for a URI.
+        torch_save_kwargs: Its other keywords, such as `f` for the file.
     """
-    options = SaveOptions(compression, args, metadata, checksum, fsync, allow_pickle, progress, torch_compatible)
-    return _default_engine.submit(_request(obj, file, base, storage_options, options), blocking=True).result()
+    own = {"compression": compression, "args": args, "metadata": metadata, "checksum": checksum, "fsync": fsync}
+    own |= {"allow_pickle": allow_pickle, "progress": progress, "torch_compatible": torch_compatible}
+    own |= {"pickle_module": pickle_module, "pickle_protocol": pickle_protocol}
+    request = _request(obj, file, base, storage_options, {**own, **torch_save_kwargs})
+    return _default_engine.submit(request, blocking=True).result()
 
 
 def async_save(
     obj: Any,
-    file: FileLike,
-    *,
+    file: FileLike | None = None,
+    *pickling: Any,
     base: PathLike | None = None,
     storage_options: StorageOptions = None,
     **options: Unpack[SaveKeywords],
@@ -76,13 +86,15 @@ def async_save(
 
     Uses a shared `Saver`; see `Saver.async_save`.
     """
-    return _default_engine.submit(_request(obj, file, base, storage_options, SaveOptions(**options)))
+    by_position = dict(zip(("pickle_module", "pickle_protocol")[: len(pickling)], pickling, strict=True))
+    return _default_engine.submit(_request(obj, file, base, storage_options, {**by_position, **options}))
 
 
 def _request(
-    obj: Any, file: FileLike, base: PathLike | None, storage_options: StorageOptions, options: SaveOptions
+    obj: Any, file: FileLike | None, base: PathLike | None, storage_options: StorageOptions, keywords: Mapping[str, Any]
 ) -> SaveRequest:
-    location = locate(file, storage_options)
+    others = dict(keywords)
+    location, options = locate(file_or_f(file, others), storage_options), SaveOptions.of(others)
     return SaveRequest(obj, location, options, basis_for(location, base, options, storage_options))
 
 
@@ -144,20 +156,20 @@ class Saver:
     def save(
         self,
         obj: Any,
-        file: FileLike,
+        file: FileLike | None = None,
         *,
         base: PathLike | None = None,
         storage_options: StorageOptions = None,
         **options: Unpack[SaveKeywords],
     ) -> SaveResult:
         """Like `h5ckpt.save`, after the pending saves. Streams through fixed buffers, without staging."""
-        request = _request(obj, file, base, storage_options, SaveOptions(**options))
+        request = _request(obj, file, base, storage_options, options)
         return self._engine.submit(request, blocking=True).result()
 
     def async_save(
         self,
         obj: Any,
-        file: FileLike,
+        file: FileLike | None = None,
         *,
         base: PathLike | None = None,
         storage_options: StorageOptions = None,
@@ -170,7 +182,7 @@ class Saver:
         Waits first if earlier saves still need all the staging memory. If one failed and nobody has seen that,
         this save goes ahead, and the call raises that failure.
         """
-        return self._engine.submit(_request(obj, file, base, storage_options, SaveOptions(**options)))
+        return self._engine.submit(_request(obj, file, base, storage_options, options))
 
     def prepare(self, state: Any, *, sharded: bool = False, **options: Unpack[SaveKeywords]) -> None:
         """Get ready for saving a state like this one, so that the first save costs training no more than later ones.
@@ -182,7 +194,7 @@ class Saver:
             sharded: Whether it is for `h5ckpt.distributed`, in which each rank stages only its share.
             options: The keywords that the saves will have.
         """
-        settings, world_size = SaveOptions(**options), rank_and_size()[1]
+        settings, world_size = SaveOptions.of(options), rank_and_size()[1]
         # With several ranks, a `state_dict` may be a collective.
         plans = rehearse(self._engine.resources.encoder, state, settings) if world_size == 1 and not sharded else []
         self._engine.prepare(state, plans, world_size=world_size if sharded else None)

@@ -19,7 +19,7 @@ from h5ckpt._load.saved import dict_node_of, is_live_node, live_node, live_value
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._state import unwrapping
 from h5ckpt._tensors import private, wrappers
-from h5ckpt._tensors.states import parts_of, state_of
+from h5ckpt._tensors.states import OwnState, parts_of, state_of
 from h5ckpt._tree.classes import is_stateful
 
 # `dcp.load` loads only the keys that a target already has, and a fresh optimizer has no state. This key is
@@ -28,7 +28,7 @@ from h5ckpt._tree.classes import is_stateful
 WITH_STATE = "parameters_with_state"
 
 
-class AppState:
+class AppState(OwnState):
     """A training state with the keys "model", "optimizer" and the names of `others`.
 
     Parameters go by their names in the unwrapped model, so plain, compiled, DDP, FSDP2 and tensor-parallel models

@@ -10,13 +10,13 @@ from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._tensors import devices
-from h5ckpt._tensors.states import parts_of, state_of
+from h5ckpt._tensors.states import OwnState, parts_of, state_of
 from h5ckpt._tree.classes import is_stateful
 
 Value = TypeVar("Value")
 
 
-class RNGState:
+class RNGState(OwnState):
     """The global random generators of Python, NumPy, torch and CUDA, as an object with a state dict.
 
     Saving it captures them; `load_into` or `load_state_dict` restores them. Sharded saves keep one for each rank.
@@ -40,7 +40,7 @@ def _without_arrays(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-class PerRank(Generic[Value]):
+class PerRank(OwnState, Generic[Value]):
     """Marks a value, or a stateful object such as a data loader, that each rank saves and loads for itself.
 
     Loading replaces `value`, or fills it if it has `load_state_dict`.

@@ -49,7 +49,8 @@ class Store(ABC):
     name: str
     records: list[Record]
     faults: Mapping[int, str] = MappingProxyType({})  # of records that cannot be read at all
-    remedy_for_unsaved = "It could not be saved, so build it again in your program."
+    # For a foreign file, whose `unsaved` nodes stand for values that it does hold: how to get at those.
+    remedy_for_unread: str | None = None
     job_bytes = Source.job_bytes
     threads = Source.threads
     is_local_copy = Source.is_local_copy

@@ -1,16 +1,21 @@
 """Finds the bytes that a checkpoint leaves to other files, its bases."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing, suppress
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import RANK_FILE, SHARED_FILE
 from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD
-from h5ckpt._io.locations import Location, Place, is_plain_name
+from h5ckpt._io.locations import Location, Place, is_plain_name, write_small_file
 from h5ckpt._io.sources import FileReplaced
+from h5ckpt._io.temporaries import stem_of
 from h5ckpt._stores.base import Checkpoint, Store
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.opening import open_native
+
+Holdings = dict[str, Hashable]  # the dtype, shape and checksums of what a file holds at each path
 
 
 def open_base(place: Place, *, verify: bool = True) -> Checkpoint:
@@ -97,3 +102,63 @@ def _holds(base: Store, number: int | None, store: Store, index: int) -> bool:
     if theirs.base or theirs.link is not None or (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
         return False
     return base.saved_fingerprint(number) == store.fingerprint(index)
+
+
+def holdings(store: Store) -> Holdings:
+    assert isinstance(store, NativeStore)
+    own = ((index, record) for index, record in enumerate(store.records) if record.table_rows and not record.base)
+    return {record.path: (record.dtype, record.shape, store.saved_fingerprint(index)) for index, record in own}
+
+
+def _mark_of(base: Place) -> Place:
+    return base.parent().child(f".{stem_of(base.basename)}.h5ckpt-base")
+
+
+def mark_as_base(base: Place, fsync: bool) -> None:
+    """A run's shared files need no mark, as nothing else is ever saved under their names."""
+    if not SHARED_FILE.fullmatch(base.basename) and not _mark_of(base).exists():
+        write_small_file(_mark_of(base), b"Other checkpoints in this folder keep tensors in that file.\n", fsync)
+
+
+def refuse_to_ruin_dependents(file: Location, new_holdings: Callable[[], Holdings]) -> None:
+    """Call before a file is replaced. Only a marked one makes us look into the others in its folder."""
+    try:
+        if not isinstance(file, Place) or not _mark_of(file := file.resolved()).exists() or not file.exists():
+            return
+    except PermissionError:  # a store may let us write and not read, and then no save of ours has had a base
+        return
+    folder, is_needed = file.parent(), False
+    others = [name for name, size in folder.entries().items() if size and name != file.basename and name[0] != "."]
+    for name in sorted(others):
+        needed = _needed_from(file.basename, folder.child(name))
+        is_needed = is_needed or bool(needed)
+        if needed and not needed.items() <= new_holdings().items() and _is_sound_base(file, needed):
+            raise CheckpointError(
+                f"{file.name} was not replaced, as {name!r} keeps tensors in it. Save under another name; or remove "
+                f"that file, or make it self-contained with `h5ckpt convert {name} {name} --force`."
+            )
+    if not is_needed:
+        _mark_of(file).remove()
+
+
+def _is_sound_base(file: Place, needed: Holdings) -> bool:
+    """A file that has lost its base already has nothing more to lose."""
+    try:
+        with closing(open_base(file).store) as store:
+            return bool(needed.items() & holdings(store).items())
+    except CorruptCheckpointError:
+        return False
+
+
+def _needed_from(base: str, file: Place) -> Holdings:
+    with suppress(FileNotFoundError), closing(file.open()) as source:
+        if find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)) is None:
+            return {}
+        with suppress(CorruptCheckpointError):
+            store = (found := open_native(source, verify=True, tolerant=True)) and found.store
+            assert isinstance(store, NativeStore)
+            references = ((index, own) for index, own in enumerate(store.records) if own.base and own.base[0] == base)
+            return {
+                own.base[1]: (own.dtype, own.shape, store.saved_fingerprint(at)) for at, own in references if own.base
+            }
+    return {}

@@ -2,17 +2,26 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 from h5ckpt._errors import CheckpointError, NewerFormatError
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
 from h5ckpt._io.copying import Verify, copy_file, digests_of
 from h5ckpt._io.locations import Place
-from h5ckpt._io.sinks import Check
+from h5ckpt._io.rights import Rights
+from h5ckpt._io.sinks import Check, WriteMode
 from h5ckpt._io.sources import FileReplaced, Source
 from h5ckpt._runtime.progress import progress_bar
-from h5ckpt._stores.bases import attach_bases, folder_of_bases, open_base, places_of_base
+from h5ckpt._stores.bases import (
+    Holdings,
+    attach_bases,
+    folder_of_bases,
+    holdings,
+    mark_as_base,
+    open_base,
+    places_of_base,
+    refuse_to_ruin_dependents,
+)
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.opening import open_native
 from h5ckpt._stores.sharded import ShardedStore, open_sharded
@@ -30,6 +39,7 @@ class Copier:
 
     Args:
         check: Raises to stop a copy. Any thread may call it.
+        keeps_rights: Whether new copies get the rights of their sources, rather than those of any new file there.
         verify_foreign: For files in other formats. Without it, they are only compared with their copies.
     """
 
@@ -38,12 +48,13 @@ class Copier:
         *,
         fsync: bool = True,
         progress: bool = False,
+        keeps_rights: bool = False,
         check: Check = lambda: None,
         verify_foreign: Verify = lambda source: False,
     ) -> None:
         self._fsync, self._progress, self._check, self._verify_foreign = fsync, progress, check, verify_foreign
         self._sound_bases: dict[Hashable, Hashable] = {}  # the version of each that was verified at a destination
-        self.copied_bytes = 0
+        self._keeps_rights, self.copied_bytes = keeps_rights, 0
 
     def copy(self, source: Place, destination: Place, *, replace: bool = False) -> None:
         """Copy a file, or a sharded folder. Its bases go beside the copy, under their own names."""
@@ -55,6 +66,7 @@ class Copier:
             is_there = self._is_there(opened, destination, replace)
             bases = self._copy_bases(opened, source, destination)
             if not is_there:
+                refuse_to_ruin_dependents(destination, lambda: _holdings_of(opened))
                 self._write(opened, destination, bases)
 
     def _copy_sharded(self, source: Place, destination: Place, replace: bool) -> None:
@@ -70,6 +82,7 @@ class Copier:
                 # Without an index, rank files may be those of a save that is under way.
                 older = set(destination.entries()) if not is_there and destination.child(INDEX_NAME).exists() else set()
                 needed: dict[Place, Hashable] = {}
+                destination.make_folder(self._fsync, source.rights_of_copy() if self._keeps_rights else None)
                 for rank, name in enumerate(names):
                     store.part(rank)  # raises unless it is that rank's file
                     needed |= self.copy_rank_file(source.child(name), destination.child(name))
@@ -130,7 +143,9 @@ class Copier:
                 advance(nbytes)
 
             self._check()
-            copy_file(source, destination, self._verify, count, check_before_commit, self._fsync)
+            rights = Rights.of(source.path) if self._keeps_rights and source.path else None
+            mode = WriteMode(fsync=self._fsync, rights=rights and rights.for_a_copy())
+            copy_file(source, destination, self._verify, count, check_before_commit, mode)
         self.copied_bytes += source.size
 
     def _copy_bases(self, opened: Source, source: Place, destination: Place) -> dict[Place, Hashable]:
@@ -148,6 +163,7 @@ class Copier:
             if copy.identity == destination.identity:
                 raise CheckpointError(f"{destination.name} is the name of the base of {source.name}. Choose another.")
             versions[copy] = self._copy_base(original, copy)
+            mark_as_base(copy, self._fsync)
         return versions
 
     def _copy_base(self, source: Place, destination: Place) -> Hashable:
@@ -163,11 +179,10 @@ class Copier:
 
     def _keeps_base(self, source: Source, destination: Place, version: Hashable) -> bool:
         """Other checkpoints there may need the file, so it is replaced only by one that holds all that it does."""
-        checkpoint = open_native(source, verify=True, tolerant=True)
-        ours, theirs = {} if checkpoint is None else _holdings(checkpoint.store), None
+        ours, theirs = _holdings_of(source), None
         with _damage_ignored(), closing(open_base(destination).store) as store:
             assert isinstance(store, NativeStore)
-            if (theirs := _holdings(store)).items() >= ours.items():
+            if (theirs := holdings(store)).items() >= ours.items():
                 if self._sound_bases.get(destination.identity) != version:
                     verify_own_bytes(store)
                 return True
@@ -184,11 +199,9 @@ def _seal_of(source: Source) -> Seal | None:
     return find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
 
 
-def _holdings(store: Any) -> dict[str, Hashable]:
-    return {
-        record.path: (record.dtype, record.shape, record.base, store.saved_fingerprint(index))
-        for index, record in enumerate(store.records)
-    }
+def _holdings_of(source: Source) -> Holdings:
+    checkpoint = None if _seal_of(source) is None else open_native(source, verify=True, tolerant=True)
+    return {} if checkpoint is None else holdings(checkpoint.store)
 
 
 @contextmanager

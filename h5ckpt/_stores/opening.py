@@ -15,6 +15,7 @@ from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.table import BlockTable
+from h5ckpt._stores.views import StoreWithViews
 
 # Enough for the small tensors of most checkpoints, which follow the block table.
 _READ_AHEAD_BYTES = 1 << 18
@@ -61,10 +62,14 @@ def _open_by_offset(source: Source, seal: Seal, verify: bool) -> tuple[Spec, Nat
     _check_index_sizes(source, seal)
     raw_spec, raw_table = source.read(seal.spec_offset, seal.spec_size), source.read(seal.table_offset, seal.table_size)
     spec, table = _parse_index(source, seal, raw_spec, raw_table)
-    store = NativeStore(source, spec, table, verify=verify)
+    store = _store_class(spec)(source, spec, table, verify=verify)
     filtered = [index for index, record in enumerate(spec.records) if record.compression == "hdf5"]
     store.read_through_hdf5(filtered, offsets_hold=False)
     return spec, store
+
+
+def _store_class(spec: Spec) -> type[NativeStore]:
+    return StoreWithViews if any(record.view for record in spec.records) else NativeStore
 
 
 def _check_index_sizes(source: Source, seal: Seal) -> None:
@@ -102,7 +107,7 @@ def _open_changed(source: Source, seal: Seal | None, verify: bool, tolerant: boo
         spec, table = _parse_index(source, found, raw_spec, _read_dataset(view, TABLE_PATH, found.table_size))
     except Unusable as fault:
         return _rescue(source, seal, fault, verify, tolerant)
-    store = NativeStore(source, spec, table, verify=verify, view=view)
+    store = _store_class(spec)(source, spec, table, verify=verify, view=view)
     offsets_hold = spec.checksums and verify and found.file_size == source.size
     store.read_through_hdf5(range(len(spec.records)), offsets_hold=offsets_hold)
     return spec, store

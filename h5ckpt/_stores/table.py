@@ -26,7 +26,7 @@ class BlockTable:
             raise ValueError("a block lies outside the file")
         plain_bytes = 0
         for index, record in enumerate(self._records):
-            if record.link is not None or record.base or record.compression == "hdf5":
+            if record.link is not None or record.base or record.view or record.compression == "hdf5":
                 continue
             if record.compression is None:
                 plain_bytes += record.nbytes

@@ -36,7 +36,7 @@ def verify_store(
     if len(reports) == 1:
         raise reports[0]
     if reports:
-        raise CorruptCheckpointError("\n".join(map(str, reports)))
+        raise CorruptCheckpointError.listing([line for one in reports for line in getattr(one, "lines", [str(one)])])
 
 
 def verify_own_bytes(store: NativeStore) -> None:
@@ -97,8 +97,6 @@ def _verify_file(store: Store, progress: bool, findings: Findings, skipped: Coll
         {record.path: damaged[store.owner(i)] for i, record in enumerate(records) if store.owner(i) in damaged}
     )
     if faults:
-        lines = "".join(f"\n  {fault}" if path == "/" else f"\n  {path!r} {fault}" for path, fault in faults.items())
-        raise CorruptCheckpointError(
-            f"{store.name} is damaged or was edited:{lines}\n"
-            "Use another copy of the checkpoint, or load it lazily with verify=False to rescue what is left."
-        )
+        lines = (f"  {fault}" if path == "/" else f"  {path!r} {fault}" for path, fault in faults.items())
+        remedy = "Use another copy of the checkpoint, or load it lazily with verify=False to rescue what is left."
+        raise CorruptCheckpointError.listing([f"{store.name} is damaged or was edited:", *lines, remedy])

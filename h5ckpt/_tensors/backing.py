@@ -11,7 +11,7 @@ from h5ckpt._runtime import forks
 from h5ckpt._stores.ahead import ReadAhead
 from h5ckpt._stores.base import Store
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_transient, is_dense, on_storage, reach
-from h5ckpt._tensors.reading import Fill, read_into, read_tensor
+from h5ckpt._tensors.reading import fills_of_run, read_into, read_tensor
 
 # Shared by many backings, so that a forked child can have new ones.
 _LOCK_COUNT = 31
@@ -62,7 +62,7 @@ class Backing:
         shape = ((stop - start) // row_bytes, *row_shape)
         span = allocate_transient(shape, TORCH_DTYPES[record.dtype], record.channels_last)
         with self.reading(stop - start):
-            read_into([Fill(self.store, self.index, span, start // ITEMSIZE[record.dtype])])
+            read_into(fills_of_run(self.store, self.index, span, start // ITEMSIZE[record.dtype]))
         return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
 
     def run_start(self, view: torch.Tensor) -> int | None:

@@ -27,7 +27,7 @@ def is_step_count(path: str, shape: tuple[int, ...]) -> bool:
     return shape in ((), (1,)) and _STEP_COUNT.search(path) is not None
 
 
-class _Known(NamedTuple):
+class Known(NamedTuple):
     # The others depend only on these two. The keys tell a tensor's kind of device, layout and sign bits at once.
     keys: int
     outline: Hashable
@@ -41,7 +41,7 @@ class _Known(NamedTuple):
 class Memo:
     """What one save has worked out, by path, for the next to reuse. It refers to no tensor."""
 
-    tensors: dict[str, _Known] = field(default_factory=dict)
+    tensors: dict[str, Known] = field(default_factory=dict)
     branches: dict[str, Branch] = field(default_factory=dict)
     attributes: dict[str, tuple[bytes, Tagged]] = field(default_factory=dict)  # of state dicts, with their nodes
 
@@ -79,15 +79,21 @@ class TensorDatasets(Datasets):
         """The quick way, for an ordinary tensor that is just like the one at this path in the last save."""
         if path is None or path not in self.earlier.tensors:
             return None
-        keys, outline, record, form, tie, reach_bytes = self.memo.tensors[path] = self.earlier.tensors[path]
+        known = self.memo.tensors[path] = self.earlier.tensors[path]
         storage = self.storage_for(path)
-        if keys != private.dispatch_keys(tensor) or outline != self._outline(tensor, storage):
+        if known.keys != private.dispatch_keys(tensor) or known.outline != self._outline(tensor, storage):
             return None
         memory, address = tensor.untyped_storage(), tensor.data_ptr()
-        if not (address and 0 < reach_bytes <= memory.data_ptr() + memory.nbytes() - address):
+        if not (address and 0 < known.reach_bytes <= memory.data_ptr() + memory.nbytes() - address):
             return None
-        tied = self.link(path, (address, tie))
-        return tied or self.add(record, TensorPayload(tensor, form, memory, address), storage.codec)
+        return self._add_in_memory(TensorPayload(tensor, known.form, memory, address), address, known, storage)
+
+    def _add_in_memory(self, payload: TensorPayload, address: int, known: Known, storage: Storage) -> int:
+        return self.link(known.record.path, (address, known.tie)) or self.add(known.record, payload, storage.codec)
+
+    def _add_lazy(self, tensor: LazyTensor, identity: Hashable, known: Known, storage: Storage) -> int:
+        tied = self.link(known.record.path, identity) if known.reach_bytes else None
+        return tied or self.add(known.record, lazy_payload(tensor, known.form.dtype), storage.codec)
 
     def leaves_of(self, mapping: Mapping[Any, Any]) -> Leaves | None:
         return leaves_of(mapping, (self._rules, self._casting))
@@ -180,9 +186,7 @@ class TensorDatasets(Datasets):
         self.memo.tensors[path] = known
         if type(tensor) is LazyTensor:
             self.keep_alive(tensor)
-            identity = id(tensor._backing), tensor.storage_offset(), known.tie
-            tied = self.link(path, identity) if known.reach_bytes else None
-            return tied or self.add(known.record, lazy_payload(tensor, known.form.dtype), storage.codec)
+            return self._add_lazy(tensor, (id(tensor._backing), tensor.storage_offset(), known.tie), known, storage)
         if not known.reach_bytes:
             return self.add(known.record, TensorPayload(tensor, known.form), storage.codec)
         try:
@@ -192,15 +196,14 @@ class TensorDatasets(Datasets):
             raise self._without_memory(path) from None
         if not first or address - first + known.reach_bytes > memory.nbytes():
             raise self._without_memory(path)
-        tied = self.link(path, (address, known.tie))
-        return tied or self.add(known.record, TensorPayload(tensor, known.form, memory, address), storage.codec)
+        return self._add_in_memory(TensorPayload(tensor, known.form, memory, address), address, known, storage)
 
-    def _work_out(self, tensor: torch.Tensor, path: str, storage: Storage) -> _Known:
+    def _work_out(self, tensor: torch.Tensor, path: str, storage: Storage) -> Known:
         geometry = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
         shape = tuple(tensor.shape)
         dtype = self.saved_dtype(tensor.dtype, shape, path, storage)
         record = Record(path, DTYPE_NAMES[dtype], shape, str(tensor.device), is_channels_last(tensor))
-        return _Known(
+        return Known(
             keys=private.dispatch_keys(tensor),
             outline=self._outline(tensor, storage),
             record=storage.applied_to(record),

@@ -9,6 +9,7 @@ from h5ckpt._format.nodes import Tagged
 from h5ckpt._format.records import checked_shape
 from h5ckpt._tensors import classes, private
 from h5ckpt._tensors.lazy import LazyTensor, in_memory
+from h5ckpt._tensors.pickling import storage_of
 from h5ckpt._tensors.raw import CPU
 from h5ckpt._tree.decoding import Decoder, with_state
 from h5ckpt._tree.scalars import decode_inner
@@ -24,9 +25,9 @@ class TorchDecoder(Decoder):
         if cls is not None and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
             tensor = private.as_subclass(cls, in_memory(tensor), node.get("requires_grad") is True)
         else:
-            if "class" in node:
-                self._stand_in(node["class"], None, "a plain tensor", _ALLOW_SUBCLASS)
             tensor = _with_flags(tensor, node)
+            if "class" in node:
+                self._stand_in({"type": "tensor", "class": node["class"]}, tensor, "a plain tensor", _ALLOW_SUBCLASS)
         attributes = self._attributes(node)
         if isinstance(tensor, LazyTensor):
             attributes.pop("_backing", None)
@@ -37,7 +38,7 @@ class TorchDecoder(Decoder):
         inner, context = self._members(node), self._decode(node["context"])
         cls: Any = classes.find_tensor_subclass(node["class"], self._allow_pickle)
         if not hasattr(cls, "__tensor_unflatten__") or self.placeholders > placeholders:
-            return self._stand_in(node["class"], inner, "a dict of its inner tensors", _ALLOW_SUBCLASS)
+            return self._stand_in(node, inner, "a dict of its inner tensors", _ALLOW_SUBCLASS, context=context)
         inner = {name: in_memory(tensor) for name, tensor in inner.items()}
         geometry = torch.Size(checked_shape(node["shape"])), checked_shape(node["strides"])
         return _with_flags(self._call(node["class"], cls.__tensor_unflatten__, inner, context, *geometry), node)
@@ -47,6 +48,9 @@ class TorchDecoder(Decoder):
         if self._store.records[integers["dataset"]].link is not None:  # type: ignore[index, call-overload]
             raise ValueError("a quantized tensor is tied")  # each is a copy, so ties would multiply the memory
         return self._dressed(_build_quantized(node, parts), node)
+
+    def _storage(self, flat: torch.Tensor, dtype: str | None) -> Any:
+        return storage_of(flat, dtype)
 
     def _unflatten_hook(self, name: str) -> Callable[[list[Any], Any], Any] | None:
         hooks = classes.find_pytree_hooks(name)
@@ -61,7 +65,7 @@ class TorchDecoder(Decoder):
         "sparse": lambda self, node: self._dressed(_build_sparse(node, self._members(node)), node),
         "quantized": _quantized,
         "wrapper": _wrapper,
-        "registered": lambda self, node: self._rebuilt(node["name"], self._decode(node["value"])),
+        "registered": lambda self, node: self._rebuilt(node, self._decode(node["value"])),
     }
 
 

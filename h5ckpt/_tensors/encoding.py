@@ -8,19 +8,22 @@ from typing import Any, ClassVar
 
 import torch
 
-from h5ckpt._errors import UnsupportedTypeError, warn_once
+from h5ckpt._errors import UnsupportedTypeError
 from h5ckpt._format.nodes import Node, Path, Tagged
 from h5ckpt._format.records import MAX_RANK
 from h5ckpt._tensors import classes, private
 from h5ckpt._tensors.classes import COMPRESSED_SPARSE_PARTS, constant_name
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of
+from h5ckpt._tensors.offloading import is_any_module_offloaded
+from h5ckpt._tensors.pickling import pickle_apart
 from h5ckpt._tensors.raw import is_strided
 from h5ckpt._tensors.states import state_of
 from h5ckpt._tensors.wrappers import NotConsolidated
-from h5ckpt._tree.classes import class_name
+from h5ckpt._tree.classes import class_name, has_slots
 from h5ckpt._tree.encoding import Encoder
 from h5ckpt._tree.scalars import encode_int
+from h5ckpt._tree.stand_ins import SAVED_AS, Pickled
 
 _ORDINARY_CLASSES = (torch.Tensor, torch.nn.Parameter, LazyTensor)
 _SHARDED_CLASSES = {"DTensor": "torch.distributed.tensor", "ShardedTensor": "torch.distributed._shard.sharded_tensor"}
@@ -91,12 +94,12 @@ class TorchEncoder(Encoder):
     def _ordered_dict(self, value: OrderedDict[Any, Any], path: Path) -> Node:
         before, node = self._meta_tensors, super()._ordered_dict(value, path)
         # Only the module knows where offloaded weights are, and its state dict does not show that there are any.
-        may_be_offloaded = self._meta_tensors > before and "accelerate.hooks" in sys.modules
-        if may_be_offloaded and private.module_versions(value) is not None and not self._is_quiet:
-            warn_once(
-                self._file,
-                f"{self._describe(path)} has tensors on the meta device, which are saved without values. If "
-                "Accelerate has offloaded them, save the module itself rather than its state dict.",
+        is_suspect = self._meta_tensors > before and private.module_versions(value) is not None
+        if is_suspect and not self._is_quiet and is_any_module_offloaded():
+            raise UnsupportedTypeError(
+                f"{self._file} was not saved: {self._describe(path)} has tensors on the meta device, without values, "
+                "and Accelerate has offloaded a model. Save h5ckpt.AppState(model) in place of its state dict, or "
+                "the module itself under a name that ends in .h5."
             )
         return node
 
@@ -120,9 +123,14 @@ class TorchEncoder(Encoder):
             return self._pickled(tensor, path)
         if kind not in _ORDINARY_CLASSES:
             node["class"] = class_name(kind)
-        if attributes := attributes_of(tensor):
+        attributes = attributes_of(tensor)
+        saved_as = attributes.pop(SAVED_AS, {})
+        if attributes:
             node["attributes"] = self.members(attributes, None)
-        return with_flags(node, tensor)
+        if "class" in saved_as:
+            node["class"] = saved_as["class"]
+        node = with_flags(node, tensor)
+        return {**saved_as, "value": node} if saved_as.get("type") == "registered" else node
 
     def _in_parts(self, tensor: torch.Tensor, path: Path) -> Tagged | None:
         """The hook for a tensor of which this rank holds only a part, which one file cannot take."""
@@ -139,7 +147,7 @@ class TorchEncoder(Encoder):
         values = tensor
         if type(tensor) not in _ORDINARY_CLASSES:
             dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            if dispatches or torch.nn.parameter.is_lazy(tensor):
+            if dispatches or torch.nn.parameter.is_lazy(tensor) or has_slots(type(tensor)):
                 return None
             values = private.as_plain(tensor)
         if is_strided(values):
@@ -177,7 +185,7 @@ class TorchEncoder(Encoder):
         return {**node, **self.members(parts, path)}
 
     def _quantized(self, tensor: torch.Tensor, path: Path) -> Tagged:
-        parts: dict[str, Any] = {"integers": tensor.contiguous().int_repr()}
+        parts: dict[str, Any] = {"integers": self._integers_of(tensor)}
         if tensor.qscheme() in _PER_TENSOR:
             parts.update(scale=tensor.q_scale(), zero_point=tensor.q_zero_point())
         else:
@@ -186,6 +194,17 @@ class TorchEncoder(Encoder):
         with self._datasets.without_casts():
             members = self.members(parts, path)
         return {"type": "quantized", "dtype": constant_name(tensor.dtype), "shape": list(tensor.shape), **members}
+
+    def _integers_of(self, quantized: torch.Tensor) -> torch.Tensor:
+        return quantized.contiguous().int_repr()
+
+    def _pickle_of(self, value: Any) -> Pickled:
+        """Its tensors' bytes stay outside, so they are staged, verified and placed like any others."""
+        return super()._pickle_of(value) if self._inline else pickle_apart(value, self.pickle_module)
+
+    def _pickle_node(self, name: str, pickled: Pickled, path: Path) -> Node:
+        with self._datasets.without_casts():
+            return super()._pickle_node(name, pickled, path)
 
     def _wrapper(self, tensor: Any, path: Path) -> Tagged | None:
         names, context = tensor.__tensor_flatten__()

@@ -38,7 +38,7 @@ from h5ckpt._tensors.raw import (
     reach,
     storage_key,
 )
-from h5ckpt._tensors.reading import Fill, read_into
+from h5ckpt._tensors.reading import Fill, fills_of_run, read_into
 
 _aten = torch.ops.aten
 _OWN_ATTRIBUTES = ("_backing", "_saved_as_parameter")
@@ -137,7 +137,7 @@ def _copy_together(copies: list[tuple[Any, Any]], is_all: bool) -> deque[tuple[i
             for source in sources:
                 stack.enter_context(source._backing.reading(source.nbytes))
         torch.autograd.graph.increment_version([fill.target for fill in fills.values()])
-        read_into(list(fills.values()))
+        read_into([part for fill in fills.values() for part in fills_of_run(*fill[:4])])
     return done
 
 
@@ -349,7 +349,7 @@ def _read_straight_into(target: Any, source: Any) -> bool:
         return False
     store, index, first = run
     with source._backing.reading(source.nbytes):
-        read_into([Fill(store, index, target, first)])
+        read_into(fills_of_run(store, index, target, first))
     return True
 
 

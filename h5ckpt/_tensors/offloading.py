@@ -1,5 +1,6 @@
 """The weights that Accelerate has offloaded. Their module has meta tensors, and a hook of it knows the values."""
 
+import gc
 import math
 import os
 import sys
@@ -81,3 +82,9 @@ def with_offloaded_values(module: nn.Module, state: Any) -> Any:
                     values[id(tensor)] = places[id(tensor)][0].values().detach()
                 state[key] = values[id(tensor)]
     return state
+
+
+def is_any_module_offloaded() -> bool:
+    """This searches the heap, so ask only where a state dict lacks values."""
+    kind = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
+    return kind is not None and any(type(hook) is kind and hook.offload for hook in gc.get_referrers(kind))

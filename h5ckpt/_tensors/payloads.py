@@ -4,6 +4,7 @@ import threading
 
 import torch
 
+from h5ckpt._errors import CheckpointError
 from h5ckpt._runtime.memory import copy_from
 from h5ckpt._stores.base import Piece, Store
 from h5ckpt._tensors import devices
@@ -112,8 +113,21 @@ class _CastPayload(Payload):
         for low, high in record.grid.cut(first, first + len(out) // itemsize * stored.itemsize, MAX_TEMPORARY_BYTES):
             raw, nbytes = memoryview(bytearray(high - low)), (high - low) // stored.itemsize * itemsize
             self._store.read([Piece(self._index, low, raw)])
-            tensor_payload(torch.frombuffer(raw, dtype=stored), self._dtype).fill(0, out[:nbytes])
+            self._refuse_overflow(values := torch.frombuffer(raw, dtype=stored))
+            tensor_payload(values, self._dtype).fill(0, out[:nbytes])
             out = out[nbytes:]
+
+    def _refuse_overflow(self, values: torch.Tensor) -> None:
+        most = torch.finfo(self._dtype).max
+        if torch.finfo(values.dtype).max > 2 * most:
+            sizes = values.float() if values.element_size() == 1 else values
+            if (largest := float(sizes.nan_to_num(0, 0, 0).abs().max())) > most * (
+                1 + torch.finfo(self._dtype).eps / 4
+            ):
+                raise CheckpointError(
+                    f"{self._store.name}: {self._store.records[self._index].path!r} holds {largest:.6g}, which is too "
+                    f"large for {self._dtype}. Nothing was written. Cast to a type with more range, such as bfloat16."
+                )
 
     @property
     def source(self) -> Store:

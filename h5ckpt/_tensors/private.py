@@ -23,6 +23,9 @@ never_compiled: Callable[[Callable[..., None]], Callable[..., None]] = torch._di
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 # The names under which wrappers keep the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+# The functions that `torch.save` names for a tensor's data, for its class and attributes, and for a parameter.
+REBUILD_TYPED, REBUILD_UNTYPED = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3
+REBUILD_AS_CLASS, REBUILD_PARAMETER = torch._tensor._rebuild_from_type_v2, torch._utils._rebuild_parameter_with_state
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # torch's own method for loading one module's part of a state dict.
 STOCK_LOADER = getattr(torch.nn.Module._load_from_state_dict, "__code__", None)
@@ -57,6 +60,11 @@ def storage_identity(storage: torch.UntypedStorage) -> int:
 
 def untyped(storage: Any) -> torch.UntypedStorage:
     return getattr(storage, "_untyped_storage", storage)
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    """Return the wrapper that torch's functions for rebuilding a tensor take."""
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 def unowned(flat: torch.Tensor) -> torch.Tensor:

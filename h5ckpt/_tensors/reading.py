@@ -5,6 +5,7 @@ few. The calling thread therefore plans the windows and makes all the views. A r
 stream once. For each window it then reads and verifies the bytes, and sends them in three calls.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -55,8 +56,23 @@ def fills_of(store: Store, index: int, target: torch.Tensor, corner: tuple[int, 
     origins = store.origins(index, corner or (0,) * target.dim(), tuple(target.shape)) if target.numel() else ()
     for within, origin, record, view in origins:
         part = target if view.sizes == target.shape else target.detach()[box_slices(within, view.sizes)]
+        if not view.is_run and not part.is_contiguous():  # both may be channels-last, and then are one run
+            order = sorted(range(part.dim()), key=view.strides.__getitem__, reverse=True)
+            part = part.detach().permute(order)
+            view = View(view.first, tuple(part.shape), tuple(view.strides[axis] for axis in order))
         fills.append(Fill(origin, record, part, view.first, None if view.is_run else view.strides))
     return fills
+
+
+def fills_of_run(store: Store, index: int, target: torch.Tensor, first: int) -> list[Fill]:
+    """Ask for a run of a record's elements. Those of a whole view are read in the order in which they lie."""
+    record = store.records[index]
+    if record.view and not first and target.numel() == math.prod(record.shape):
+        if target.shape == record.shape:
+            return fills_of(store, index, target)
+        if target.is_contiguous():
+            return fills_of(store, index, target.detach().view(record.shape))
+    return [Fill(store, index, target, first)]
 
 
 class _Window:

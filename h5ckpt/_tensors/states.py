@@ -10,6 +10,10 @@ from h5ckpt._tensors.offloading import with_offloaded_values
 from h5ckpt._tensors.wrappers import optimizer_state
 
 
+class OwnState:
+    """The base of h5ckpt's own stateful classes. Every kind of file holds their state dict, and never the object."""
+
+
 @functools.singledispatch
 def state_of(value: Any, whole: bool) -> Any:
     """Unless it must be `whole`, the result may lack what other ranks hold."""

@@ -45,6 +45,10 @@ def is_stateful(value: Any) -> bool:
         return False
 
 
+def has_slots(cls: type) -> bool:
+    return any(vars(kind).get("__slots__") for kind in cls.__mro__)
+
+
 def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
 

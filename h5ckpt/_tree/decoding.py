@@ -4,6 +4,7 @@ import argparse
 import enum
 import functools
 import importlib
+import io
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -22,9 +23,10 @@ from h5ckpt._format.records import checked_shape
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._stores.base import Store
 from h5ckpt._tree import classes, registry, scalars, subclasses
-from h5ckpt._tree.placeholder import Placeholder
+from h5ckpt._tree.stand_ins import NEVER_SAVED, Pickled, Placeholder, header_of, standing_in
 
 _MAX_WARNINGS = 20
+_IMPORT_IT = "Import it before loading"
 
 
 class DatasetReader(Protocol):
@@ -119,11 +121,12 @@ class Decoder:
             if not self._only_checking:
                 warn(f"{self._file}: {self._where()} {problem}")
 
-    def _stand_in(self, name: str, value: Any, form: str, remedy: str = "Import it before loading") -> Any:
+    def _stand_in(self, node: Tagged, value: Any, form: str, remedy: str = _IMPORT_IT, **beside: Any) -> Any:
+        name = node["name"] if node["type"] == "registered" else node["class"]
         self._warn(
             name, f"was saved as {name}, which is not available in a matching form, so it loads as {form}. {remedy}."
         )
-        return value
+        return standing_in(value, node if self._hashing else header_of(node), beside)
 
     def _own_array(self, index: int) -> np.ndarray:
         """For values that copy their dataset. Ties between those would let a small file take any amount of memory."""
@@ -188,13 +191,13 @@ class Decoder:
         if type(items) is OrderedDict:
             with_state(items, parts.attributes)
         if self._hashing:
-            return self._stand_in(name, tuple(items.items() if isinstance(items, dict) else items), "a tuple")
-        return self._stand_in(name, items, f"a plain {type(items).__name__}")
+            return self._stand_in(node, tuple(items.items() if isinstance(items, dict) else items), "a tuple")
+        return self._stand_in(node, items, f"a plain {type(items).__name__}", attributes=parts.attributes)
 
     def _default_dict(self, node: Tagged) -> Any:
         name = node["factory"]
-        factory = None if name is None else classes.find_factory(name)
-        if factory is None and name is not None:
+        factory = classes.find_factory(name) if isinstance(name, str) else self._decode(name)
+        if factory is None and isinstance(name, str):
             self._warn(name, f"loads without its factory, {name}. Register it before loading.")
         return self._container(defaultdict(factory, self._members(node)), node)
 
@@ -257,16 +260,16 @@ class Decoder:
                 return cls.__members__[node["name"]]
             if node["name"] is None and issubclass(cls, enum.Flag) and type(value) is int:
                 return self._call(node["class"], cls, value)
-        return self._stand_in(node["class"], value, "its value")
+        return self._stand_in(node, value, "its value")
 
     def _named_tuple(self, node: Tagged) -> Any:
         members, cls = self._members(node), classes.find_class(node["class"])
         if cls is not None and classes.is_named_tuple(cls) and cls._fields == tuple(members):  # type: ignore[attr-defined]
             return tuple.__new__(cls, members.values())
         if len(members) > 255:  # making a class is slow
-            return self._stand_in(node["class"], tuple(members.values()), "a tuple")
+            return self._stand_in(node, tuple(members.values()), "a tuple", fields=list(members))
         return self._stand_in(
-            node["class"], _plain_named_tuple(tuple(members))(*members.values()), "a plain named tuple"
+            node, _plain_named_tuple(tuple(members))(*members.values()), "a plain named tuple", fields=list(members)
         )
 
     def _dataclass(self, node: Tagged) -> Any:
@@ -274,8 +277,8 @@ class Decoder:
         instance = classes.build_dataclass(cls, state) if cls and classes.is_plain_dataclass(cls) else None
         if instance is None:
             if self._hashing:
-                return self._stand_in(node["class"], tuple(state.values()), "a tuple of its fields")
-            return self._stand_in(node["class"], with_state(types.SimpleNamespace(), state), "a SimpleNamespace")
+                return self._stand_in(node, tuple(state.values()), "a tuple of its fields")
+            return self._stand_in(node, with_state(types.SimpleNamespace(), state), "a SimpleNamespace")
         return instance
 
     def _unflatten_hook(self, name: str) -> Callable[[list[Any], Any], Any] | None:
@@ -285,34 +288,41 @@ class Decoder:
         members, placeholders = self._members(node), self.placeholders
         context, unflatten = self._decode(node["context"]), self._unflatten_hook(node["class"])
         if unflatten is None or self.placeholders > placeholders:
-            return self._stand_in(node["class"], members, "a dict of its children")
+            return self._stand_in(node, members, "a dict of its children", context=context)
         return self._call(node["class"], unflatten, list(members.values()), context)
 
     def _registered(self, node: Tagged) -> Any:
         value = self._decode(node["value"])
-        return value if node["name"] in ("torch.version", "torch.Generator") else self._rebuilt(node["name"], value)
+        return value if node["name"] in ("torch.version", "torch.Generator") else self._rebuilt(node, value)
 
-    def _rebuilt(self, name: str, value: Any) -> Any:
-        if (known := registry.by_name.get(name)) is None:
-            return self._stand_in(name, value, "its encoded value", "Call register_type before loading")
+    def _rebuilt(self, node: Tagged, value: Any) -> Any:
+        if (known := registry.by_name.get(name := node["name"])) is None:
+            return self._stand_in(node, value, "its encoded value", "Call register_type before loading")
         try:
             return self._call(name, known.decode, value)
         except registry.Unencodable:
-            return self._stand_in(name, value, "its encoded value", "Load it where its device exists")
+            return self._stand_in(node, value, "its encoded value", "Load it where its device exists")
 
     def _pickle(self, node: Tagged) -> Any:
-        data = self._blob(node)
+        pickled = Pickled(self._blob(node), self._children(node.get("storages", []), None))
         if not self._allow_pickle:
-            return self._placeholder(node, data, "If you trust the file, load it with allow_pickle=True.")
+            return self._placeholder(node, pickled, "If you trust the file, load it with allow_pickle=True.")
         try:
-            return pickle.loads(data)
+            return _Unpickler(pickled, self._storage).load()
         except Exception as error:
-            return self._placeholder(node, data, f"Unpickling it failed ({error!r}). Install the code that defines it.")
+            if isinstance(error, CheckpointError) or is_system_error(error):  # from reading one of its storages
+                raise
+            remedy = f"Unpickling it failed ({error!r}). Install the code that defines it."
+            return self._placeholder(node, pickled, remedy)
 
-    def _placeholder(self, node: Tagged, data: bytes | None, remedy: str) -> Placeholder:
-        where, problem = self._where(), f"is a placeholder for a {'' if data is None else 'pickled '}{node['class']}."
+    def _storage(self, flat: Any, dtype: str | None) -> Any:
+        raise TypeError("it holds tensors, which need torch")
+
+    def _placeholder(self, node: Tagged, pickled: Pickled | None, remedy: str) -> Placeholder:
+        where, problem = self._where(), f"is a placeholder for a {'pickled ' if pickled else ''}{node['class']}."
         self._placeholders.append((where, f"{problem} {remedy}"))
-        return Placeholder(f"{self._file}: {where} {problem} {remedy}", str(node["class"]), data)
+        is_unread = pickled is None and self._store.remedy_for_unread is not None
+        return Placeholder(f"{self._file}: {where} {problem} {remedy}", str(node["class"]), pickled, is_unread)
 
     _DECODERS: ClassVar[dict[str, Callable[[Any, Tagged], Any]]] = {
         **{kind: scalars.as_method(decode) for kind, decode in scalars.DECODERS.items()},
@@ -345,8 +355,17 @@ class Decoder:
         "pytree": _pytree,
         "registered": _registered,
         "pickle": _pickle,
-        "unsaved": lambda self, node: self._placeholder(node, None, self._store.remedy_for_unsaved),
+        "unsaved": lambda self, node: self._placeholder(node, None, self._store.remedy_for_unread or NEVER_SAVED),
     }
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: Pickled, storage: Callable[[Any, str | None], Any]) -> None:
+        super().__init__(io.BytesIO(pickled.data))
+        self._storages = [storage(flat, dtype) for flat, dtype in pickled.storages]
+
+    def persistent_load(self, identity: Any) -> Any:
+        return self._storages[identity]
 
 
 @functools.lru_cache(maxsize=256)

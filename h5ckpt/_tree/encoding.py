@@ -8,9 +8,10 @@ import json
 import math
 import operator
 import pickle
+import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,10 +20,10 @@ from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError,
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.names import names_for
 from h5ckpt._format.nodes import Node, Path, Tagged
-from h5ckpt._format.spec import MAX_DEPTH, MAX_SPEC_ITEMS, too_deep, too_many_items
+from h5ckpt._format.spec import MAX_DEPTH, MAX_SPEC_BYTES, MAX_SPEC_ITEMS, check_spec_size, too_deep, too_many_items
 from h5ckpt._tree import classes, registry, scalars, subclasses
 from h5ckpt._tree.datasets import Datasets
-from h5ckpt._tree.placeholder import Placeholder
+from h5ckpt._tree.stand_ins import Pickled, Placeholder, StandIn
 
 # Past these sizes, values go into datasets, which keeps the spec small and quick to parse.
 _INLINE_BYTES = 4096
@@ -31,7 +32,9 @@ _INLINE_NUMBERS = 4096
 _MAX_WARNINGS = 20
 # Shared containers can make a small object a vast tree. After this many, its whole size is worked out first.
 _CONTAINERS_BEFORE_MEASURING = 20_000
-_SEQUENCES = (list, tuple, deque)
+# A level takes a dozen frames, so Python's default limit would not reach ours. Past the usual depth it is raised.
+_USUAL_DEPTH, _FRAMES_AT_MAX_DEPTH = 32, 3000
+_SEQUENCES, _NAMESPACES = (list, tuple, deque, set, frozenset), (argparse.Namespace, types.SimpleNamespace)
 _JSON_SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
@@ -44,11 +47,15 @@ class Reference(NamedTuple):
 class _Cycle(CheckpointError):
     """A container holds itself."""
 
+    container: int  # its id
+
 
 class Encoder:
     """Knows Python and NumPy. `_tensors.encoding` adds torch."""
 
     takes_state_dicts = True  # otherwise a module or an optimizer is an object like any other
+    pickle_module: Any = pickle
+    _pickles_cycles = False  # otherwise they are refused
 
     def __init__(self, datasets: Datasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         self._file, self._datasets, self._allow_pickle = datasets.file, datasets, allow_pickle
@@ -56,7 +63,7 @@ class Encoder:
         self._named_path = ""
         self._root: Any = None
         self._plain_keys: list[Any] = []
-        self._items = self._containers = 0
+        self._items = self._characters = self._containers = self._states_open = 0
         self._warnings = _MAX_WARNINGS if quiet else 0
         self._inline = 0  # positive inside keys and sets, whose nodes are compared and so must hold their data
 
@@ -73,18 +80,28 @@ class Encoder:
     def _nested(self, value: Any, path: Path, encode: Callable[[Any, Any, Path], Node]) -> Node:
         ancestors, outer_path = self._ancestors, self._named_path
         if id(value) in ancestors:
-            raise _Cycle(
+            cycle = _Cycle(
                 f"{self._file}: the tree is cyclic: {self._describe(path)} is the same object as "
                 f"{self._describe(ancestors[id(value)])}, which contains it. Remove that reference."
             )
-        if len(ancestors) >= MAX_DEPTH:
-            raise too_deep(self._file, path or outer_path)
+            cycle.container = id(value)
+            raise cycle
+        if len(ancestors) >= _USUAL_DEPTH:
+            if len(ancestors) >= MAX_DEPTH:
+                raise too_deep(self._file, path or outer_path)
+            sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES_AT_MAX_DEPTH))
         self._containers += 1
-        if self._containers == _CONTAINERS_BEFORE_MEASURING and _count_items(self._root, {}) > MAX_SPEC_ITEMS:
-            raise too_many_items(self._file)
+        if self._containers == _CONTAINERS_BEFORE_MEASURING:
+            require_within_limits(self._root, self._file)
         ancestors[id(value)], self._named_path = path, outer_path if path is None else path
+        first = len(self._datasets.records)
         try:
             return encode(self, value, path)
+        except _Cycle as cycle:
+            if not self._pickles_cycles or cycle.container != id(value):
+                raise
+            self._datasets.forget_from(first)
+            return self._pickled(value, path)
         finally:
             del ancestors[id(value)]
             self._named_path = outer_path
@@ -99,6 +116,31 @@ class Encoder:
         if self._items > MAX_SPEC_ITEMS:
             raise too_many_items(self._file)
 
+    def _count_text(self, characters: int) -> None:
+        """One string may stand in a tree any number of times."""
+        self._characters += characters
+        if self._characters > MAX_SPEC_BYTES:
+            check_spec_size(self._characters, self._file)
+
+    def _are_nodes_already(self, values: list[Any]) -> bool:
+        """Return, without a loop in Python, whether JSON holds all of these values as they are."""
+        kinds, characters = set(map(type, values)), 0
+        if not kinds <= _JSON_SCALARS:
+            return False
+        for kind in kinds:
+            alike: list[Any] = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
+            if kind is str:
+                characters = sum(map(len, alike))
+                is_any_long = characters > _INLINE_CHARACTERS and max(map(len, alike)) > _INLINE_CHARACTERS
+                if is_any_long or not all(map(str.isascii, alike)):
+                    return False
+            if kind is int and max(map(abs, alike)) > scalars.MAX_JSON_INT:
+                return False
+            if kind is float and not all(map(math.isfinite, alike)):
+                return False
+        self._count_text(characters)
+        return True
+
     def _warn(self, path: Path, problem: str) -> None:
         self._warnings += 1
         if self._warnings <= _MAX_WARNINGS:
@@ -106,7 +148,7 @@ class Encoder:
             warn_once(self._file, f"{self._describe(path)} {problem}{more}", PickleWarning)
 
     def _children(self, values: list[Any], keys: list[Node] | None, path: Path) -> list[Node]:
-        if values and type(values[0]) in _JSON_SCALARS and _are_nodes_already(values):
+        if values and type(values[0]) in _JSON_SCALARS and self._are_nodes_already(values):
             return values
         encode = self.encode
         if path is None:
@@ -126,7 +168,7 @@ class Encoder:
         keys, values = list(mapping), list(mapping.values())
         # An optimizer has the same few keys, the very same objects, for every parameter.
         if len(keys) != len(self._plain_keys) or not all(map(operator.is_, keys, self._plain_keys)):
-            if _are_nodes_already(keys):
+            if self._are_nodes_already(keys):
                 self._plain_keys = keys
             else:
                 keys = self._inlined(keys)
@@ -141,6 +183,7 @@ class Encoder:
 
     def _str(self, value: str, path: Path) -> Node:
         if len(value) <= _INLINE_CHARACTERS or self._inline:
+            self._count_text(len(value))
             return scalars.encode_str(value)
         return {"type": "str", **self._blob(value.encode("utf-8", "surrogatepass"), path)}
 
@@ -163,17 +206,14 @@ class Encoder:
         return self.members(attributes, None)
 
     def _default_dict(self, value: defaultdict[Any, Any], path: Path) -> Node:
-        factory = classes.factory_name(value.default_factory)
+        factory: Any = classes.factory_name(value.default_factory)
         if factory is None and value.default_factory is not None:
-            self._warn(
-                path,
-                f"is a defaultdict whose factory, {value.default_factory!r}, cannot be saved. Its items are saved; "
-                "set its default_factory again after loading.",
-            )
+            factory = self._pickled(value.default_factory, None)
         return {"type": "default_dict", "factory": factory, **self.members(value, path)}
 
     def _blob(self, data: bytes, path: Path) -> Tagged:
         if len(data) <= _INLINE_BYTES or self._inline:
+            self._count_text(len(data))
             return {"data": scalars.to_base64(data)}
         return {"dataset": self._datasets.add_bytes(data, path)}
 
@@ -197,6 +237,8 @@ class Encoder:
         kind = type(value)
         if kind is Placeholder:
             return self._placeholder(value, path)
+        if isinstance(value, StandIn):
+            return self._as_saved(value._plain(), value._saved_as, value._saved_beside, path)
         if (known := registry.by_class.get(kind)) is None:
             return self._unregistered(value, path)
         try:
@@ -210,7 +252,7 @@ class Encoder:
         if subclasses.is_omegaconf(name):
             return self._subclass(value, subclasses.take_config_apart(value), path)
         if self.takes_state_dicts and classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
-            return self.encode(self._state_of(value, path), path)
+            return self._stateful(value, self._state_of(value, path), path)
         if isinstance(value, np.generic):
             return scalars.encode_numpy_scalar(value) or self._pickled(value, path)
         if isinstance(value, np.dtype):
@@ -226,6 +268,32 @@ class Encoder:
 
     def _state_of(self, stateful: Any, path: Path) -> Any:
         return stateful.state_dict()
+
+    def _stateful(self, value: Any, state: Any, path: Path) -> Node:
+        self._states_open += 1
+        try:
+            return self.encode(state, path)
+        finally:
+            self._states_open -= 1
+
+    def _as_saved(self, plain: Any, header: Tagged, beside: dict[str, Any], path: Path) -> Node:
+        """Return the node that a stand-in was loaded from, with what it holds now."""
+        node = header.copy()
+        if node["type"] == "registered":
+            node["value"] = self.encode(plain, path)
+        elif isinstance(plain, list):
+            node.update(self._sequence(plain, path))
+        elif node["type"] != "enum" and "keys" not in node and "items" not in node:  # a key keeps its whole node
+            if isinstance(plain, tuple):
+                plain = dict(zip(beside["fields"], plain, strict=True))
+            node.update(self.members(plain if isinstance(plain, dict) else vars(plain), path))
+        if isinstance(mirrored := node.get("mirrored"), list):
+            node["mirrored"] = [name for name in mirrored if name in plain]
+        if beside.get("attributes"):
+            node["attributes"] = self.members(beside["attributes"], None)
+        if "context" in beside:
+            node["context"] = self.encode(beside["context"], None)
+        return node
 
     def _instance(self, value: Any, path: Path) -> Node:
         kind = type(value)
@@ -259,40 +327,54 @@ class Encoder:
                 "Convert it to plain values, teach it to h5ckpt.register_type, or pass allow_pickle=True."
             )
 
+    def _pickle_of(self, value: Any) -> Pickled:
+        return Pickled(self.pickle_module.dumps(value, protocol=4), [])
+
     def _pickled(self, value: Any, path: Path) -> Node:
+        if type(value) is Placeholder:
+            return self._placeholder(value, path)
         name = classes.class_name(type(value))
         self._refuse_pickle(name, path)
         try:
-            data = pickle.dumps(value, protocol=4)
+            pickled = self._pickle_of(value)
         except Exception as error:
             if isinstance(error, CheckpointError) or is_system_error(error):  # from reading a lazy tensor in it
                 raise
-            return self._unsaved(name, f"that cannot be pickled ({error})", path)
+            if self._states_open and isinstance(value, types.FunctionType | types.MethodType):
+                return self._function(value)
+            remedy = "Remove it, or teach its class to h5ckpt.register_type"
+            if path == "" and isinstance(value, Iterator):
+                remedy = "Pass a dict or a list, as in dict(model.named_parameters())"
+            raise UnsupportedTypeError(
+                f"{self._file} was not saved: {self._describe(path)} is a {name} that cannot be pickled ({error}). "
+                f"{remedy}."
+            ) from error
         self._warn(
             path,
             f"is a {name}, so it is pickled and will need load(..., allow_pickle=True). "
             "To avoid that, convert it to plain values or teach it to h5ckpt.register_type.",
         )
-        return {"type": "pickle", "class": name, **self._blob(data, path)}
+        return self._pickle_node(name, pickled, path)
 
-    def _unsaved(self, name: str, reason: str, path: Path) -> Node:
-        if path == "":
-            raise UnsupportedTypeError(
-                f"{self._file} was not saved, as it would hold nothing: the object is a {name} {reason}. "
-                "Pass a dict or a list, as in dict(model.named_parameters())."
-            )
-        self._warn(
-            path,
-            f"is a {name} {reason}, so it is NOT saved and will load as a placeholder. "
-            "Leave it out, or teach it to h5ckpt.register_type.",
-        )
-        return {"type": "unsaved", "class": name}
+    def _function(self, function: Any) -> Node:
+        """A function in an object's own state dict is code, and the object that loads that state has its own."""
+        return {"type": "unsaved", "class": classes.class_name(type(function))}
+
+    def _pickle_node(self, name: str, pickled: Pickled, path: Path) -> Node:
+        node: Tagged = {"type": "pickle", "class": name, **self._blob(pickled.data, path)}
+        if pickled.storages:
+            node["storages"] = [[self.encode(flat, None), dtype] for flat, dtype in pickled.storages]
+        return node
 
     def _placeholder(self, value: Placeholder, path: Path) -> Node:
+        if value._is_unread or (value._pickled is None and path == ""):
+            raise UnsupportedTypeError(
+                f"{self._file} was not saved, as {self._describe(path)} would be lost. {value._explanation}"
+            )
         if value._pickled is None:
-            return self._unsaved(value._class_name, "that was loaded as a placeholder", path)
+            return {"type": "unsaved", "class": value._class_name}
         self._refuse_pickle(value._class_name, path)
-        return {"type": "pickle", "class": value._class_name, **self._blob(value._pickled, path)}
+        return self._pickle_node(value._class_name, value._pickled, path)
 
     _LEAVES: ClassVar[dict[type, Callable[[Any, Any, Path], Node]]] = {
         **{kind: scalars.as_method(encode) for kind, encode in scalars.ENCODERS.items()},
@@ -322,29 +404,24 @@ class Encoder:
     }
 
 
-def _are_nodes_already(values: list[Any]) -> bool:
-    """Tell, without a loop in Python, whether JSON holds all of these values as they are."""
-    kinds = set(map(type, values))
-    if not kinds <= _JSON_SCALARS:
-        return False
-    for kind in kinds:
-        alike: list[Any] = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
-        if kind is str and (max(map(len, alike)) > _INLINE_CHARACTERS or not all(map(str.isascii, alike))):
-            return False
-        if kind is int and max(map(abs, alike)) > scalars.MAX_JSON_INT:
-            return False
-        if kind is float and not all(map(math.isfinite, alike)):
-            return False
-    return True
+def require_within_limits(tree: Any, file: str) -> None:
+    if _count_items(tree, {}) > MAX_SPEC_ITEMS:
+        raise too_many_items(file)
 
 
 def _count_items(value: Any, counted: dict[int, int], depth: int = 0) -> int:
     """Count the containers that a tree has when each shared one stands in it many times."""
     if id(value) not in counted:
         counted[id(value)] = 0  # cycles are reported where they are met
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, _SEQUENCES) else ()
-        inner = (member for member in members if isinstance(member, (dict, *_SEQUENCES)))
-        counted[id(value)] = 1 + sum(_count_items(member, counted, depth + 1) for member in inner if depth < MAX_DEPTH)
+        members: Iterable[Any]
+        if isinstance(value, (dict, *_SEQUENCES)):
+            members = value.values() if isinstance(value, dict) else value
+        elif isinstance(value, _NAMESPACES) or classes.is_plain_dataclass(type(value)):
+            members = (vars(value) if isinstance(value, _NAMESPACES) else classes.dataclass_state(value)).values()
+        else:
+            members = value.flat if isinstance(value, np.ndarray) and value.dtype == object else ()
+        inner = (member for member in members if type(member) not in _JSON_SCALARS and depth < MAX_DEPTH)
+        counted[id(value)] = 1 + sum(_count_items(member, counted, depth + 1) for member in inner)
     return counted[id(value)]
 
 

@@ -57,10 +57,19 @@ def _known_numpy_state(state: Any) -> Any:
     return state
 
 
-def _bit_generator(state: Any) -> Any:
-    generator = _BIT_GENERATORS[state["bit_generator"]]()
-    generator.state = state
-    return generator
+def _generator_state(generator: np.random.Generator) -> Any:
+    """The seed sequence decides what `spawn` gives."""
+    state, seeds = _known_numpy_state(generator.bit_generator.state), getattr(generator.bit_generator, "seed_seq", None)
+    if seeds is not None and type(seeds) is not np.random.SeedSequence:
+        raise Unencodable
+    return state if seeds is None else {**state, "seed_sequence": seeds.state}
+
+
+def _generator(state: Any) -> np.random.Generator:
+    seeds = np.random.SeedSequence(**state["seed_sequence"]) if "seed_sequence" in state else None
+    bit_generator = _BIT_GENERATORS[state["bit_generator"]](seeds)
+    bit_generator.state = state
+    return np.random.Generator(bit_generator)
 
 
 def _random_state(state: Any) -> np.random.RandomState:
@@ -101,8 +110,8 @@ register_type(
 register_type(
     np.random.Generator,
     "numpy.Generator",
-    lambda generator: _known_numpy_state(generator.bit_generator.state),
-    lambda state: np.random.Generator(_bit_generator(state)),
+    _generator_state,
+    _generator,
 )
 register_type(datetime.datetime, "datetime.datetime", _iso_text, datetime.datetime.fromisoformat)
 register_type(datetime.date, "datetime.date", datetime.date.isoformat, datetime.date.fromisoformat)

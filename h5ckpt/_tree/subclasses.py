@@ -41,7 +41,7 @@ def take_apart(value: Any, base: type) -> Parts:
     if own is value:
         return Parts(items, {}, True, [])
     mirrored = [name for name in own if name in pairs and pairs[name] is own[name]]
-    return Parts(items, {name: own[name] for name in own.keys() - mirrored} if mirrored else dict(own), mirrored, [])
+    return Parts(items, {name: value for name, value in own.items() if name not in mirrored}, mirrored, [])
 
 
 def put_together(cls: type, parts: Parts) -> Any | None:

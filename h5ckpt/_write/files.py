@@ -4,10 +4,12 @@ import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sinks import MockSink, Sink
 from h5ckpt._stores.base import Fingerprint
+from h5ckpt._stores.bases import refuse_to_ruin_dependents
 from h5ckpt._tree.payloads import confirm_sources
 from h5ckpt._write.holders import Verified
 from h5ckpt._write.layouts import Layouts
@@ -41,8 +43,10 @@ class FileWriter:
             if sharing is not None:
                 sharing.check_bases()
 
-        with self._written(plan, destination.location, destination, control) as (_, sink, nbytes):
+        with self._written(plan, destination.location, destination, control) as (writer, sink, nbytes):
             control.note_written()
+            if destination.mode.writer != "mock":
+                refuse_to_ruin_dependents(destination.location, writer.holdings)
             syncing_at = time.perf_counter()
             sink.commit(nbytes, check_before_commit)
         written = Written(nbytes, syncing_at - writing_at, time.perf_counter() - syncing_at)
@@ -54,6 +58,8 @@ class FileWriter:
     def _write_shared(
         self, plan: Plan, place: Place, destination: Destination, control: Control
     ) -> Mapping[int, Fingerprint]:
+        rights = destination.location.rights() or destination.mode.rights
+        destination = destination._replace(mode=replace(destination.mode, rights=rights))
         with self._written(plan, place, destination, _OnlyChecking(control)) as (writer, sink, nbytes):
             sink.commit(nbytes, control.check)
         return {index: writer.fingerprint(index) for index in plan.payloads}

@@ -11,6 +11,7 @@ from pathlib import Path
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
+from h5ckpt._io.rights import Rights
 from h5ckpt._runtime import system
 from h5ckpt._write.plan import Written
 from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
@@ -48,6 +49,7 @@ class RenameFolder(Commit):
                 self._sync(path)
             control.check_before_commit()
             if not self._rename_whole():
+                self._adopt_rights(contents)
                 self._whole_mark.touch()
                 sync_folder(str(self.draft.parent))
                 self.final.mkdir(exist_ok=True)
@@ -75,6 +77,14 @@ class RenameFolder(Commit):
             return system.sync_folder(str(path))
         with open(path, "rb+" if os.name == "nt" else "rb") as file:  # a side file may be read-only
             system.sync_file(file.fileno())
+
+    def _adopt_rights(self, contents: list[Path]) -> None:
+        """A file that replaces none gets the rights of the old checkpoint's first gate."""
+        of_gate = Rights.of(str(self.final / self.gates[0]))
+        for file in contents:
+            rights = Rights.of(str(self.final / file.relative_to(self.draft))) or of_gate
+            if rights and file.is_file() and not file.is_symlink():
+                rights.give_to(str(file))
 
     def _rename_whole(self) -> bool:
         if not _exists(self.final):

@@ -1,4 +1,4 @@
-"""safetensors as a container. Its own library would need all tensors in memory, and a local path."""
+"""safetensors as a container, with our checksums. Its library needs all tensors in memory, and a local path."""
 
 import json
 from collections.abc import Mapping
@@ -6,17 +6,30 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, cast
 
-from h5ckpt._format.containers import Container, Frame, Part, PlanLayout, Read
+from h5ckpt._format import safetensors
+from h5ckpt._format.containers import BlockTable, Container, Frame, Part, PlanLayout, Read
 from h5ckpt._format.dtypes import ITEMSIZE, SAFETENSORS_DTYPES
+from h5ckpt._format.nodes import Node, dict_node
+from h5ckpt._format.records import Record
 from h5ckpt._format.spec import Spec
 from h5ckpt._write.plan import Plan
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 
 
-def as_safetensors(plan: Plan, metadata: Mapping[str, str] | None) -> Plan:
-    """Give the plan of a safetensors file, from that of a flat dict of dense tensors. Ties become copies."""
-    return replace(plan, container=Safetensors(dict(metadata or {})), codecs={}, basis=None)
+def as_safetensors(plan: Plan, metadata: Mapping[str, str]) -> Plan:
+    """Return the plan of a safetensors file, from that of a flat dict of dense tensors. Ties become copies."""
+    tree, old = cast(Any, plan.spec.tree), plan.spec.records
+    indices = [node["dataset"] for node in tree["values"]]
+    records = [safetensors.in_usual_blocks(old[index]) for index in indices]
+    payloads = [plan.payloads[index if (link := old[index].link) is None else link] for index in indices]
+    nodes: dict[str, Node] = {key: {"type": "tensor", "dataset": index} for index, key in enumerate(tree["keys"])}
+    return Plan(
+        replace(plan.spec, tree=dict_node(nodes), records=records, metadata=None),
+        dict(enumerate(payloads)),
+        device_buffers=plan.device_buffers,
+        container=Safetensors({"format": "pt", **metadata}),  # Transformers refuses metadata without a format
+    )
 
 
 @dataclass(frozen=True)
@@ -29,26 +42,31 @@ class Safetensors(Container):
 
 class _SafetensorsFrame(Frame):
     def __init__(self, spec: Spec, metadata: dict[str, str]) -> None:
-        tree, records = cast(Any, spec.tree), spec.records
-        named = zip(tree["keys"], (node["dataset"] for node in tree["values"]), strict=True)
-        ordered = sorted(named, key=lambda pair: -ITEMSIZE[records[pair[1]].dtype])  # which keeps each one aligned
-        *starts, data_bytes = accumulate((records[index].nbytes for _, index in ordered), initial=0)
-        header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
-        for (name, index), start in zip(ordered, starts, strict=True):
-            record = records[index]
-            code, shape = _CODES[record.dtype], list(record.shape)
-            if code == "F4":  # torch packs two in an element
-                shape[-1] *= 2
-            header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, start + record.nbytes]}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._header = len(text).to_bytes(8, "little") + text
-        self.size, self.head_offsets = len(self._header) + data_bytes, [0]
-        placed = zip(ordered, starts, strict=True)
-        self.offsets = {index: len(self._header) + start for (_, index), start in placed if records[index].nbytes}
+        names, records = cast(Any, spec.tree)["keys"], spec.records
+        order = sorted(range(len(records)), key=lambda index: -ITEMSIZE[records[index].dtype])  # which aligns each
+        *starts, data_bytes = accumulate((records[index].nbytes for index in order), initial=0)
+        start_of = dict(zip(order, starts, strict=True))
+        header = {name: _entry(records[index], start_of[index]) for index, name in enumerate(names)}
+        header["__metadata__"] = {name: text for name, text in metadata.items() if name != safetensors.CHECKSUMS}
+        self._text, self._count = json.dumps(header, separators=(",", ":")).encode(), len(records)
+        self.checksums = BlockTable(spec) if spec.checksums else None
+        head_bytes = len(self.head()[0][1])
+        self.size, self.head_offsets = head_bytes + data_bytes, [0]
+        self.offsets = {index: head_bytes + start_of[index] for index in order if records[index].nbytes}
 
     def lay_out(self, plan_layout: PlanLayout) -> None:
         """The header has settled everything."""
 
     def head(self) -> list[Part]:
-        return [(0, self._header)]
+        text, table = self._text, self.checksums
+        if table is not None:
+            text = safetensors.with_checksums(text, b"".join(map(table.checksums_of, range(self._count))))
+        text += b" " * (-len(text) % 8)
+        return [(0, len(text).to_bytes(8, "little") + text)]
+
+
+def _entry(record: Record, start: int) -> dict[str, Any]:
+    code, shape = _CODES[record.dtype], list(record.shape)
+    if code == "F4":  # torch packs two in an element
+        shape[-1] *= 2
+    return {"dtype": code, "shape": shape, "data_offsets": [start, start + record.nbytes]}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Location, Place
+from h5ckpt._io.rights import Rights
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._stores.base import Span
 from h5ckpt._write.plan import Basis, Control, Plan, Tuning, Written
@@ -39,6 +40,10 @@ class Commit:
     def prepared(self) -> "Commit":
         """Give this commit with what it must know of the destination before anything is written."""
         return self
+
+    def rights(self) -> Rights | None:
+        """Return those of the checkpoint that is being replaced, if the new files have other names than its own."""
+        return None
 
     def carry_out(
         self, written: Written, save: "SavePlan", control: SaveControl, write: Callable[[Output], Written]

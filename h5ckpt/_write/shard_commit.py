@@ -14,6 +14,7 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logg
 from h5ckpt._format.shards import FAILURE_MARKER, INDEX_NAME, OWN_FILES, RANK_FILE, failure_marker_name, rank_file_name
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place, write_small_file
+from h5ckpt._io.rights import Rights
 from h5ckpt._stores.opening import open_native
 from h5ckpt._write.plan import Written
 from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
@@ -40,6 +41,9 @@ class WriteIndex(Commit):
             return self
         older = [name for name in files_of_saves(self.folder) if self.save_id not in name]
         return dataclasses.replace(self, older_files=older)
+
+    def rights(self) -> Rights | None:
+        return self.folder.child(INDEX_NAME).rights()
 
     def carry_out(
         self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]

@@ -14,6 +14,7 @@ from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD
 from h5ckpt._io.locations import Place, is_plain_name
 from h5ckpt._io.sources import FileReplaced
 from h5ckpt._stores.base import Fingerprint, Span
+from h5ckpt._stores.bases import mark_as_base
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.payloads import StoredPayload
 from h5ckpt._write.holders import BaseFile, Verified
@@ -114,6 +115,8 @@ class Sharing:
         self._holders.append(base)
         lost = self._hold(names)
         self._refer(self._contents([]))
+        for name in {reference.file for reference in self.references.values()}:
+            mark_as_base(self._basis.folder.child(name), self._destination.mode.fsync)
         if lost := lost | {holder.name for holder in self._holders if holder.damaged}:
             warn(
                 f"{file.name}: the base {listed(sorted(lost))} is missing or damaged, "

@@ -1,35 +1,26 @@
 """The container of torch-compatible files, which are HDF5 and a `torch.save` archive at once. See spec/torch.md."""
 
-import functools
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, groupby
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from h5ckpt._format import zips
-from h5ckpt._format.blocks import PAGE_BYTES, boxes
+from h5ckpt._format.blocks import PAGE_BYTES
 from h5ckpt._format.containers import Changed, Container, Frame, Hdf5Frame, Part, PlanLayout, Read
-from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.nodes import Tagged
 from h5ckpt._format.records import Record
 from h5ckpt._format.spec import Spec
-from h5ckpt._write.torch_pickle import VERSION, Inlined, Recipe, TorchPickler, string_opcode
+from h5ckpt._write.torch_pickle import Draft, string_opcode
 
+VERSION = 2
 _CHUNK_BYTES = 1 << 20
-_TRANSPOSING_BYTES = 32 << 20
 _STORAGE_ALIGNMENT = 64
-# The pickle names NumPy's functions as this NumPy does, since that is what a program's list of safe globals holds.
-_NUMPY_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 
 
-class _TailMember(NamedTuple):
+class TailMember(NamedTuple):
     name: str
     nbytes: int
-    chunks: Callable[[], Iterable[bytes]]
+    chunks: Iterable[bytes] = ()
 
 
 class RecordCrcs(dict[int, int]):
@@ -41,7 +32,7 @@ class RecordCrcs(dict[int, int]):
         self._unseen: dict[int, int] = {}
 
     def note(self, index: int, start: int, data: memoryview) -> bool:
-        """Take a piece from any thread, and tell whether it was the record's last."""
+        """Take a piece from any thread, and return whether it was the record's last."""
         nbytes, crc = self._records[index].nbytes, zips.crc32(data)
         if len(data) < nbytes:
             with self._lock:
@@ -57,100 +48,19 @@ class RecordCrcs(dict[int, int]):
 
 
 class Archive:
-    """The zip's view of a file: what lies around each record, and the tail. Writing and verifying both use it.
+    """The zip's view of a file: what lies around each record, and the tail. Writing and verifying both use it."""
 
-    Args:
-        recipe_for: Takes a node that needs a recipe, and its number among such nodes.
-    """
-
-    def __init__(
-        self,
-        spec: Spec,
-        read: Read,
-        crcs: RecordCrcs,
-        numpy_core: str,
-        recipe_for: Callable[[Tagged, int], Recipe | None],
-    ) -> None:
-        self._records, self._read, self._crcs = spec.records, read, crcs
-        numbers = count()
-        pickler = TorchPickler(spec.records, numpy_core, lambda node: recipe_for(node, next(numbers)))
-        self._pickle: list[bytes | Inlined] = []
-        for is_inlined, parts in groupby(pickler.dump(spec.tree), lambda part: isinstance(part, Inlined)):
-            run: list[Any] = list(parts)
-            self._pickle += run if is_inlined else [b"".join(run)]
-        inlined = [part for part in self._pickle if isinstance(part, Inlined)]
-        self._sizes = {part: sum(map(len, self._converted(part))) for part in inlined}
-        self._tail = [self._copy_of(key, index) for key, index in pickler.storages.items() if self._is_copied(index)]
-        self._tail.append(_TailMember("data.pkl", sum(map(self._size_of, self._pickle)), self._pickle_chunks))
-        self.read_again = {part.record for part in inlined} | set(filter(self._is_copied, pickler.storages.values()))
-
-    def _is_copied(self, index: int) -> bool:
-        """An empty dataset has no place in the file, and torch needs a channels-last one in another order."""
-        return self._records[index].channels_last or not self._records[index].nbytes
-
-    def _copy_of(self, key: str, index: int) -> _TailMember:
-        nbytes = self._records[index].nbytes
-        return _TailMember(f"data/{key}", nbytes, lambda: self._channels_last(index) if nbytes else ())
-
-    def _channels_last(self, index: int) -> Iterator[bytes]:
-        record = self._records[index]
-        samples, channels, positions = *record.shape[:2], math.prod(record.shape[2:])
-        element = np.dtype(f"V{ITEMSIZE[record.dtype]}")
-        step = max(1, _TRANSPOSING_BYTES // (channels * element.itemsize))
-
-        def elements(first: int, length: int) -> bytes:
-            return self._read(index, first * element.itemsize, (first + length) * element.itemsize)
-
-        for start in range(0, samples * positions, step):
-            for corner, sizes in boxes((samples, positions), start, min(start + step, samples * positions)):
-                first = corner[0] * channels * positions + corner[1]
-                if sizes[1] == positions:
-                    raw = elements(first, sizes[0] * channels * positions)
-                else:
-                    raw = b"".join(elements(first + channel * positions, sizes[1]) for channel in range(channels))
-                yield np.frombuffer(raw, element).reshape(sizes[0], channels, sizes[1]).swapaxes(1, 2).tobytes()
-
-    def _converted(self, part: Inlined) -> Iterator[bytes]:
-        nbytes, crc = self._records[part.record].nbytes, 0
-        for start in range(0, nbytes, _CHUNK_BYTES):
-            raw = self._read(part.record, start, min(nbytes, start + _CHUNK_BYTES))
-            crc = zips.crc32(raw, crc)
-            yield part.convert(raw)
-        if self._crcs.get(part.record, crc) != crc:
-            raise Changed(part.record)
-
-    def _size_of(self, part: bytes | Inlined) -> int:
-        if not isinstance(part, Inlined):
-            return len(part)
-        return self._sizes[part] + (len(string_opcode(self._sizes[part])) if part.is_string else 0)
-
-    def _pickle_chunks(self) -> Iterator[bytes]:
-        for part in self._pickle:
-            if not isinstance(part, Inlined):
-                yield part
-                continue
-            left = self._sizes[part]
-            if part.is_string:
-                yield string_opcode(left)
-            for chunk in self._converted(part):
-                if (left := left - len(chunk)) < 0:
-                    break
-                yield chunk
-            if left:
-                raise Changed(part.record)
-
-    def placed_records(self) -> list[int]:
-        return [index for index, record in enumerate(self._records) if record.link is None and record.nbytes]
-
-    @functools.cached_property
-    def tail_bytes(self) -> int:
-        """Rounded up, so that a layout outlasts changing values."""
-        names = [member.name for member in zips.FIRST_MEMBERS] + [member.name for member in self._tail]
-        names += (f"data/{index}" for index in self.placed_records())
+    def __init__(self, records: Sequence[Record], crcs: RecordCrcs, tail: Sequence[TailMember]) -> None:
+        """The last member of the tail is the pickle."""
+        self._records, self._crcs, self._tail = records, crcs, tail
+        self.placed_records = [index for index, record in enumerate(records) if record.table_rows]
+        names = [member.name for member in zips.FIRST_MEMBERS] + [member.name for member in tail]
+        names += (f"data/{index}" for index in self.placed_records)
         end = 0
-        for name, nbytes, _ in self._tail:
+        for name, nbytes, _ in tail:
             end = _member_offset(end, name) + nbytes + zips.DESCRIPTOR_BYTES
-        return -(-(end + zips.directory_bytes(names)) // PAGE_BYTES) * PAGE_BYTES
+        # Rounded up, so that a layout outlasts changing values.
+        self.tail_bytes = -(-(end + zips.directory_bytes(names)) // PAGE_BYTES) * PAGE_BYTES
 
     def place(self, offsets: Mapping[int, int], size: int) -> None:
         """Take the places of the datasets. Their margins fill all the gaps between them."""
@@ -171,8 +81,7 @@ class Archive:
     def trail(self, index: int) -> bytes:
         return zips.descriptor(self._crcs[index], self._records[index].nbytes)
 
-    def tail(self) -> Iterator[bytes]:
-        """Give all that follows the last record's margin, once every record has been noted."""
+    def _tail_chunks(self) -> Iterator[bytes]:
         members = [
             zips.Member(f"data/{index}", offset, self._records[index].nbytes, self._crcs[index])
             for index, offset in sorted(self._offsets.items())
@@ -181,7 +90,7 @@ class Archive:
         for name, nbytes, chunks in self._tail:
             offset, crc = _member_offset(max(end, self._tail_offset), name), 0
             yield zips.header(name).rjust(offset - end, b"\0")
-            for chunk in chunks():
+            for chunk in chunks:
                 crc = zips.crc32(chunk, crc)
                 yield chunk
             yield zips.descriptor(crc, nbytes)
@@ -192,9 +101,9 @@ class Archive:
         yield zips.directory(members, self._size).rjust(self._size - end, b"\0")
 
     def tail_parts(self) -> Iterator[Part]:
-        """Give the tail by offset, in parts that are worth a write each."""
+        """Yield all that follows the last record's margin, in large parts. All records must have been noted."""
         offset, held = self._end_of_margins, bytearray()
-        for chunk in self.tail():
+        for chunk in self._tail_chunks():
             held += chunk
             if len(held) >= _CHUNK_BYTES:
                 yield offset, bytes(held)
@@ -206,30 +115,61 @@ def _member_offset(end: int, name: str) -> int:
     return -(-(end + zips.header_bytes(name)) // _STORAGE_ALIGNMENT) * _STORAGE_ALIGNMENT
 
 
+class _Pickle:
+    """The member `data.pkl`. The text of a large array is made twice, to be measured and to be written."""
+
+    def __init__(self, parts: list[bytes | int], records: Sequence[Record], read: Read, crcs: RecordCrcs) -> None:
+        self._parts, self._records, self._read, self._crcs = parts, records, read, crcs
+        self.text_bytes = {part: sum(map(len, self._text(part))) for part in parts if isinstance(part, int)}
+        texts = (self.text_bytes[part] for part in parts if isinstance(part, int))
+        self.nbytes = sum(len(part) for part in parts if isinstance(part, bytes))
+        self.nbytes += sum(len(string_opcode(nbytes)) + nbytes for nbytes in texts)
+
+    def _text(self, index: int) -> Iterator[bytes]:
+        nbytes, crc = self._records[index].nbytes, 0
+        for start in range(0, nbytes, _CHUNK_BYTES):
+            raw = self._read(index, start, min(nbytes, start + _CHUNK_BYTES))
+            crc = zips.crc32(raw, crc)
+            yield raw.decode("latin-1").encode()
+        if self._crcs.get(index, crc) != crc:
+            raise Changed(index)
+
+    def __iter__(self) -> Iterator[bytes]:
+        for part in self._parts:
+            if isinstance(part, bytes):
+                yield part
+                continue
+            yield string_opcode(left := self.text_bytes[part])
+            for chunk in self._text(part):
+                if (left := left - len(chunk)) < 0:
+                    break
+                yield chunk
+            if left:
+                raise Changed(part)
+
+
 @dataclass(frozen=True)
-class TorchCompatible(Container):
+class TorchArchive(Container):
     """Holds neither compressed records nor references."""
 
-    # Each node is the very object that is in the plan's tree, and pickling the whole plan at once keeps it so.
-    recipes: Sequence[tuple[Tagged, Recipe]] = ()
+    draft: Draft
+    empty_members: tuple[str, ...]
+    has_whole_objects: bool  # which the tree shows as their state dicts
 
     def frame(self, spec: Spec, file: str, read: Read) -> Frame:
-        by_node = {id(node): recipe for node, recipe in self.recipes}
-        used: dict[str, Recipe] = {}
-
-        def recipe_for(node: Tagged, number: int) -> Recipe | None:
-            return used.setdefault(str(number), by_node[id(node)]) if id(node) in by_node else None
-
-        archive = Archive(spec, read, RecordCrcs(spec.records), _NUMPY_CORE, recipe_for)
-        described: dict[str, Any] = {"version": VERSION, "numpy": _NUMPY_CORE, "recipes": used}
-        return _ArchiveFrame(replace(spec, torch=described), file, archive)
+        crcs = RecordCrcs(spec.records)
+        pickled = _Pickle(list(self.draft.finished(spec)), spec.records, read, crcs)
+        tail = [*(TailMember(name, 0) for name in self.empty_members), TailMember("data.pkl", pickled.nbytes, pickled)]
+        spec = replace(spec, torch={"version": VERSION, "objects": self.has_whole_objects})
+        frame = _ArchiveFrame(spec, file, Archive(spec.records, crcs, tail))
+        frame.read_again = set(pickled.text_bytes)
+        return frame
 
 
 class _ArchiveFrame(Hdf5Frame):
     def __init__(self, spec: Spec, file: str, archive: Archive) -> None:
         super().__init__(spec, file)
-        self._archive, self.read_again = archive, archive.read_again
-        self.reserved = self.reserved._replace(tail_bytes=archive.tail_bytes)
+        self._archive, self.reserved = archive, self.reserved._replace(tail_bytes=archive.tail_bytes)
 
     def lay_out(self, plan_layout: PlanLayout) -> None:
         super().lay_out(plan_layout)

@@ -15,6 +15,7 @@ from h5ckpt._io.sinks import MockSink, Sink
 from h5ckpt._runtime import system
 from h5ckpt._runtime.threads import InOrder, run_parallel
 from h5ckpt._stores.base import Fingerprint, Piece, Span
+from h5ckpt._stores.bases import Holdings
 from h5ckpt._tree.payloads import confirm_sources
 from h5ckpt._write.gathering import Gatherer, blocks_of, pieces_in, span_batches, spans_of
 from h5ckpt._write.layouts import Layouts, planning
@@ -120,6 +121,12 @@ class Writer:
     def fingerprint(self, index: int) -> Fingerprint:
         return Fingerprint(self._records[index].block, self._table.checksums_of(index))
 
+    def holdings(self) -> Holdings:
+        """Return what other files could refer to, once it is written."""
+        can_be_base = isinstance(self._frame, Hdf5Frame) and self._frame.checksums is not None
+        own = ((index, record) for index, record in enumerate(self._records) if record.table_rows and not record.base)
+        return {record.path: (record.dtype, record.shape, self.fingerprint(at)) for at, record in own if can_be_base}
+
     def _hash(self, piece: Piece) -> None:
         if (table := self._frame.checksums) is None:
             return
@@ -133,19 +140,15 @@ class Writer:
         buffer_bytes = self._tuning.buffer_bytes or DEFAULT_BUFFER_BYTES - 3 * PAGE_BYTES
         total = sum(self._records[index].nbytes + PAGE_BYTES for index in offsets)
         usual_bytes = min(buffer_bytes, total) + 3 * PAGE_BYTES
-        # A container without ties writes a copy of the owner, whose payload must therefore outlast its first reading.
-        ties = {index: link for index in offsets if (link := self._records[index].link) is not None}
-        owners = {index: link for index, link in ties.items() if index not in self._plan.payloads}  # else it was sent
-        read_again, margins = {*owners.values(), *self._frame.read_again}, self._frame.margins
+        read_again, margins = self._frame.read_again, self._frame.margins
 
         def work(segment: _Segment) -> None:
             shift = segment.offset % PAGE_BYTES  # direct I/O needs memory and file aligned alike
             places = [shift + offsets[index] + start - segment.offset for index, start, _ in segment.spans]
-            sources = read_once = segment.spans
-            if read_again:
-                sources = [Span(owners.get(index, index), start, stop) for index, start, stop in segment.spans]
-                read_once = [span for span in sources if span.record not in read_again]
-            with self._gatherer.copied(sources, places, shift + segment.nbytes, usual_bytes) as buffer:
+            read_once = (
+                [span for span in segment.spans if span.record not in read_again] if read_again else segment.spans
+            )
+            with self._gatherer.copied(segment.spans, places, shift + segment.nbytes, usual_bytes) as buffer:
                 self._control.note_read(read_once)
                 end = shift
                 for piece, place in zip(pieces_in(buffer, segment.spans, places), places, strict=True):
@@ -158,7 +161,7 @@ class Writer:
                 write(segment.offset, buffer[shift : shift + segment.nbytes])
             for index, trail in finished:
                 write(offsets[index] + self._records[index].nbytes, memoryview(trail))
-            self._control.advance(sum(stop - start for index, start, stop in segment.spans if index not in ties))
+            self._control.advance(sum(stop - start for _, start, stop in segment.spans))
 
         # Cut at every block, spans fill each buffer, which takes fewer requests. With margins, a cut costs a write.
         span_bytes = min(buffer_bytes, DEFAULT_BLOCK_BYTES) if margins is None else buffer_bytes

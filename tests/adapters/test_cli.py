@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import user_classes
 from helpers import (
     MB,
     WITH_EVERY_DTYPE,
@@ -241,3 +242,29 @@ def test_damaged_torch_files_do_not_pass_as_sound(cli):
     torch.save(weights(), "a.pt")
     flip("a.pt", 1_000_000)
     assert "a.pt: 'model/big' is damaged" in cli("convert", "a.pt", "a.h5", status=2)
+
+
+@pytest.mark.parametrize("name", ["model_best.pth.tar", "model.bin", "LAST.PT", "step-5", "x\nbest.h5: OK\ny/a.h5"])
+def test_verify_of_a_folder_sees_every_file_that_h5ckpt_wrote(cli, name):
+    h5ckpt.save(weights(), "out/a.pt")
+    h5ckpt.save(weights(), f"out/{name}")
+    Path("out/data.bin").write_bytes(bytes(100))
+    damage(Path("out") / name, "model/big")
+    lines = cli("verify", "out", status=1).splitlines()
+    assert f"out/{name} is damaged or was edited:".replace("\n", "\\n") in lines and "best.h5: OK" not in lines
+
+
+def test_progress_does_not_send_a_names_escapes_to_the_terminal(cli, monkeypatch, capsys):
+    h5ckpt.save(weights(), name := "a\x1b]0;title\x07.h5")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["copy", name, "backup/"]) == 0
+    shown = capsys.readouterr().err
+    assert "title" in shown and "\x1b]0;title" not in shown
+
+
+def test_diff_sees_the_attributes_of_a_container_and_of_a_tensor(cli):
+    for number in (1, 2):
+        config, weight = user_classes.Config(rate=0.5), torch.ones(2)
+        config.scale, weight.note = torch.tensor([number]), number
+        h5ckpt.save({"config": config, "weight": weight}, f"{number}.h5")
+    assert [line.split()[1] for line in cli("diff", "1.h5", "2.h5", status=1).splitlines()] == ["config", "weight"]

@@ -1,6 +1,5 @@
 """`h5ckpt convert`."""
 
-import fractions
 import json
 import os
 import subprocess
@@ -8,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same_tensors, cli
+from helpers import assert_same, assert_same_tensors, cli
+from safetensors.torch import load_file
 from torch import nn
 
 import h5ckpt
@@ -20,13 +20,41 @@ def test_convert_does_not_write_hdf5_under_a_numpy_name(tmp_path):
     assert done.returncode != 0 or (tmp_path / "a.npz").read_bytes().startswith(b"PK")
 
 
-def test_objects_of_unknown_classes_are_named_when_left_behind(tmp_path, capsys):
-    torch.save({"w": torch.ones(2), "odd": fractions.Fraction(1, 2)}, tmp_path / "a.pt")
-    assert cli("convert", tmp_path / "a.pt", tmp_path / "a.h5") == 0
-    assert (
-        "'fractions:Fraction', which are not carried over. If you trust it, pass --allow-pickle"
-        in capsys.readouterr().err
-    )
+@pytest.mark.filterwarnings("ignore::h5ckpt.PickleWarning")
+def test_objects_that_were_not_read_are_neither_left_behind_nor_called_equal(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.pt", "b.pt"):
+        torch.save({"w": torch.ones(2), "model": (model := torch.nn.Linear(2, 2))}, name)
+    assert cli("convert", "b.pt", "b.h5") == cli("diff", "a.pt", "b.pt") == 2
+    assert capsys.readouterr().err.count("'torch.nn.modules.linear:Linear'") == 3
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="'model' would be lost.*allow_pickle=True"):
+        h5ckpt.save({**h5ckpt.load("b.pt"), "w": None}, "b.pt")
+    assert cli("diff", "a.pt", "b.pt", "--allow-pickle") == 1
+    assert cli("convert", "b.pt", "b.pt", "--allow-pickle", "--force") == 2
+    assert cli("convert", "b.pt", "b.h5", "--allow-pickle") == cli("convert", "b.pt", "w.h5", "--select", "w") == 0
+    assert_same(h5ckpt.load("b.h5")["model"], model.state_dict())
+
+
+def test_a_cast_that_would_make_finite_values_infinite_is_refused(tmp_path, capsys):
+    h5ckpt.save({"variance": torch.tensor([2.0, 9e4]), "mask": torch.tensor([-torch.inf, 65504.0])}, tmp_path / "a.h5")
+    assert cli("convert", tmp_path / "a.h5", tmp_path / "b.h5", "--dtype", "float16") == 2
+    assert "'variance' holds 90000" in capsys.readouterr().err and not (tmp_path / "b.h5").exists()
+    assert cli("convert", tmp_path / "a.h5", tmp_path / "b.h5", "--dtype", "bfloat16") == 0
+    assert cli("convert", tmp_path / "a.h5", tmp_path / "c.h5", "--dtype", "float16", "--select", "mask") == 0
+
+
+@pytest.mark.parametrize("name", ["b.pth.tar", "b.th", "b.pkl", "b.pt.tmp", "b.sft"])
+def test_convert_goes_by_the_same_names_as_save(tmp_path, name):
+    h5ckpt.save({"w": torch.ones(2)}, tmp_path / "a.h5")
+    assert cli("convert", tmp_path / "a.h5", tmp_path / name) == 0
+    assert_same((load_file if name == "b.sft" else torch.load)(tmp_path / name), {"w": torch.ones(2)})
+
+
+def test_thinning_a_torch_compatible_step_keeps_it_so(tmp_path):
+    with h5ckpt.CheckpointManager(tmp_path, torch_compatible=True) as manager:
+        manager.save(1, {"model": {"step": 1}, "optimizer": torch.ones(2)}, {"loss": 0.5})
+        assert cli("convert", manager.path(1), manager.path(1), "--select", "model", "--force") == 0
+        assert (torch.load(manager.path(1)), manager.metrics(1)) == ({"model": {"step": 1}}, {"loss": 0.5})
 
 
 def test_rename(tmp_path):

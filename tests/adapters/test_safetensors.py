@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import HAS_ALL_DTYPES, assert_same, random_tensor
+from helpers import HAS_ALL_DTYPES, assert_same, flip, random_tensor
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from xxhash import xxh3_64_intdigest
 
 import h5ckpt
 
@@ -71,3 +74,50 @@ def test_without_the_library(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(h5ckpt.CheckpointError, match="pip install safetensors"):
         h5ckpt.load(path)
+
+
+@pytest.mark.parametrize("worker", ["thread", "process"])
+def test_a_background_save_writes_real_safetensors_with_checksums(tmp_path, worker):
+    file, model = tmp_path / "model.safetensors", torch.nn.Linear(700, 900).to(torch.bfloat16)
+    state = {**model.state_dict(), "columns": torch.randn(3, 5).t(), "empty": torch.ones(0)}
+    with h5ckpt.Saver(worker=worker) as saver, pytest.warns(UserWarning, match="'tied' is stored as a copy"):
+        saver.async_save({**state, "tied": state["bias"]}, file, metadata={"note": "é"})
+    expected = {**state, "tied": state["bias"]}
+    assert_same({name: load_file(file)[name] for name in expected}, expected)
+    assert_same(h5ckpt.load(file), expected)
+    assert h5ckpt.inspect(file).metadata == {"format": "pt", "note": "é"}
+    h5ckpt.verify(file)
+    for offset in (file.stat().st_size - 2000, file.read_bytes().index(b"columns")):
+        flip(file, offset)
+        with pytest.raises(h5ckpt.CorruptCheckpointError, match="checksum"):
+            h5ckpt.load(file, "cpu")
+        flip(file, offset)
+
+
+def test_checksums_that_the_library_has_carried_over_to_other_values_do_not_count(tmp_path):
+    h5ckpt.save({"w": torch.ones(2)}, file := tmp_path / "model.sft")
+    with safe_open(file, "pt") as opened:
+        save_file({"w": torch.zeros(2)}, other := tmp_path / "other.sft", opened.metadata())
+    assert_same(h5ckpt.load(other, "cpu"), {"w": torch.zeros(2)})
+
+
+@pytest.mark.parametrize("tree", [{"a": {"b": torch.ones(1)}}, {"epoch": 1}, {1: torch.ones(1)}, [torch.ones(1)]])
+def test_what_safetensors_cannot_hold_is_refused(tmp_path, tree):
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="safetensors holds only.*name the file .h5"):
+        h5ckpt.async_save(tree, tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_is_too_long_is_not_called_cut_short(tmp_path):
+    save_file({"w": torch.ones(2)}, file := tmp_path / "merged.safetensors")
+    file.write_bytes(file.read_bytes() + bytes(40))
+    with pytest.raises(h5ckpt.CorruptCheckpointError, match="wrong size"):
+        h5ckpt.load(file)
+
+
+def test_the_checksums_are_as_the_spec_says(tmp_path):
+    h5ckpt.save({"w": (weight := torch.randn(2, 300, 1000))}, file := tmp_path / "a.safetensors")
+    with safe_open(file, "pt") as opened:
+        entry = opened.metadata()["h5ckpt.checksums"]
+    blocks = [part.numpy().tobytes() for matrix in weight for part in matrix.split(2**20 // 4000)]
+    assert bytes.fromhex(entry[24:]) == b"".join(xxh3_64_intdigest(block).to_bytes(8, "little") for block in blocks)

@@ -133,13 +133,44 @@ def write_sharded_run_v1(rank, path):
 
 
 def torch_compatible_v1():
-    """`verify` makes the pickle again, so this file holds the pickler to its bytes."""
     tensors, values = tensors_v1(), values_v1()
     tensors["dtypes"] = {name: tensors["dtypes"][name] for name in ("bool", "bfloat16", "uint16", "float8_e5m2")}
     del values["numpy"][1]  # NumPy unpickles an array in the machine's byte order
     tensors["parameter"].note = "an attribute"
     values["more"] = [np.dtype([("a", "i4", (2,))]), np.array([1, "a"], object), [0.5] * 4100, torch.sparse_coo]
     return {**tensors, **values, **subclasses_v1(), "date": datetime.date(2020, 1, 2)}
+
+
+def views_v1():
+    flat, image = pattern(torch.float32, 600), pattern(torch.int16, 2, 3, 4, 5)
+    return {
+        "part": flat[100:112].view(3, 4),
+        "flat": flat,
+        "columns": flat.view(20, 30)[:, :7],
+        "channels_last": image.contiguous(memory_format=torch.channels_last),
+        "empty": torch.empty(0, 2),
+    }
+
+
+@dataclasses.dataclass
+class Holder(Exception):
+    """Its base class leaves only pickle to save it."""
+
+    weight: torch.Tensor
+
+    def __reduce__(self):
+        return Holder, (self.weight,)
+
+    def __eq__(self, other):
+        return torch.equal(self.weight, other.weight) and self.weight.stride() == other.weight.stride()
+
+
+def pickled_storages_v1():
+    return {"holder": Holder(pattern(torch.bfloat16, 3, 4).t()), "ids": defaultdict(History, a=[1])}
+
+
+def weights_v1():
+    return {"weight": pattern(torch.float32, 5, 33), "bias": pattern(torch.bfloat16, 7), "empty": torch.empty(0)}
 
 
 def on_two_ranks(write):
@@ -164,6 +195,9 @@ FILES = {
     "v1-run/step-3.h5": (run_step_v1, write_run_v1),
     "v1-sharded-run/step-3": (run_step_v1, on_two_ranks(write_sharded_run_v1)),
     "v1-torch.pt": (torch_compatible_v1, {"args": _SMALL_BLOCKS}),
+    "v1-views.pt": (views_v1, {"args": _SMALL_BLOCKS}),
+    "v1-pickled-storages.h5": (pickled_storages_v1, {}),
+    "v1-weights.safetensors": (weights_v1, {}),
 }
 
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,12 @@ def from_base(path, name, record_path):
     return datasets[[entry["path"] for entry in spec["datasets"]].index(record_path)].raw
 
 
+def viewed(entry, storage):
+    (_, first, strides), size = entry["view"], int(re.search(r"\d+", entry["dtype"])[0]) // 8
+    values = np.ndarray(entry["shape"], f"V{size}", storage, first * size, [stride * size for stride in strides])
+    return Data(entry["dtype"], tuple(entry["shape"]), values.tobytes())
+
+
 def open_file(path):
     """Give the spec and the verified data of each dataset."""
     whole = Path(path).read_bytes()
@@ -59,6 +66,10 @@ def open_file(path):
             if "link" in entry:
                 assert file[entry["path"]] == file[spec["datasets"][entry["link"]]["path"]]
                 datasets.append(datasets[entry["link"]])
+                continue
+            if "view" in entry:
+                assert "storages" in spec["requires"]
+                datasets.append(viewed(entry, datasets[entry["view"][0]].raw))
                 continue
             raw = from_base(Path(path), *entry["base"]) if "base" in entry else raw_bytes(file[entry["path"]])
             for block in blocks_of(entry, raw):

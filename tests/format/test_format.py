@@ -85,6 +85,10 @@ def test_the_spec_is_enough_to_follow_references(name):
     assert "base" in reference_reader.open_file(path / "index.h5" if path.is_dir() else path)[0]["requires"]
 
 
+def test_the_spec_is_enough_to_follow_views(file_named):
+    assert reference_reader.read(file_named("v1-views.pt")) == as_data(golden.views_v1())
+
+
 def test_the_spec_names_every_node_type_and_dtype():
     named = set(re.findall(r"`(\w+)`", "".join(page.read_text() for page in (ROOT / "spec").glob("*.md"))))
     assert {*TorchDecoder._DECODERS, *ITEMSIZE} <= named

@@ -1,5 +1,6 @@
 """Torch-compatible files as files: who gets one, what else opens it, and how damage to it is found."""
 
+import gc
 import io
 import os
 import zipfile
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import golden
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import (
@@ -44,7 +46,8 @@ def is_zip(path):
     ("name", "wanted", "expected"),
     [
         *((f"a{suffix}", None, True) for suffix in (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".PT")),
-        *((name, None, False) for name in ("a.h5", "a", "a.pt.h5", "a.tar")),
+        *((name, None, True) for name in ("a", "a.tar", "a.pkl", "a.th", "a.pt.tmp", "h5.d/a-0.25")),
+        *((name, None, False) for name in ("a.h5", "a.HDF5", "a.pt.h5", "a.h5.tmp")),
         ("a.h5", True, True),
         ("a.pt", False, False),
     ],
@@ -62,10 +65,13 @@ def test_what_an_archive_cannot_hold_is_refused_or_stays_plain(path, obstacle):
     with pytest.raises(ValueError, match="run.pt cannot be torch-compatible.*Leave out"):
         h5ckpt.save(weights(), path, torch_compatible=True, **options)
     assert not path.exists()
-    with pytest.warns(UserWarning, match="run.pt: torch.load cannot read .* plain HDF5"):
-        result = h5ckpt.save(weights(), path, **options)
-    assert not is_zip(path) and (result.reused_bytes > 2 * MB) == (obstacle == "base")
-    assert_same(h5ckpt.load(path), weights())
+    with pytest.raises(ValueError, match="run.pt cannot be torch-compatible.*or pass torch_compatible=False"):
+        h5ckpt.save(weights(), path, **options)
+    assert not path.exists()
+    for file, wanted in ((path, False), (path.with_suffix(""), None)):
+        result = h5ckpt.save(weights(), file, torch_compatible=wanted, **options)
+        assert not is_zip(file) and (result.reused_bytes > 2 * MB) == (obstacle == "base")
+        assert_same(h5ckpt.load(file), weights())
 
 
 def test_saves_of_many_files_refuse_it(tmp_path):
@@ -125,7 +131,7 @@ def test_every_route_writes_the_same_bytes(path, writer):
 
 
 def test_an_array_that_changes_between_its_two_copies_fails_the_save(path, monkeypatch):
-    array, read = np.zeros(100), Gatherer.read
+    array, read = np.zeros(10_000), Gatherer.read
 
     def read_then_change(*args):
         found = read(*args)
@@ -166,7 +172,7 @@ def test_verify_finds_a_sound_archive_of_other_values(path):
     tail = data_offset(path, ".h5ckpt/zip/tail")
     path.write_bytes(path.read_bytes()[:tail] + other.read_bytes()[tail:])
     assert (h5ckpt.load(path)["epoch"], torch.load(path)["epoch"], zipfile.ZipFile(path).testzip()) == (3, 4, None)
-    with pytest.raises(h5ckpt.CorruptCheckpointError, match="its pickle or its zip directory differs"):
+    with pytest.raises(h5ckpt.CorruptCheckpointError, match="its pickle has another value for 'epoch'"):
         h5ckpt.verify(path)
     assert cli("convert", path, path, "--force") == 0
     h5ckpt.verify(path)
@@ -209,9 +215,9 @@ def test_they_serve_as_the_shards_of_a_model(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*Sparse")
-def test_torch_opens_the_golden_file():
-    loaded = torch.load(golden.FOLDER / "v1-torch.pt", weights_only=False)
-    assert_same(loaded, golden.torch_compatible_v1())
+@pytest.mark.parametrize("name", ["v1-torch.pt", "v1-views.pt"])
+def test_torch_opens_the_golden_files(name):
+    assert_same(torch.load(golden.FOLDER / name, weights_only=False), golden.FILES[name][0]())
 
 
 def convert_growth(source, destination):
@@ -250,3 +256,17 @@ def test_past_65535_tensors(path):
     assert len(zipfile.ZipFile(path).namelist()) == 70_003
     for mmap in (True, False):
         assert torch.equal(torch.cat(torch.load(path, mmap=mmap)), torch.arange(70_000))
+
+
+def growth_without_the_collector(path):
+    gc.disable()
+    state, used = {"w": torch.ones(10 * MB)}, []
+    for _ in range(12):
+        h5ckpt.save(state, path, fsync=False)
+        used.append(psutil.Process().memory_info().rss)
+    return used[-1] - used[1]
+
+
+def test_saves_leave_no_buffers_to_the_garbage_collector(path):
+    """Large training jobs turn it off."""
+    assert in_process(growth_without_the_collector, path) < 80 * MB

@@ -1,15 +1,18 @@
 """`torch.load` gives from our file what it gives from torch's own, in a process without h5ckpt."""
 
+import dataclasses
 import fractions
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
 import warnings
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, namedtuple
 from contextlib import closing, suppress
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -22,15 +25,16 @@ from trees.test_properties import savers, trees
 from trees.test_values import ARRAYS, VALUES
 
 import h5ckpt
+import h5ckpt.numpy
 from h5ckpt import AppState, RNGState
 from h5ckpt._foreign.torch_files import open_torch_file
 from h5ckpt._io.files import locate
 from h5ckpt._load.tree import build_tree
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.engine import Engine
+from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest
-from h5ckpt._save.torch_compatible import plan_of_file
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:ComplexHalf", "ignore:.*so it is pickled", "ignore:.*no direct I/O", "ignore:.*(Sparse|nested|quantiz)"
@@ -49,11 +53,11 @@ def agrees(tmp_path_factory):
     theirs, program = tmp_path_factory.mktemp("stock") / "theirs.pt", ROOT / "tests/stock_torch.py"
     with subprocess.Popen([sys.executable, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as stock:
 
-        def agrees(ours):
+        def agrees(ours, tree, **options):
             h5ckpt.verify(ours)
             theirs.unlink(missing_ok=True)
             with suppress(KeyError):  # torch cannot save its integer types of under 8 bits
-                torch.save(h5ckpt.load(ours, "cpu", allow_pickle=True), theirs)
+                torch.save(tree, theirs, **options)
             print(json.dumps([str(ours), str(theirs)]), file=stock.stdin, flush=True)
             differences, compared = json.loads(stock.stdout.readline())
             assert not differences, "\n".join(differences)
@@ -75,7 +79,7 @@ def test_any_tree_under_any_options(agrees, path, tree, saver_options, checksum,
     with h5ckpt.Saver(**saver_options) as saver:
         saver.async_save(tree, path, **options)
     assert_same(h5ckpt.load(path), tree)
-    agrees(path)
+    agrees(path, tree)
     with open(path.with_name("streamed.pt"), "wb") as file:
         h5ckpt.save(tree, file, **options)
     assert path.with_name("streamed.pt").read_bytes() == path.read_bytes()
@@ -96,12 +100,49 @@ def training_state():
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.randn(2, 3, 5, 5)).sum().backward()
     optimizer.step()
+    return [model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2])]
+
+
+def views():
+    flat, square = torch.arange(24.0), torch.randn(5, 5)
+    parts = [flat[4:], flat[:6].view(2, 3).t(), flat[::5], flat[3], flat[2:2], flat[:3].expand(2, 3)]
     return [
-        model,
-        optimizer,
-        torch.optim.lr_scheduler.MultiStepLR(optimizer, [2]),
-        AppState(model, optimizer, rng=RNGState()),
+        *parts,
+        flat,
+        square,
+        square.t(),
+        square[1:3],
+        square[:, 1],
+        torch.ones(1).expand(1000),
+        torch.ones(4, 1).t(),
     ]
+
+
+def storages():
+    weight, bits = torch.randn(6), torch.arange(4, dtype=torch.uint8)
+    return [
+        weight._typed_storage(),
+        weight[1:],
+        bits.untyped_storage(),
+        bits.view(torch.float8_e5m2),
+        torch.ones(0).untyped_storage(),
+    ]
+
+
+def sign_bits():
+    values = torch.randn(3, dtype=torch.complex64)
+    return [values.conj(), values, torch.randn(2, dtype=torch.complex64).conj().imag]
+
+
+def shared_containers():
+    history, options = [torch.ones(2)], {"rate": 0.1}
+    return {"first": history, "second": (history, options), "third": options}
+
+
+def cycles():
+    node, ring = {"weight": torch.ones(2)}, [torch.zeros(2)]
+    node["itself"], _ = node, ring.append([ring])
+    return {"beside": node["weight"], "node": node, "ring": ring}
 
 
 def quantized():
@@ -134,7 +175,11 @@ def mirrored():
 
 
 ONLY_WEIGHTS = {
-    "training state": training_state,
+    "state dicts": lambda: [part.state_dict() for part in training_state()],
+    "views": views,
+    "sign bits": sign_bits,
+    "shared containers": shared_containers,
+    "cycles": cycles,
     "ties": lambda: ties()[:-2],
     "dtypes": lambda: [
         random_tensor(d, (2, 3)) for d in ALL_DTYPES if str(d)[-2:] not in [f"t{n}" for n in range(1, 8)]
@@ -165,6 +210,9 @@ WITH_SAFE_GLOBALS = {
     "wrapper": lambda: [classes.Scaled(torch.arange(4), 0.5), classes.Scaled(torch.arange(3), 2.0)],
 }
 OTHERS = {
+    "whole objects": training_state,
+    "storages": storages,
+    "large arrays": lambda: [large := np.arange(70_000), large, np.ones((300, 300)).T, large[::2]],
     "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.arange(3.0)]),
     "enums": lambda: [classes.Phase.WARM_UP, classes.Access.READ | classes.Access.WRITE, {classes.Phase.WARM_UP: 1}],
     "slots": lambda: classes.Settings.Slotted(3),
@@ -185,8 +233,8 @@ CASES = {**ONLY_WEIGHTS, **WITH_SAFE_GLOBALS, **OTHERS}
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_kind_of_value(agrees, path, name):
-    h5ckpt.save(CASES[name](), path, fsync=False)
-    assert agrees(path) >= (6 if name in ONLY_WEIGHTS else 4 if name in WITH_SAFE_GLOBALS else 2)
+    h5ckpt.save(tree := CASES[name](), path, fsync=False)
+    assert agrees(path, tree) >= (6 if name in ONLY_WEIGHTS else 4 if name in WITH_SAFE_GLOBALS else 2)
 
 
 def test_the_helper_process_writes_the_same_file(agrees, path, caplog):
@@ -216,36 +264,143 @@ def test_the_restricted_unpickler_reads_the_archive(path):
 
 def test_a_cast_reaches_the_tensors_inside_objects(agrees, path):
     h5ckpt.save(classes.Branch(torch.ones(1000)), path, args=h5ckpt.SaveArgs(dtype=torch.bfloat16))
-    assert agrees(path) and torch.load(path, weights_only=False).value.dtype is torch.bfloat16
-    assert len(h5ckpt.inspect(path).tensors) == 1
+    assert agrees(path, classes.Branch(torch.ones(1000).bfloat16())) and len(h5ckpt.inspect(path).tensors) == 1
 
 
-def test_a_large_channels_last_sample_is_reordered_in_parts(agrees, path, monkeypatch):
-    monkeypatch.setattr("h5ckpt._write.torch_archive._TRANSPOSING_BYTES", 100)
-    h5ckpt.save(torch.randn(3, 2, 5, 7).contiguous(memory_format=torch.channels_last), path)
-    assert agrees(path) == 6
+def test_a_cast_reaches_a_whole_module(path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4)).to(memory_format=torch.channels_last)
+    model[0].weight.note = "kept"
+    h5ckpt.save(model, path, args=h5ckpt.SaveArgs(dtype=torch.bfloat16))
+    h5ckpt.verify(path)
+    loaded, expected = torch.load(path, weights_only=False), model.bfloat16()
+    assert_same(dict(loaded.named_parameters()), dict(expected.named_parameters()))
+    assert_same(loaded.state_dict(), expected.state_dict())
+    assert_same(h5ckpt.load(path, "cpu"), expected.state_dict())
 
 
-def test_what_torch_could_not_save_gives_its_contents(path):
-    class Local(dict):
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_any_pickle_protocol(agrees, path, protocol):
+    tree = [training_state(), views(), ties(), shared_containers(), np.arange(70_000), "x" * 200_000]
+    h5ckpt.save(tree, path, pickle, protocol)
+    assert agrees(path, tree, pickle_protocol=protocol) >= 2
+
+
+@st.composite
+def graphs(draw):
+    """Containers that hold views of a few storages, modules on those, and one another."""
+    flats = [torch.randn(48).to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.int64)]
+    containers = [[], {}, OrderedDict(), classes.Opaque([]), classes.History()][: draw(st.integers(1, 5))]
+
+    def view():
+        flat, shape = draw(st.sampled_from(flats)), draw(st.lists(st.integers(0, 3), max_size=4))
+        strides = [draw(st.integers(0, 5)) for _ in shape]
+        return flat.as_strided(shape, strides, draw(st.integers(0, 7)))
+
+    def module():
+        layer = nn.Linear(2, 2)
+        layer.weight = nn.Parameter(flats[0][draw(st.integers(0, 40)) :][:4].view(2, 2))
+        return draw(st.sampled_from([layer, layer.state_dict(), torch.optim.SGD(layer.parameters())]))
+
+    makers = [view, view, module, lambda: view().as_subclass(classes.Tagged), lambda: view()._typed_storage()]
+    makers += [lambda: draw(st.sampled_from(flats)), lambda: draw(st.sampled_from(containers))]
+    for number in range(draw(st.integers(1, 8))):
+        holder, value = draw(st.sampled_from(containers)), draw(st.sampled_from(makers))()
+        holder = getattr(holder, "value", holder)
+        holder.append(value) if isinstance(holder, list) else holder.__setitem__(f"k{number}", value)
+    return containers
+
+
+@settings(max_examples=150)
+@given(graphs())
+def test_any_graph_of_views_objects_and_cycles(agrees, path, tree):
+    for _ in range(2):  # the second reuses what the first has worked out
+        h5ckpt.save(tree, path, fsync=False)
+        assert agrees(path, tree) >= 2
+        assert stored_tensor_bytes(path) <= 48 * (4 + 2 + 8) + 8 * 8  # the three storages, and a bias for each module
+
+
+def stored_tensor_bytes(path):
+    infos = h5ckpt.inspect(path).tensors.values()
+    return sum(info.stored_bytes for info in infos if info.device and not info.tied_to)
+
+
+def test_weights_are_stored_once_wherever_they_are(path):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.Linear(256, 256)).to(memory_format=torch.channels_last)
+    steps = torch.quantize_per_tensor(torch.randn(100_000), 0.1, 0, torch.qint8)
+    tree = [classes.Opaque(model), model, model.state_dict(), torch.optim.SGD(model.parameters()), steps]
+    h5ckpt.save(tree, path)
+    assert stored_tensor_bytes(path) == sum(tensor.nbytes for tensor in model.parameters()) + 100_000
+
+
+@pytest.mark.parametrize("mode", [None, "cache", "cpu", "mmap"])
+def test_h5ckpt_loads_views_as_from_a_plain_file(path, mode):
+    tree = [views(), training_state(), sign_bits(), torch.randn(700, 900).t()]
+    h5ckpt.save(tree, path)
+    h5ckpt.save(tree, plain := path.with_suffix(".h5"))
+    assert_same(h5ckpt.load(path, mode), h5ckpt.load(plain, mode))
+    assert_same(h5ckpt.numpy.load(path), h5ckpt.numpy.load(plain))
+    h5ckpt.load_into(target := torch.empty(900, 700), path, key="3")
+    assert_same(target, tree[3].contiguous())
+
+
+def test_hdf5_programs_see_the_values_of_views(path):
+    tree = [*views(), torch.randn(2, 70, 3, 3).contiguous(memory_format=torch.channels_last), torch.randn(90, 80).t()]
+    h5ckpt.save(tree, path)
+    with h5py.File(path) as file:
+        for number, tensor in enumerate(tree[:-1]):
+            assert np.array_equal(file[str(number)][()], tensor.numpy())
+        # HDF5 would need too many mappings for this one, so it shows the storage, flat.
+        assert np.array_equal(file[str(len(tree) - 1)][()], tree[-1].t().flatten().numpy())
+
+
+def test_our_own_states_and_a_managers_steps_need_no_class(tmp_path, path):
+    model, optimizer, schedule = training_state()
+    h5ckpt.save({"app": AppState(model, optimizer, schedule=schedule, rng=RNGState())}, path)
+    assert_same(torch.load(path), h5ckpt.load(path, "cpu"))
+    with h5ckpt.CheckpointManager(tmp_path, torch_compatible=True) as manager:
+        manager.save(1, {"model": model, "optimizer": optimizer})
+        assert_same(torch.load(manager.path(1)), {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+
+
+def test_a_whole_module_loads_as_its_state_dict_unless_pickles_are_asked_for(path):
+    h5ckpt.save({"model": (model := nn.Linear(2, 2))}, path)
+    for options in ({}, {"allow_pickle": True}, {"weights_only": True}):
+        assert_same(h5ckpt.load(path, **options), {"model": model.state_dict()})
+    assert_same(h5ckpt.load(path, weights_only=False)["model"].weight, model.weight)
+
+
+def local_things():
+    class Local(nn.Linear):
         pass
 
-    with pytest.warns(h5ckpt.PickleWarning) as caught:
-        h5ckpt.save({"config": Local(weight=torch.ones(2)), "hook": lambda: 0}, path)
-    assert "'config' is a" in str(caught[0].message) and "torch.load will give only its contents" in str(
-        caught[0].message
-    )
-    assert_same(
-        torch.load(path), {"config": {"weight": torch.ones(2)}, "hook": "<h5ckpt placeholder for builtins:function>"}
-    )
+    flat = torch.ones(4)
+    return {
+        "module": Local(2, 2),
+        "tuple": namedtuple("Config", "rate")(0.1),
+        "dataclass": dataclasses.make_dataclass("Config", ["rate"])(0.1),
+        "dtypes": [flat, flat.view(torch.int32)],
+    }
+
+
+@pytest.mark.parametrize("name", local_things())
+def test_what_torch_could_not_save_is_refused_or_makes_a_plain_file(path, name):
+    h5ckpt.save({"step": 1}, path)
+    tree = {"step": 2, "outer": {name: local_things()[name]}}
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match=f"'outer/{name}' cannot be pickled.*name the file .h5"):
+        h5ckpt.async_save(tree, path)
+    assert torch.load(path) == {"step": 1}
+    for other in (path.with_suffix(".h5"), path.with_suffix("")):
+        h5ckpt.save(tree, other)
+        assert other.read_bytes()[1:4] == b"HDF"
 
 
 def test_a_placeholder_keeps_its_pickle(path):
-    h5ckpt.save([fractions.Fraction(1, 3)], path.with_suffix(".h5"))
+    h5ckpt.save([fractions.Fraction(1, 3), classes.Opaque(torch.eye(2)[0])], path.with_suffix(".h5"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         h5ckpt.save(h5ckpt.load(path.with_suffix(".h5")), path)
-    assert torch.load(path, weights_only=False) == [fractions.Fraction(1, 3)]
+    for loaded in (torch.load(path, weights_only=False), h5ckpt.load(path, allow_pickle=True)):
+        assert loaded[0] == fractions.Fraction(1, 3) and torch.equal(loaded[1].value, torch.eye(2)[0])
 
 
 def test_tensors_keep_their_devices(path):

@@ -17,15 +17,10 @@ from helpers import MB, assert_same, weights
 import h5ckpt
 from h5ckpt import distributed
 from h5ckpt._errors import SaveAborted
-from h5ckpt._io.files import locate
 from h5ckpt._io.local.sinks import AtomicFileSink
 from h5ckpt._save import gds, staging
-from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.saver import engine_of
-from h5ckpt._save.torch_compatible import plan_of_file
 from h5ckpt._tensors import devices
-from h5ckpt._write.safetensors import as_safetensors
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 IS_REAL = "simulator" not in sys.modules
@@ -120,9 +115,8 @@ def test_a_sharded_save_has_the_same_files(tmp_path, sent, monkeypatch):
 
 def save_safetensors(state, file, **options):
     with gds_saver(**options) as saver:
-        engine = engine_of(saver)
-        plan = as_safetensors(plan_of_file(engine.resources.encoder, state, file.name, SaveOptions(), False), None)
-        engine.submit(SaveRequest(plan, locate(file, None)))
+        saver.async_save(state, file.with_suffix(".safetensors"))
+    file.with_suffix(".safetensors").rename(file)
 
 
 def test_a_safetensors_file_has_the_same_copies_of_tied_tensors(tmp_path, sent):

@@ -96,7 +96,7 @@ def test_editing_reads_none_of_the_other_tensors(monkeypatch):
     "harm",
     [
         os.remove,
-        lambda file: h5ckpt.save(weights(1), file),
+        lambda file: os.replace(h5ckpt.save(weights(1), "other.h5").file, file),
         lambda file: os.truncate(file, 99),
         lambda file: torch.save(1, file),
     ],
@@ -224,3 +224,21 @@ def test_a_frozen_tensor_is_read_once_unless_torch_sees_a_change(worker):
         assert saved() == 4
         h5ckpt.load_into(state, "ones.h5")
         assert saved() == 1
+
+
+@pytest.mark.parametrize("route", ["save", "convert", "copy"])
+def test_a_base_is_not_replaced_while_another_file_needs_it(route, capsys):
+    h5ckpt.save(tuned(), "new.h5", base="base.h5")
+    os.rename("new.h5", "best.h5")
+    h5ckpt.save(weights(1), "other.h5")
+    if route == "save":
+        with pytest.raises(h5ckpt.CheckpointError, match="'best.h5' keeps tensors in it"):
+            h5ckpt.save(weights(1), "base.h5")
+    else:
+        assert cli(route, "other.h5", "base.h5", "--force") == 2 and "'best.h5' keeps" in capsys.readouterr().err
+    assert cli("convert", "base.h5", "base.h5", "--force", "--compression", "zstd") == 0  # it still holds all that
+    assert_same(h5ckpt.load("best.h5"), tuned())
+    assert cli("convert", "best.h5", "best.h5", "--force") == 0
+    h5ckpt.save(weights(1), "base.h5")
+    assert_same(h5ckpt.load("best.h5"), tuned())
+    assert sorted(os.listdir()) == ["base.h5", "best.h5", "other.h5"]

@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 from collections import OrderedDict, deque
+from pathlib import Path
 
 import pytest
 import torch
@@ -369,10 +370,13 @@ def test_an_offloaded_model_with_a_tie_shares_files_with_a_plain_one(tmp_path, p
     assert_same(comparable(h5ckpt.load(path, "cpu")), comparable(build(0).state_dict()))
 
 
-def test_saving_the_state_dict_of_an_offloaded_model_warns_and_that_file_is_refused(tmp_path, path):
+def test_saving_the_state_dict_of_an_offloaded_model_is_refused_and_so_is_such_a_file(tmp_path, path):
     model = offloaded(network(0), "disk", tmp_path / "off")
-    with pytest.warns(UserWarning, match="save the module itself"):
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="'model' has tensors on the meta device.*AppState"):
         h5ckpt.save({"model": model.state_dict()}, path)
+    h5ckpt.save(h5ckpt.AppState(model), Path(path).with_suffix(".pt"))
+    assert_same(dict(torch.load(Path(path).with_suffix(".pt"))["model"]), dict(network(0).state_dict()))
+    h5ckpt.save({"model": dict(model.state_dict())}, path)
     before = copy.deepcopy(model(torch.ones(8)).detach())
     with pytest.raises(h5ckpt.CheckpointError, match="without values"):
         h5ckpt.load_into({"model": model}, path)

@@ -182,12 +182,22 @@ def test_generators_are_restored_in_place(path):
     assert draw() == expected
 
 
+class Configured:
+    def __init__(self, act, rate):
+        self.act, self.rate = act, rate
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 @pytest.mark.filterwarnings("ignore::h5ckpt.PickleWarning")
-def test_a_placeholder_never_replaces_a_live_object(path):
-    h5ckpt.save({"config": {"act": lambda: 1, "rate": 0.5}}, path)
-    state = {"config": {"act": abs, "rate": 0.0}}
-    h5ckpt.load_into(state, path)
-    assert state == {"config": {"act": abs, "rate": 0.5}}
+def test_a_function_in_a_state_dict_stays_the_targets(path):
+    h5ckpt.save({"config": Configured(lambda: 1, 0.5)}, path)
+    h5ckpt.load_into({"config": (target := Configured(abs, 0.0))}, path)
+    assert vars(target) == {"act": abs, "rate": 0.5}
 
 
 def test_replacing_values_keeps_ties_and_flags(path):

@@ -189,3 +189,11 @@ def through_a_loader():
 
 def test_data_loader_workers():
     assert in_process(through_a_loader) == (["marked", None], True)
+
+
+def test_the_functions_that_rebuild_a_tensor():
+    storage = private.typed(torch.arange(4.0).untyped_storage(), torch.float32)
+    data = private.REBUILD_AS_CLASS(private.REBUILD_TYPED, torch.Tensor, (storage, 1, (2,), (2,), False, {}), {})
+    parameter = private.REBUILD_PARAMETER(data, True, {}, {"note": 1})
+    assert (parameter.tolist(), parameter.note) == ([1.0, 3.0], 1)
+    assert private.REBUILD_UNTYPED is torch.ones(1, dtype=torch.uint16).__reduce_ex__(2)[0]

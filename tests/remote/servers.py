@@ -54,7 +54,7 @@ class Forwarder(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
-        self.wfile.write(reply)
+        self.wfile.write(b"" if self.command == "HEAD" else reply)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_PATCH = forward
 

@@ -370,7 +370,7 @@ def test_a_base_and_an_incremental_run(folder):
         reused = [manager.save(step, weights(step // 3)).result().reused_bytes > 0 for step in range(4)]
         assert reused == [False, True, True, False]
         assert_same(manager.load_latest("cpu"), (3, weights(1)))
-    assert folder.names() == ["a.h5", "base.h5", "run/step-3.h5"]
+    assert folder.names() == [".base.h5.h5ckpt-base", "a.h5", "base.h5", "run/step-3.h5"]
 
 
 def test_a_torch_compatible_file_is_uploaded_part_by_part(bucket, monkeypatch):

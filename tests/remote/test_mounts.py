@@ -115,7 +115,7 @@ def refuse_rename(*paths):
 def test_a_sequential_mount_gets_the_same_bytes_and_can_be_overwritten(mount, compression):
     for seed in (1, 2):
         h5ckpt.async_save(weights(seed), mount / "a.h5", compression=compression).result()
-    h5ckpt.save(weights(2), expected := io.BytesIO(), compression=compression)
+    h5ckpt.save(weights(2), expected := io.BytesIO(), torch_compatible=False, compression=compression)
     assert os.listdir(mount) == ["a.h5"] and (mount / "a.h5").read_bytes() == expected.getvalue()
 
 

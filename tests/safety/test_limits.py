@@ -1,15 +1,19 @@
 """Trees that are large, or forged to be costly."""
 
 import contextlib
+import dataclasses
 import fractions
 import io
 import json
 import struct
 import time
 import tracemalloc
+import types
+from pathlib import Path
 
 import pytest
 import torch
+from helpers import forge, read_spec
 from xxhash import xxh3_64_intdigest as xxh3
 
 import h5ckpt
@@ -78,3 +82,50 @@ def test_a_tree_that_doubles_at_each_level_is_refused_quickly(path):
         tree = [tree, tree]
     with pytest.raises(h5ckpt.CheckpointError, match="items, the limit"):
         h5ckpt.save(tree, path)
+
+
+def doubled(make, inner=1):
+    for _ in range(40):
+        inner = make(inner)
+    return inner
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: h5ckpt.save(doubled(lambda inner: types.SimpleNamespace(a=inner, b=inner)), path),
+        lambda path: h5ckpt.CheckpointManager(path).save(1, {}, {"m": doubled(lambda inner: [inner, inner])}),
+        lambda path: h5ckpt.save(["x" * 60_000] * 100_000, path),
+    ],
+    ids=["namespaces", "metrics", "one string many times"],
+)
+def test_a_small_tree_past_the_limits_is_refused_before_it_is_expanded(path, save):
+    with pytest.raises(h5ckpt.CheckpointError, match="limit"):
+        save(path)
+
+
+@dataclasses.dataclass
+class Link:
+    inner: object
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".pt"])
+def test_dataclasses_nested_within_the_limit_are_saved(path, suffix):
+    tree = 1
+    for _ in range(120):
+        tree = Link(tree)
+    h5ckpt.save(tree, Path(path).with_suffix(suffix))
+    assert h5ckpt.load(Path(path).with_suffix(suffix)) == tree
+
+
+@pytest.mark.parametrize("view", [[0, 1, [1]], [0, 0, [-1]], [1, 0, [1]], [0, 0, [1, 1]], "expanded"])
+def test_a_view_stays_within_its_storage(path, view):
+    h5ckpt.save([flat := torch.ones(4), flat.view(2, 2)], path, torch_compatible=False)
+    spec = read_spec(path)
+    spec["datasets"][1].update(
+        {"shape": [300], "view": [0, 0, [0]]} if view == "expanded" else {"shape": [4], "view": view}
+    )
+    forge(path, spec)
+    with pytest.raises(h5ckpt.CorruptCheckpointError, match="the spec is malformed"):
+        h5ckpt.load(path)

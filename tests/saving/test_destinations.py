@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same, run_python, weights
+from helpers import assert_same, linux, run_python, weights
 
 import h5ckpt
 
@@ -155,15 +155,20 @@ def test_the_same_state_gives_the_same_bytes_in_any_process(tmp_path):
     code = """
         import sys, torch, h5ckpt
         state = {"set": {"a", "b", "c", frozenset("xyz")}, "w": {str(i): torch.arange(i * 9000.0) for i in range(40)}}
+        class Config(dict):
+            pass
+        state["config"] = config = Config(rate=[0.1])
+        config.rate, config.name, config.path, config.seed = config["rate"], "a", "b", 3
         if sys.argv[2] == "1":
-            h5ckpt.save({**state, "earlier": "x" * 9000}, sys.argv[1])
+            h5ckpt.save({**state, "earlier": "x" * 9000}, sys.argv[1] + ".h5")
         with h5ckpt.Saver(io_threads=int(sys.argv[2])) as saver:
-            saver.async_save(state, sys.argv[1])
+            saver.async_save(state, sys.argv[1] + ".h5")
+            saver.async_save(state["w"], sys.argv[1] + ".pt")
             saver.save(state, sys.argv[1] + "z", compression="zstd")
     """
     for number in ("1", "3"):
         run_python(code, tmp_path / number, number, env={**os.environ, "PYTHONHASHSEED": number})
-    for suffix in ("", "z"):
+    for suffix in (".h5", ".pt", "z"):
         assert (tmp_path / f"1{suffix}").read_bytes() == (tmp_path / f"3{suffix}").read_bytes()
 
 
@@ -186,3 +191,16 @@ def test_a_tensor_over_4_gib(path, compression):
     assert torch.equal(h5ckpt.load(path, "cpu"), tensor)
     h5ckpt.verify(path)
     os.remove(path)
+
+
+@linux
+def test_the_temporary_of_a_killed_save_goes_with_the_next_save(tmp_path):
+    path = tmp_path / "last.pt"
+    code = """
+        import os, signal, sys, torch, h5ckpt
+        os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        h5ckpt.async_save({"w": torch.ones(5000)}, sys.argv[1]).result()
+    """
+    assert run_python(code, path, check=False).returncode == -9 and len(os.listdir(path.parent)) == 2
+    h5ckpt.save(1, path)
+    assert os.listdir(path.parent) == [path.name]

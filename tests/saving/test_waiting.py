@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import TimedRotatingFileHandler
 from pathlib import Path
 
 import fsspec
@@ -189,7 +190,6 @@ def test_any_script_ends_as_it_does_with_torch_save(tmp_path, monkeypatch, slow_
 def test_libraries_that_open_files_natively_wait(tmp_path, slow_sync, name):
     readers = [lambda: h5py.File(file)["w"][0]]
     if name == "a.safetensors":
-        pytest.skip("not yet")
         readers = [
             lambda: safe_open(file, "pt").get_tensor("w")[0],
             lambda: safetensors.torch.load_file(file)["w"][0],
@@ -379,3 +379,60 @@ def test_a_dead_writer_is_not_waited_for(tmp_path, monkeypatch, host):
         marker.write_text("00000000-1\n")
     monkeypatch.setattr(markers, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
     assert h5ckpt.load(file)["value"] == 1
+
+
+@pytest.mark.parametrize("older", ["prev", "Jan31_23-00", "prev/m.pt"])
+def test_an_older_checkpoint_in_a_folder_of_any_name_outlives_a_failed_save(tmp_path, full_disk, older):
+    h5ckpt.save(state(1), tmp_path / older.removesuffix("/m.pt") / "m.pt")
+    full_disk()
+    h5ckpt.async_save(state(2), tmp_path / "current/m.pt")
+    with pytest.raises(h5ckpt.CheckpointError, match="No space"):
+        (os.remove if older.endswith(".pt") else shutil.rmtree)(tmp_path / older)
+    assert value_in(tmp_path / older.removesuffix("/m.pt") / "m.pt") == 1
+
+
+@pytest.mark.parametrize("onlooker", ["callback", "threads"])
+def test_a_failure_that_another_thread_has_met_still_reaches_the_one_that_saved(tmp_path, full_disk, onlooker):
+    h5ckpt.save(state(1), tmp_path / "epoch1.pt")
+    full_disk()
+    saving = h5ckpt.async_save(state(2), tmp_path / "epoch2.pt")
+    if onlooker == "callback":
+        saving.add_done_callback(lambda done: done.result())
+    else:
+        with ThreadPoolExecutor(3) as pool:
+            together = threading.Barrier(3)
+            listings = [pool.submit(lambda: (together.wait(), os.listdir(tmp_path))) for _ in range(3)]
+        assert all(isinstance(listing.exception(), h5ckpt.CheckpointError) for listing in listings)
+    saving.save.finished.wait()
+    with pytest.raises(h5ckpt.CheckpointError, match="No space"):
+        os.remove(tmp_path / "epoch1.pt")
+
+
+def test_a_log_that_rotates_beside_the_checkpoint_does_not_wait(tmp_path, slow_disk):
+    with contextlib.closing(TimedRotatingFileHandler(tmp_path / "train.log", backupCount=1)) as handler:
+        saving = h5ckpt.async_save(state(1), tmp_path / "a.pt")
+        handler.doRollover()
+        assert not saving.done()
+
+
+@linux
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "with multiprocessing.get_context('fork').Pool(1) as pool: pool.map(save, [0])",
+        "save(); os.kill(os.getpid(), signal.SIGTERM)",
+        "save(); (child := multiprocessing.get_context('fork').Process(target=torch.load, args=['a.pt'])).start(); "
+        "child.join(); assert not child.exitcode",
+    ],
+    ids=["a pool's worker", "its own signal", "a forked reader"],
+)
+def test_a_process_that_ends_or_forks_in_its_next_line(tmp_path, ending):
+    code = f"""
+        import multiprocessing, os, signal, time, torch, h5ckpt
+        os.fsync = lambda fd: time.sleep(0.2)
+        def save(_=None):
+            h5ckpt.async_save({{"value": 1}}, "a.pt")
+        {ending}
+    """
+    assert run_python(code, check=False, cwd=tmp_path).returncode in (0, -signal.SIGTERM)
+    assert value_in(tmp_path / "a.pt") == 1

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import enum
 import importlib.util
@@ -5,13 +6,17 @@ import pickle
 import sys
 import threading
 import types
+import warnings
 from collections import defaultdict
+from fractions import Fraction
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, forge, read_spec
+import user_classes
+from helpers import assert_same, damage, forge, read_spec
 from torch.utils import _pytree
 
 import h5ckpt
@@ -198,16 +203,74 @@ def test_without_pickle_an_unknown_object_is_refused(path, value):
         h5ckpt.save({"a": {"b": value}}, path, allow_pickle=False)
 
 
-def test_what_cannot_be_pickled_does_not_cost_the_checkpoint(path):
-    with open(__file__) as file, pytest.warns(h5ckpt.PickleWarning) as caught:
-        tree = {"f": lambda: 1, "file": file, "lock": threading.Lock(), "d": defaultdict(lambda: 0, a=1), "w": 7}
-        h5ckpt.save(tree, path)
-    assert [str(warning.message).split("'")[1] for warning in caught] == ["f", "file", "lock", "d"]
-    with pytest.warns(h5ckpt.PickleWarning, match="could not be saved"):
-        loaded = h5ckpt.load(path, allow_pickle=True)
-    assert (loaded["w"], loaded["d"], loaded["d"].default_factory) == (7, {"a": 1}, None)
-    with pytest.raises(h5ckpt.UnsupportedTypeError, match="'f'"):
-        loaded["f"]()
+@pytest.mark.parametrize("suffix", [".h5", ".pt", ""])
+@pytest.mark.parametrize("odd", [lambda: 1, threading.Lock(), defaultdict(lambda: 0), (number for number in [1])])
+def test_what_cannot_be_pickled_is_refused_and_the_old_file_stays(path, suffix, odd):
+    warnings.simplefilter("ignore")
+    h5ckpt.save({"step": 1}, file := Path(path).with_suffix(suffix))
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="'odd'.* cannot be pickled.*Remove it"):
+        h5ckpt.async_save({"before": [Fraction(1, 3)] * 30, "odd": odd}, file)
+    assert h5ckpt.load(file) == {"step": 1}
+
+
+def unseen():
+    return -1
+
+
+def test_the_factory_of_a_defaultdict_is_pickled_apart_from_its_items(path):
+    warnings.simplefilter("ignore")
+    h5ckpt.save(defaultdict(unseen, a=1), path)
+    h5ckpt.save(loaded := h5ckpt.load(path), path)
+    assert loaded == {"a": 1}
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="allow_pickle=True"):
+        loaded["b"]
+    assert h5ckpt.load(path, allow_pickle=True).default_factory is unseen
+
+
+def test_a_numpy_generator_spawns_the_same_children(path):
+    generator = np.random.default_rng(5).spawn(2)[1]
+    generator.spawn(1)
+    h5ckpt.save(generator, path)
+    torch.save(generator, stock := Path(path).with_suffix(".pt"))
+    expected = generator.spawn(1)[0].random()
+    assert [h5ckpt.load(file).spawn(1)[0].random() for file in (path, stock)] == [expected] * 2
+
+
+@pytest.mark.parametrize("again", [lambda tree: tree, copy.deepcopy])
+def test_a_stand_in_is_saved_as_the_class_that_it_stands_for(path, monkeypatch, again):
+    warnings.simplefilter("ignore")
+    noted = user_classes.Config(rate=0.5)
+    noted.note = "an attribute"
+    tree = [
+        *(user_classes.Span(1, 2), user_classes.Settings(0.1, [2]), user_classes.Phase.WARM_UP, noted),
+        *(user_classes.History([1]), {user_classes.Span(1, 2): 3}, user_classes.Branch(4)),
+        *(torch.ones(2).as_subclass(user_classes.Tagged), user_classes.Scaled(torch.arange(4), 0.5)),
+    ]
+    h5ckpt.save(tree, path)
+    before = read_spec(path)["tree"]
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "user_classes")
+        patch.delitem(_pytree.SUPPORTED_NODES, user_classes.Branch)
+        h5ckpt.save(loaded := again(h5ckpt.load(path, "cpu")), path)
+        assert type(pickle.loads(pickle.dumps(loaded[3]))) is dict
+        with pytest.raises(h5ckpt.UnsupportedTypeError, match="stand-in for user_classes:Span"):
+            h5ckpt.save(loaded, Path(path).with_suffix(".pt"))
+    assert read_spec(path)["tree"] == before
+
+
+def test_the_tensors_in_a_pickled_object_are_verified_and_placed_like_others(path):
+    warnings.simplefilter("ignore")
+    weight = torch.randn(30, 40)
+    h5ckpt.save(user_classes.Opaque([weight.t(), weight[3]]), path)
+    assert "storages" in read_spec(path)["requires"]
+    columns, row = h5ckpt.load(path, allow_pickle=True).value
+    assert (
+        torch.equal(columns, weight.t()) and columns.stride() == (1, 40) and row.data_ptr() == columns[:, 3].data_ptr()
+    )
+    assert h5ckpt.load(path, "meta", allow_pickle=True).value[0].is_meta
+    damage(path, next(iter(h5ckpt.inspect(path).tensors)))
+    with pytest.raises(h5ckpt.CorruptCheckpointError, match="checksum"):
+        h5ckpt.load(path, allow_pickle=True)
 
 
 def test_a_pickle_whose_class_is_gone_becomes_a_placeholder(path, monkeypatch):

@@ -67,7 +67,7 @@ def test_any_tree_round_trips_under_any_options(path, tree, options, saver_optio
     assert_same(h5ckpt.load(path, mode), tree)
     h5ckpt.verify(path)
     streamed = io.BytesIO()
-    h5ckpt.save(tree, streamed, **options)
+    h5ckpt.save(tree, streamed, torch_compatible=False, **options)
     with open(path, "rb") as file:
         assert streamed.getvalue() == file.read()
 

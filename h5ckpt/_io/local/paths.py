@@ -12,6 +12,7 @@ from h5ckpt._io import temporaries
 from h5ckpt._io.local import markers
 from h5ckpt._io.local.sinks import AtomicFileSink, make_folders, status_of
 from h5ckpt._io.locations import Place
+from h5ckpt._io.rights import Rights
 from h5ckpt._io.sinks import Sink, SpecialFileSink, WriteMode
 from h5ckpt._io.sources import Source, open_path
 from h5ckpt._runtime import system, threads
@@ -35,9 +36,12 @@ class LocalPath(Place):
     def basename(self) -> str:
         return os.path.basename(self.path.rstrip(os.sep))
 
-    def make_folder(self, sync: bool) -> None:
+    def make_folder(self, sync: bool, rights: Rights | None = None) -> None:
         with suppress(OSError):
+            is_new = rights is not None and not self.exists()
             make_folders(self.path, sync=sync)
+            if rights is not None and is_new:
+                rights.give_to(self.path)
 
     def sync_folder(self) -> None:
         system.sync_folder(self.path)
@@ -71,6 +75,9 @@ class LocalPath(Place):
         except OSError:
             return bool(os.path.basename(self.path))
         return stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+
+    def rights(self) -> Rights | None:
+        return Rights.of(self.path)
 
     def is_folder(self) -> bool:
         return (status := status_of(self.path)) is not None and stat.S_ISDIR(status.st_mode)

@@ -2,18 +2,21 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
-import stat
 import threading
 import time
+from collections import deque
 from contextlib import closing, suppress
 
 from h5ckpt._errors import logger, warn
 from h5ckpt._format.blocks import PAGE_BYTES
+from h5ckpt._io.local import markers
+from h5ckpt._io.rights import Rights
 from h5ckpt._io.sinks import Check, DescriptorSink, SequentialSink, Sink, WriteMode, write_all
 from h5ckpt._io.sources import BINARY, Source, open_path
-from h5ckpt._io.temporaries import temporary_name
+from h5ckpt._io.temporaries import remove_abandoned, temporary_name
 from h5ckpt._runtime import system
 from h5ckpt._runtime.memory import address_of, page_aligned, view_at
 
@@ -22,6 +25,8 @@ _AUTO_DIRECT_FROM_BYTES = 32 << 20
 # What a mount answers to a write out of order, or to a rename, if it has none.
 _REFUSALS = system.UNSUPPORTED | {errno.ESPIPE, errno.EPERM}
 _WINDOWS_RENAME_DELAYS_SECONDS = (0.05, 0.2, 1.0)
+_ANY_NAME = re.compile(".*", re.DOTALL)
+_swept: deque[str] = deque(maxlen=64)
 
 
 class AtomicFileSink(DescriptorSink):
@@ -39,14 +44,16 @@ class AtomicFileSink(DescriptorSink):
 
     def open(self, nbytes: int, is_exact: bool) -> Sink:
         make_folders(self._folder, sync=self._mode.fsync)
+        old_rights = Rights.of(self._path)
+        _remove_leftovers(self._path, old_rights is not None)
         # Named before it exists, so that an interrupt at any point leaves `close` able to remove it.
         self._temporary = os.path.join(self._folder, temporary_name(os.path.basename(self._path)))
-        self._fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
+        self._rights = old_rights or self._mode.rights
+        self._fd = _create(self._temporary, self._rights)
         if not self._takes_any_order():
             self.close()
             self._stand_in = _MountSink(self._path, self._mode)
             return self._stand_in.open(nbytes, is_exact)
-        self._final_mode = _adopt_rights(self._temporary, self._path)
         expected_bytes = nbytes if is_exact else 0
         if expected_bytes:
             system.reserve_space(self._fd, expected_bytes)
@@ -133,13 +140,12 @@ class AtomicFileSink(DescriptorSink):
     def commit(self, size: int, check: Check) -> None:
         assert self._temporary is not None
         os.ftruncate(self._fd, size)
+        if self._rights is not None:
+            self._rights.give_to(self._temporary)
         if self._mode.fsync:
             system.sync_file(self._fd)
         self._close_descriptor()  # NFS reports failed writes here
         check()
-        if self._final_mode is not None and not self._final_mode & stat.S_IWUSR:
-            with suppress(OSError):
-                os.chmod(self._temporary, self._final_mode)
         try:
             _rename(self._temporary, self._path)
         except OSError as error:
@@ -161,11 +167,24 @@ class AtomicFileSink(DescriptorSink):
             self._stand_in.close()
 
 
+def _create(path: str, rights: Rights | None) -> int:
+    """Whoever opens a file before its rights are narrowed can read all that is written later."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666 if rights is None else 0o600)
+
+
 def replace_with_empty_file(path: str) -> None:
     """Give a name a new file with the same rights, and leave the old one to whoever has it open."""
     if os.access(path, os.W_OK):  # otherwise the write that follows must fail
         with closing(AtomicFileSink(path, WriteMode(fsync=False))) as sink:
             sink.open(0, is_exact=True).commit(0, lambda: None)
+
+
+def _remove_leftovers(path: str, is_replaced: bool) -> None:
+    """Remove what killed writers have left. A run that saves under ever new names lists its folder only once."""
+    if (folder := os.path.dirname(path)) not in _swept or is_replaced:
+        _swept.append(folder)
+        remove_abandoned(folder, _ANY_NAME)
+        markers.remove_if_stale(*os.path.split(markers.marker_of(path)))
 
 
 def status_of(path: str, follow_links: bool = True) -> os.stat_result | None:
@@ -195,21 +214,6 @@ def _rename(temporary: str, path: str) -> None:
     os.replace(temporary, path)
 
 
-def _adopt_rights(temporary: str, path: str) -> int | None:
-    """Give the new file the old one's group and mode. It stays writable, and the final mode is returned."""
-    if (old := status_of(path)) is None:
-        return None
-    mode = stat.S_IMODE(old.st_mode)
-    try:
-        if hasattr(os, "chown") and os.stat(temporary).st_gid != old.st_gid:
-            os.chown(temporary, -1, old.st_gid)
-    except OSError:  # the group's rights must not pass to another group
-        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-    with suppress(OSError):
-        os.chmod(temporary, mode | stat.S_IWUSR)
-    return mode
-
-
 class _MountSink(SequentialSink):
     """For mounts such as Mountpoint for S3, where a file is written once, from start to end.
 
@@ -223,7 +227,8 @@ class _MountSink(SequentialSink):
     def start(self, nbytes: int) -> None:
         is_new = status_of(self._path, follow_links=False) is None
         name = self._path if is_new else f"{self._path}.{secrets.token_hex(4)}.new"
-        self._file = open(name, "xb", buffering=0)  # noqa: SIM115
+        self._rights = Rights.of(self._path) or self._mode.rights
+        self._file = open(_create(name, self._rights), "wb", buffering=0)  # noqa: SIM115
         self._unfinished = name
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
@@ -235,6 +240,8 @@ class _MountSink(SequentialSink):
             self._sync(self._file.fileno())
         written, self._unfinished = self._unfinished, None
         assert written is not None
+        if self._rights is not None:
+            self._rights.give_to(written)
         if written == self._path:
             return
         try:
