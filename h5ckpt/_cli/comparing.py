@@ -4,6 +4,7 @@ import json
 import math
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,11 @@ import xxhash
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, value_text
 from h5ckpt._cli.output import TROUBLE, complain, say, shows_progress
 from h5ckpt._errors import listed
+from h5ckpt._foreign.torch_files import is_zip, member_crcs
 from h5ckpt._format.names import key_text
 from h5ckpt._format.nodes import bare, rewritten, tagged_in
+from h5ckpt._io.files import locate
+from h5ckpt._load.opening import identified
 from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint, Piece, Store
 
@@ -82,6 +86,8 @@ def run(options: Namespace) -> int:
         if unread and checkpoint.store.remedy_for_unread:
             problem = f"{checkpoint.name} holds objects of {listed(sorted(unread))}, which were not compared."
             unread_problems.append(f"{problem} If you trust it, pass --allow-pickle.")
+    if any(checkpoint.spec.has_whole_objects for checkpoint in checkpoints) and not _are_equal_archives(options):
+        unread_problems.append("Whole modules and optimizers were compared only by their state dicts.")
     # safetensors is flat, and `convert` joins keys with dots to get there.
     dotted = any(checkpoint.format == "safetensors" for checkpoint in checkpoints)
     old, new = (_leaves(checkpoint, dotted) for checkpoint in checkpoints)
@@ -91,9 +97,17 @@ def run(options: Namespace) -> int:
         lines = list(_differences(old, new, dotted, advance))
     for line in lines:
         say(line)
-    for problem in unread_problems:
+    for problem in () if lines else unread_problems:
         complain(problem)
     return 1 if lines else TROUBLE if unread_problems else 0
+
+
+def _are_equal_archives(options: Namespace) -> bool:
+    checksums = []
+    for file in (options.first, options.second):
+        with identified(locate(file, options.storage_options)) as (_, source, _), closing(source):
+            checksums.append(member_crcs(source) if is_zip(source) else {})
+    return checksums[0] == checksums[1] and any(checksums[0].values())
 
 
 def _differences(old: dict[str, _Leaf], new: dict[str, _Leaf], dotted: bool, advance: Advance) -> Iterator[str]:

@@ -13,7 +13,7 @@ from h5ckpt._cli.model_folders import export_folder, root_of_model, wrapper_pref
 from h5ckpt._cli.output import counted, say, shows_progress
 from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
-from h5ckpt._format.nodes import bare, datasets_in, select, tagged_in
+from h5ckpt._format.nodes import bare, datasets_in, has_cycle, select, tagged_in
 from h5ckpt._format.renaming import renamed
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._format.suffixes import Named, named_as
@@ -64,6 +64,8 @@ def run(options: Namespace) -> int:
     tree = select(tree, root, source.name)
     tree = renamed(tree, dict(options.rename or (wrapper_prefix(tree) if is_folder else ())), source.name)
     lost = [node["class"] for node in tagged_in(tree) if node.get("type") == "unsaved"]
+    if has_cycle(tree):
+        raise CheckpointError(f"{source.name} holds a cycle, which convert cannot keep. Leave it out with --select.")
     if lost and source.store.remedy_for_unread:
         raise CheckpointError(
             f"{source.name} holds objects of {listed(sorted(set(lost)))}, which would be lost, so nothing was written. "
@@ -72,7 +74,7 @@ def run(options: Namespace) -> int:
     keeps_archive = source.spec.torch is not None and _is_in_place(destination, options) and not options.to
     if keeps_archive and not (options.compression or options.base):
         target = "torch"
-    _refuse_to_lose_objects(source, destination, options)
+    _refuse_to_lose_objects(source, destination, target, options)
     origin = locate_place(options.source, options.storage_options)
     mode = WriteMode(rights=(origin.child(INDEX_NAME) if source.spec.shards else origin).rights_of_copy())
     if origin.is_folder() and mode.rights and not source.spec.shards:
@@ -94,12 +96,15 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _refuse_to_lose_objects(source: Checkpoint, destination: Place, options: Namespace) -> None:
+def _refuse_to_lose_objects(source: Checkpoint, destination: Place, target: str, options: Namespace) -> None:
     """The tree shows a whole module as its state dict, and the file may be the only one that has the module."""
-    if _is_in_place(destination, options) and (source.is_trusted or (source.spec.torch or {}).get("objects")):
+    if source.spec.has_whole_objects and (
+        _is_in_place(destination, options) or (target == "torch" and not (options.select or options.root))
+    ):
         raise CheckpointError(
             f"{source.name} holds objects, and of a module or an optimizer convert keeps only the state dict. "
-            "Write to another name, or edit it in Python, with h5ckpt.load(file, weights_only=False)."
+            "To get that, write a new .h5 file, or use --select. Otherwise edit it in Python, "
+            "with h5ckpt.load(file, weights_only=False)."
         )
 
 

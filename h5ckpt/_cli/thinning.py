@@ -39,7 +39,9 @@ class _File:
         if old.base and SHARED_FILE.fullmatch(old.base[0]) and fingerprint is not None:
             self.references[len(self.datasets.records)] = Reference(*old.base, fingerprint)
         storage = Storage(codec=Zstd() if self._compress or old.compression else None)
-        record = storage.applied_to(Record(path, old.dtype, old.shape, old.device, old.channels_last))
+        record = storage.applied_to(
+            Record(path, old.dtype, old.shape, old.device, old.channels_last, cast_from=old.cast_from)
+        )
         return self.datasets.add(record, StoredPayload(store, index), storage.codec)
 
     def write(self, tree: Node, metadata: Node, way_to_run: str = "") -> int:

@@ -76,7 +76,10 @@ class ShardEncoder(TorchEncoder):
         held = id(tensor) if local is tensor else (storage_key(local), local.storage_offset(), local.stride())
         index = datasets.link(path, (held, shape, tensor.dtype, getattr(tensor, "placements", None), storage))
         if index is None:
-            index = datasets.add(Record(path, dtype, shape, str(tensor.device)), None)
+            index = datasets.add(
+                Record(path, dtype, shape, str(tensor.device), cast_from=storage.dtype and DTYPE_NAMES[tensor.dtype]),
+                None,
+            )
             self._local.parts[index] = [
                 Part(corner, tuple(part.shape), datasets.add_tensor(part, f"{path}@{corner}", storage))
                 for corner, part in parts.items()

@@ -21,6 +21,8 @@ from h5ckpt._stores.base import Checkpoint, UnreadableRecord
 from h5ckpt._tree.datasets import Datasets
 
 REMEDY_FOR_UNKNOWN = "If you trust the file, load it with allow_pickle=True."
+TORCH_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+TORCH_LEGACY_MAGIC = b"\x8a\x0a" + TORCH_LEGACY_NUMBER.to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -70,6 +72,7 @@ class Pickled:
     protocol: int
     members: dict[str, Member]  # by the keys of the storages
     is_little_endian: bool = True
+    end: int = 0  # of a legacy file
 
     def storage(self, described: Built) -> Storage:
         if described.callee != PERSISTENT or not self.is_little_endian:
@@ -109,6 +112,16 @@ def read_zip(source: Source, verify: bool) -> Pickled:
     return Pickled(unpickler.load(), len(data), unpickler.globals, unpickler.protocol, storages, is_little)
 
 
+def end_at_first_torch_file(source: Source) -> None:
+    """Shorten a source that starts with a `torch.save` file to that file. A zip is found from its end."""
+    with within_limits(source.name, "this torch.save file"):
+        if is_zip(source):
+            while start := min((entry.header_offset for entry in _archive(source).infolist()), default=0):
+                source.size = max(0, min(start, source.size - 1))
+        elif TORCH_LEGACY_MAGIC in source.read(0, 32):
+            source.size = read_legacy(source).end
+
+
 def zip_entries(source: Source) -> Iterator[tuple[str, int, int]]:
     """Yield the name, offset and size of each member, if its header is as h5ckpt writes it."""
     for entry in _archive(source).infolist():
@@ -116,6 +129,12 @@ def zip_entries(source: Source) -> Iterator[tuple[str, int, int]]:
         if entry.header_offset + entry.file_size > source.size:
             raise ValueError(f"{entry.filename} is larger than the archive")
         yield name, entry.header_offset + header_bytes(name), entry.file_size
+
+
+def member_crcs(source: Source) -> dict[str, int]:
+    """Return those of the pickle and the storages."""
+    members = ((entry.filename.partition("/")[2], entry.CRC) for entry in _archive(source).infolist())
+    return {name: crc for name, crc in members if name.startswith("data")}
 
 
 def check_crcs(source: Source) -> None:
@@ -178,7 +197,13 @@ def read_legacy(source: Source) -> Pickled:
             f"{source.name} is a torch.save file that is cut short. Copy it again."
         ) from EOFError()
     return Pickled(
-        root, nbytes, unpickler.globals, unpickler.protocol, members, system.fields().get("little_endian") is not False
+        root,
+        nbytes,
+        unpickler.globals,
+        unpickler.protocol,
+        members,
+        system.fields().get("little_endian") is not False,
+        position,
     )
 
 

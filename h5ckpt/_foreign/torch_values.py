@@ -86,7 +86,9 @@ class TorchRebuilder(Rebuilder):
             return self._generator
         return super().rule_for(built)
 
-    def _dense(self, storage: Storage, offset: Any, shape: Any, strides: Any, dtype: str) -> Reference:
+    def _dense(
+        self, storage: Storage, offset: Any, shape: Any, strides: Any, dtype: str, may_tie: bool = True
+    ) -> Reference:
         sizes, (start, *steps) = (
             checked_shape(list(shape)),
             [checked_shape([number])[0] for number in (offset, *strides)],
@@ -95,15 +97,14 @@ class TorchRebuilder(Rebuilder):
         if math.prod(sizes):
             if (view.first + view.reach) * ITEMSIZE[dtype] > storage.member.nbytes:
                 raise ValueError("a tensor reaches past the end of its storage")
-            self._expanded_bytes += max(0, math.prod(sizes) - view.reach) * ITEMSIZE[dtype]
-            if self._expanded_bytes > _MAX_EXPANDED_BYTES:
-                raise OverLimit(f"expands its tensors by more than {_MAX_EXPANDED_BYTES} bytes")
+            self._expand(max(0, math.prod(sizes) - view.reach) * ITEMSIZE[dtype])
         flat, datasets, first = self._storages.number_of(storage.member, dtype), self._datasets, list[int]()
 
         def node_at(path: Path) -> Node:
             path = datasets.path_for(path)
-            index = datasets.link(path, (self._storages, flat, view)) if math.prod(sizes) else None
+            index = datasets.link(path, (self._storages, flat, view)) if math.prod(sizes) and may_tie else None
             if index is None:
+                self._expand(math.prod(sizes) * ITEMSIZE[dtype] if first else 0)
                 record = Record(path, dtype, sizes, storage.device, _is_channels_last(view))
                 record.cut_into_blocks()
                 index = datasets.add(record, ViewPayload(self._storages, flat, view))
@@ -112,6 +113,11 @@ class TorchRebuilder(Rebuilder):
             return {"type": "tensor", "dataset": index, **({"same_as": first[0]} if first[1:] else {})}  # type: ignore[typeddict-item]
 
         return Reference(node_at)
+
+    def _expand(self, nbytes: int) -> None:
+        self._expanded_bytes += nbytes
+        if self._expanded_bytes > _MAX_EXPANDED_BYTES:
+            raise OverLimit(f"expands its tensors by more than {_MAX_EXPANDED_BYTES} bytes")
 
     def _tensor(
         self,
@@ -184,7 +190,7 @@ class TorchRebuilder(Rebuilder):
             raise Unknown(NEEDS_TORCH)
         names = ("scale", "zero_point") if "per_tensor" in scheme[0].name else ("scales", "zero_points", "axis")
         parts = dict(zip(names, map(self.value, scheme[1:]), strict=True))
-        integers = self._dense(found, offset, shape, strides, _QUANTIZED[found.dtype])
+        integers = self._dense(found, offset, shape, strides, _QUANTIZED[found.dtype], may_tie=False)
         return self._of_parts(
             {"type": "quantized", "dtype": found.dtype, "shape": list(shape)}, {"integers": integers, **parts}
         )

@@ -30,6 +30,7 @@ Tagged = TypedDict(
         "maxlen": int | None,
         "factory": "str | Tagged | None",
         "storages": list[Node],
+        "parameters": list[str | None],
         "hex": str,
         "bits": str,
         "real": Node,
@@ -47,6 +48,7 @@ Tagged = TypedDict(
         "rank": int,
         "path": str,
         "per_rank": bool,
+        "cycle": bool,
     },
     total=False,
 )
@@ -108,6 +110,10 @@ def tagged_in(node: Node) -> list[Tagged]:
         elif type(found) is list and not _NESTING.isdisjoint(map(type, found)):
             unseen += found
     return tagged
+
+
+def has_cycle(node: Node) -> bool:
+    return any("cycle" in found for found in tagged_in(node))
 
 
 def datasets_in(node: Node) -> list[int]:

@@ -31,6 +31,7 @@ class Record:
     base: tuple[str, str] | None = None  # the other file that holds its bytes, and their path there
     # The earlier record that holds its elements, the first one's position there, and its strides.
     view: tuple[int, int, tuple[int, ...]] | None = None
+    cast_from: str | None = None  # the dtype that the tensor had, if it was cast as it was saved
     nbytes: int = field(init=False, compare=False)
     hdf5_shape: tuple[int, ...] = field(init=False, compare=False, repr=False)
 
@@ -63,7 +64,8 @@ class Record:
             self.block = choose_block(self.hdf5_shape, ITEMSIZE[self.dtype], most_bytes)
 
     def linked_as(self, path: str, link: int | None) -> "Record":
-        return Record(path, self.dtype, self.shape, self.device, self.channels_last, self.block, self.compression, link)
+        kept = self.dtype, self.shape, self.device, self.channels_last, self.block, self.compression
+        return Record(path, *kept, link, cast_from=self.cast_from)
 
     def to_json(self) -> dict[str, Any]:
         if self.link is not None:
@@ -79,6 +81,8 @@ class Record:
             entry["compression"] = self.compression
         if self.base is not None:
             entry["base"] = self.base
+        if self.cast_from is not None:
+            entry["cast_from"] = self.cast_from
         if self.view is not None:
             entry["view"] = self.view
         return entry
@@ -145,7 +149,11 @@ def _parse_options(record: Record, entry: dict[str, Any]) -> None:
     record.channels_last = entry.get("channels_last") is True
     if record.channels_last and len(record.shape) not in _CHANNELS_LAST_RANKS:
         raise ValueError(f"{record.path!r} cannot be channels-last")
-    record.compression = entry.get("compression")
+    record.compression, record.cast_from = entry.get("compression"), entry.get("cast_from")
+    if record.cast_from is not None and not all(
+        "float" in name and name in ITEMSIZE for name in (record.cast_from, record.dtype)
+    ):
+        raise ValueError(f"{record.path!r} cannot have been cast")
     if record.compression not in (None, "zstd", "hdf5") or (record.compression and not record.nbytes):
         raise ValueError(f"{record.path!r} has an invalid compression")
     if "base" in entry:

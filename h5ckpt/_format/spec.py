@@ -29,6 +29,11 @@ class Spec:
     shards: dict[str, Any] | None = None  # only in the index of a sharded checkpoint
     torch: dict[str, Any] | None = None  # only in a torch-compatible file
 
+    @property
+    def has_whole_objects(self) -> bool:
+        """Whether the file's pickle holds objects, such as modules, of which the tree has only the state dicts."""
+        return isinstance(self.torch, dict) and bool(self.torch.get("objects"))
+
     def first_rows(self) -> list[int]:
         """Give each record's first row in the block table, then the number of rows."""
         return list(accumulate((record.table_rows for record in self.records), initial=0))

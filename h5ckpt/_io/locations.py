@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from contextlib import closing
 from typing import IO, Any
 
-from h5ckpt._errors import CorruptCheckpointError
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._io.rights import Rights
 from h5ckpt._io.sinks import SeekingSink, Sink, StreamSink, WriteMode
-from h5ckpt._io.sources import Source, is_plain_file, open_stream
+from h5ckpt._io.sources import Source, is_plain_file, is_seekable, open_stream
 from h5ckpt._runtime import pending, system
 
 
@@ -34,6 +34,9 @@ class Location(ABC):
         """Return once no save is pending here, in here or around here. Raises the unseen failure of one."""
         if pending.saves():
             pending.wait(pending.concerning(self.identity))
+
+    def move_past_checkpoint(self) -> None:
+        """Call after a load. A file object is left at whatever follows."""
 
     def forget_listings(self) -> None:
         """Call when another process has written here for this one."""
@@ -125,6 +128,7 @@ class FileObject(Location):
         if isinstance(stream, io.TextIOBase):
             raise TypeError(f"{self.name} is open in text mode. Open it with 'rb' or 'wb'.")
         self._stream: Any = stream
+        self._start: int | None = None
 
     @property
     def identity(self) -> int:
@@ -132,7 +136,15 @@ class FileObject(Location):
 
     def open(self) -> Source:
         self._require("read", "readable", "rb")
-        return open_stream(self._stream, self.name)
+        self._start = self._stream.tell() if is_seekable(self._stream) else None
+        self._source = open_stream(self._stream, self.name)
+        if not self._source.size and self._start:
+            raise CheckpointError(f"{self.name} is at its end, so there is no checkpoint to read. Call seek(0) first.")
+        return self._source
+
+    def move_past_checkpoint(self) -> None:
+        if self._start is not None:
+            self._stream.seek(self._start + self._source.size)
 
     def sink(self, mode: WriteMode) -> Sink:
         self._require("write", "writable", "wb")

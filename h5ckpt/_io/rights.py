@@ -36,6 +36,15 @@ class Rights(NamedTuple):
         os.umask(umask := os.umask(0o077))  # as with `cp`, a copy is no more open than a new file
         return self._replace(mode=self.mode & 0o777 & ~umask | stat.S_IWUSR, owner=None)
 
+    def within(self, source: "Rights | None") -> "Rights":
+        """Return these for a file whose new content comes from one that fewer may read."""
+        if source is None:
+            return self
+        closed = (0 if source.mode & stat.S_IRGRP else stat.S_IRWXG) | (
+            0 if source.mode & stat.S_IROTH else stat.S_IRWXO
+        )
+        return self._replace(mode=self.mode & ~closed)
+
     def give_to(self, path: str) -> None:
         """Give these to a new file that only its owner can read. What cannot be given leaves it more private."""
         mode, acl, status = self.mode, self.acl, os.stat(path)

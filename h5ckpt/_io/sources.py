@@ -301,7 +301,7 @@ def open_path(path: str, name: str) -> Source:
 
 def open_stream(stream: Any, name: str) -> Source:
     """Read a file object, where possible through a handle of our own, so that the caller may close theirs."""
-    if not (hasattr(stream, "seek") and getattr(stream, "seekable", lambda: True)()):
+    if not is_seekable(stream):
         return spooled(stream, name)
     if type(stream) is io.BytesIO:
         twin = io.BytesIO(stream.getvalue())  # shares the bytes until either is written
@@ -311,6 +311,10 @@ def open_stream(stream: Any, name: str) -> Source:
         stream.flush()
         return DescriptorSource(os.dup(stream.fileno()), name, stream.tell())
     return StreamSource(stream, name)
+
+
+def is_seekable(stream: Any) -> bool:
+    return hasattr(stream, "seek") and getattr(stream, "seekable", lambda: True)()
 
 
 def is_plain_file(stream: Any) -> bool:

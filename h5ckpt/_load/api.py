@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from h5ckpt._errors import logger, size_text
-from h5ckpt._format.nodes import tagged_in
+from h5ckpt._format.nodes import has_cycle, tagged_in
 from h5ckpt._format.renaming import Rename
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.files import FileLike, StorageOptions, file_or_f, locate
@@ -72,23 +72,24 @@ def load(
         else:
             checkpoint = open_identified(location, source, kind, verify=verify, allow_pickle=allow_pickle)
             is_trusted = weights_only is False or pickle_module is not None
-            if _needs_torch_load(checkpoint.spec, is_trusted, bool(weights_only) and not allow_pickle):
+            if _needs_torch_load(checkpoint.spec, weights_only, is_trusted, allow_pickle):
                 with closing(checkpoint.store):
                     tree = _load_torch_file(source, map_location, verify, allow_pickle, progress, torch_load_kwargs)
             else:
                 allow_pickle = allow_pickle or is_trusted
                 tree = build_tree(checkpoint, map_location, allow_pickle=allow_pickle, progress=progress, verify=verify)
+    location.move_past_checkpoint()
     _log_memory(location.name, "after")
     return tree
 
 
-def _needs_torch_load(spec: Spec, is_trusted: bool, is_weights_only: bool) -> bool:
-    """Only the archive has whole modules, and only torch can build what its safe globals allow."""
-    if not isinstance(spec.torch, dict):
+def _needs_torch_load(spec: Spec, weights_only: bool | None, is_trusted: bool, allow_pickle: bool) -> bool:
+    """Only the archive has whole modules and cycles, and only torch can build what its safe globals allow."""
+    if not isinstance(spec.torch, dict) or not (weights_only or is_trusted or allow_pickle):
         return False
-    if is_weights_only:
-        return any(node.get("type") == "pickle" for node in tagged_in(spec.tree))
-    return is_trusted and bool(spec.torch.get("objects"))
+    if weights_only and not allow_pickle and any(node.get("type") == "pickle" for node in tagged_in(spec.tree)):
+        return True
+    return (is_trusted and spec.has_whole_objects) or has_cycle(spec.tree)
 
 
 def _load_torch_file(
@@ -159,13 +160,14 @@ def load_into(
     """Fill modules, optimizers, tensors, other stateful objects, or a dict or list of them, in place.
 
     Bytes go from the file to the target's own memory. Keys and shapes are checked before anything changes.
-    Afterwards each part of the target holds the saved value, or is named in the result or in a warning.
+    After a strict load that returns, the target equals what was saved.
 
     Args:
         target: What to fill.
         file: As for `load`, like the options that are not listed here.
         key: The tensor path of the branch to load, such as "model". By default, the whole tree.
-        strict: Refuse missing and unexpected keys. If False, they are passed over and returned.
+        strict: Refuse whatever would leave the target unlike what was saved. If False, missing and unexpected keys
+            are passed over and returned, and the rest is warned of.
         rename: A dict of prefixes, old to new, or a function from a path in the file, below `key`, to the target's.
         ignore: Globs of paths, after renaming, that are left alone on both sides and not reported.
         device: Where a meta tensor gets its memory. By default, the CPU.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, malformed
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, UnsupportedTypeError, malformed
 from h5ckpt._foreign.torch_files import Refused, open_torch_file, zip_entries
 from h5ckpt._format import zips
 from h5ckpt._format.names import join, names_for
@@ -62,7 +62,7 @@ class ArchiveCheck(Store):
                 self._compare_trees()
         except (FileReplaced, _Fault):
             raise
-        except Refused:  # past our limits for a pickle, whose bytes are as they were saved
+        except (Refused, UnsupportedTypeError):  # we cannot follow this pickle, whose bytes are as they were saved
             pass
         except CheckpointError as error:
             raise self._fault("its pickle or its zip directory is malformed") from error
@@ -98,11 +98,9 @@ class ArchiveCheck(Store):
             raise replaced(self.name) if self._store.source.changed() else self._fault(f"{part} differs")
 
     def _compare_trees(self) -> None:
-        assert self._spec.torch is not None
         theirs = open_torch_file(self._store.source, verify=False).checkpoint
         same_data = functools.partial(_has_same_data, self._store, theirs.store)
-        # Version 1 does not say whether it has objects, and had them inside registered types only.
-        comparison = _Comparison(same_data, bool(self._spec.torch.get("objects")))
+        comparison = _Comparison(same_data, self._spec.has_whole_objects)
         if (path := comparison.first_difference(self._spec.tree, theirs.spec.tree, "")) is not None:
             raise self._fault(f"its pickle has another value for {path or 'the saved object'!r}")
 

@@ -36,7 +36,7 @@ def execute(plan: FillPlan, ranks: Ranks = SOLO, read_once: bool = False, progre
     total = sum(fill.target.nbytes for fill in (*values, *in_place)) if progress else 0
     with progress_bar(progress, "Loading", total) as advance:
         read(values, advance)
-        ranks.all(plan.saved.decode_values)
+        ranks.all(lambda: plan.saved.decode_values(plan.report.strict))
         with _writing(plan):
             ranks.all(plan.memory.note_writes)
             read(in_place, advance)

@@ -5,13 +5,12 @@ import re
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._foreign.hugging_face import MAX_INDEX_BYTES
+from h5ckpt._foreign.torch_files import TORCH_LEGACY_MAGIC, TORCH_LEGACY_NUMBER
 from h5ckpt._format.seal import HDF5_SIGNATURE, SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.zips import USER_BLOCK
 from h5ckpt._io.sources import Source
 
 _HEAD_BYTES = 1 << 16
-_TORCH_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
-_TORCH_LEGACY_MAGIC = b"\x8a\x0a" + _TORCH_LEGACY_NUMBER.to_bytes(10, "little")
 _DOWNLOAD_AGAIN = "The download probably failed: fetch the file itself again, and check the address and your access."
 _OTHER_KINDS = {
     b"version https://git-lfs": "a Git LFS pointer, not the file it points to. Run `git lfs pull`.",
@@ -40,7 +39,7 @@ def identify(source: Source) -> Format:
         return Format.HDF5
     if head.startswith(b"PK\x03\x04"):
         return Format.HDF5 if _is_torch_compatible(source, head) else Format.TORCH
-    if (head[:1] == b"\x80" and _TORCH_LEGACY_MAGIC in head[:32]) or head.startswith(b"L%d" % _TORCH_LEGACY_NUMBER):
+    if (head[:1] == b"\x80" and TORCH_LEGACY_MAGIC in head[:32]) or head.startswith(b"L%d" % TORCH_LEGACY_NUMBER):
         return Format.TORCH
     if head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head[:64]:
         return Format.DCP

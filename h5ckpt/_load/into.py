@@ -72,27 +72,30 @@ class LoadOptions:
             # What one pipeline stage does not expect, another may.
             unexpected, report = _unexpected_everywhere(ranks.all(make_plan)), plans[0].report
             report.unexpected = [entry for entry in report.unexpected if entry.path in unexpected]
-            ranks.all(lambda: report.refuse_misfits(self.strict))
+            ranks.all(lambda: report.refuse_mismatches())
             execute(plans[0], ranks, read_once, self.progress)
-            ranks.all(lambda: report.refuse_unread(self.strict))
+            ranks.all(lambda: report.refuse_unread())
         except BaseException:
             self.written.update(plans[0].report.matched if plans and plans[0].has_written else ())
             raise
         finally:
             for plan in plans:
                 plan.close()
+        location.move_past_checkpoint()
         self.written.difference_update(report.matched)
-        report.warn(self.strict)
+        report.warn()
         return report.result()
 
     def _empty_plan(self, checkpoint: Checkpoint, read_once: bool) -> FillPlan:
         unused = {
             "rename": not self.rename,
-            "ignore": not self._globs,
+            "ignore": True,
             "strict": True,
             "skip_per_rank": self.ranks is not None,
         }
-        report = Report(checkpoint.name, (self.key or "").strip("/"), frozenset(filter(unused.get, unused)))
+        report = Report(
+            checkpoint.name, (self.key or "").strip("/"), frozenset(filter(unused.get, unused)), self.strict
+        )
         saved = SavedTree(checkpoint.store, self.allow_pickle or checkpoint.is_trusted, read_once)
         device = None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device")
         return FillPlan(saved, TargetMemory(saved, report, device), report)
@@ -113,10 +116,10 @@ def fill_from_state(target: Any, state: Any) -> None:
     saved = SavedTree(PayloadStore(report.file, [], {}), allow_pickle=False)
     with closing(FillPlan(saved, TargetMemory(saved, report), report)) as plan:
         Walker(plan).visit_root(target, live_node(state))
-        report.refuse_misfits(strict=True)
+        report.refuse_mismatches()
         execute(plan)
-    report.refuse_unread(strict=True)
-    report.warn(strict=True)
+    report.refuse_unread()
+    report.warn()
 
 
 def _unexpected_everywhere(by_rank: list[list[str]]) -> set[str]:

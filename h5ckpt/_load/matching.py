@@ -14,7 +14,7 @@ from torch import nn
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.containers import has_weights, inner_objects, kind_of, members_of
-from h5ckpt._load.report import Report, Unmatched
+from h5ckpt._load.report import Problem, Report, Unmatched
 from h5ckpt._load.saved import SavedTree
 from h5ckpt._tensors.raw import is_freed
 from h5ckpt._tree.classes import is_stateful
@@ -23,22 +23,40 @@ from h5ckpt._tree.classes import is_stateful
 class Matcher:
     def __init__(self, saved: SavedTree, report: Report, ignore: Sequence[str] = ()) -> None:
         self._saved, self._report = saved, report
-        globs = [fnmatch.translate(unquote(glob).strip("/")) for glob in ignore]
-        literals = [re.escape(glob) + r"\Z" for glob in ignore]
-        self._ignored = re.compile("|".join(globs + literals)) if ignore else None
+        self._globs = {glob: _pattern(glob.removeprefix(f"{report.key}/") if report.key else glob) for glob in ignore}
+        self._ignored = re.compile("|".join(self._globs.values())) if ignore else None
+        self._passed_over: set[str] = set()
         self.ignores_nothing = not ignore
         self.missing_tensors: dict[str, torch.Tensor] = {}
 
     def is_ignored(self, path: str) -> bool:
         if self._ignored is None:
             return False
-        return bool(self._ignored.match(path.removeprefix(self._report.key).lstrip("/")) or self._ignored.match(path))
+        if is_ignored := bool(self._ignored.match(relative := self._relative(path))):
+            self._passed_over.add(relative)
+        return is_ignored
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(self._report.key).lstrip("/")
+
+    def check_globs(self) -> None:
+        """One that matches nothing is harmless, unless it was meant for a path further down, which would be written."""
+        for glob, pattern in self._globs.items():
+            if not any(re.match(pattern, path) for path in self._passed_over):
+                below = re.compile(f"(.*/)(?:{pattern})", re.DOTALL)
+                if found := next(filter(None, map(below.match, map(self._relative, self._report.matched))), None):
+                    remedy = f"Replace it with {found[1] + glob!r}."
+                    self._report.mismatched.append(
+                        Problem(None, f"the glob {glob!r} in ignore matches nothing", remedy)
+                    )
 
     def mapping(self, node: Node, path: str) -> dict[Any, Node] | None:
         """Give the members of what must be a mapping."""
         members = None if self._saved.is_sequence(node) else self._saved.members(node, path)
         if members is None and self._saved.is_placeholder(node):
-            self._report.mismatch(path, "a mapping", f"a placeholder ({self._saved.remedy(node)})")
+            self._report.mismatched.append(
+                Problem(path, f"{path!r} would load as a placeholder", self._saved.remedy(node))
+            )
         elif members is None:
             self._report.mismatch(path, "a mapping", self._saved.kind(node))
         return members
@@ -63,9 +81,9 @@ class Matcher:
     def _is_all_ignored(self, leaves: Callable[[], Iterator[str]], path: str) -> bool:
         return self._ignored is not None and (self.is_ignored(path) or all(map(self.is_ignored, leaves())))
 
-    def note_new(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> None:
-        paths = (join(path, str(key)) for key in target if key not in saved)
-        self._report.new += [path for path in paths if not self.is_ignored(path)]
+    def note_missing(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> None:
+        """Where the file may add members."""
+        self.common_keys(target, {key: node for key, node in saved.items() if key in target}, path)
 
     def fits(self, target: Any, node: Node, path: str) -> bool:
         saved, report, before = self._saved.geometry(node), self._report, len(self._report.mismatched)
@@ -87,13 +105,16 @@ class Matcher:
         return len(report.mismatched) == before
 
     def keep(self, current: Any, node: Node, path: str) -> None:
-        """The program's own object is worth more than a placeholder, unless it has weights that would be left stale."""
-        if has_weights(current):
-            self._report.mismatch(
-                path, f"{kind_of(current)} with weights", f"a placeholder ({self._saved.remedy(node)})"
-            )
-        else:
-            self._report.placeholders.append((path, self._saved.remedy(node)))
+        """The program's own object stays, in place of a value that would load as a placeholder."""
+        if callable(current) and self._saved.is_unsaved_function(node):
+            return
+        problem = Problem(path, f"{path!r} would load as a placeholder", self._saved.remedy(node))
+        (self._report.mismatched if has_weights(current) else self._report.inexact).append(problem)
+
+
+def _pattern(glob: str) -> str:
+    """A path that an error has offered is taken as it is, even if it holds brackets."""
+    return f"{fnmatch.translate(unquote(glob).strip('/'))}|{re.escape(glob)}\\Z"
 
 
 def _can_cast(saved: Any, target: Any) -> bool:

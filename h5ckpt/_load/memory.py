@@ -10,6 +10,7 @@ from torch import nn
 from h5ckpt._format.blocks import box_slices
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, type_of
+from h5ckpt._load.overlaps import Filled, check_overlaps, check_tie
 from h5ckpt._load.report import Report
 from h5ckpt._load.saved import SavedTree, is_live_node, live_node, live_value
 from h5ckpt._stores.base import Store
@@ -44,7 +45,7 @@ def _identity(storage: torch.UntypedStorage, local: torch.Tensor, whole_shape: t
 class TargetMemory:
     def __init__(self, saved: SavedTree, report: Report, device: torch.device | None = None) -> None:
         self._saved, self._report, self._device = saved, report, device
-        self._filled: set[Hashable] = set()
+        self._filled: dict[Hashable, tuple[torch.Tensor, Any, str]] = {}  # each with its first node and path
         self._cast_from: dict[int, Any] = {}
         self.unloaded_meta: list[tuple[str, torch.Tensor]] = []  # by path; a tie may still give them memory
         # Of tied targets the last one counts, as in `load_state_dict`.
@@ -71,9 +72,26 @@ class TargetMemory:
 
     def note_filled(self, target: torch.Tensor, node: Node, path: str) -> None:
         self._report.matched.append(path)
-        self._filled.add(identity_of(target))
-        if (saved := getattr(self._saved.geometry(node), "dtype", None)) is not target.dtype:
+        first, geometry = self._filled.setdefault(identity_of(target), (target, node, path)), self._saved.geometry(node)
+        if first[2] != path and geometry and not geometry.is_meta:
+            check_tie(self._saved, self._report, Filled(*first), Filled(target, node, path))
+        if (saved := geometry and geometry.dtype) is not target.dtype:
             self._cast_from[id(target)] = saved
+
+    def check_overlaps(self) -> None:
+        storages = {identity[0] if type(identity) is tuple else identity for identity in self._filled}
+        if len(storages) < len(self._filled):
+            check_overlaps(self._saved, self._report, (Filled(*filled) for filled in self._filled.values()))
+
+    def source_of(self, tensor: torch.Tensor) -> int | None:
+        """Return the record that a tensor is filled from, if any."""
+        node = self._filled.get(identity_of(tensor), (None, None))[1]
+        return node.get("dataset") if type(node) is dict else None
+
+    def turns_of(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Return where each of these comes among the tensors that are filled."""
+        turns = {identity: turn for turn, identity in enumerate(self._filled)}
+        return [turns[identity_of(tensor)] for tensor in tensors]
 
     def cast_from(self, tensor: torch.Tensor) -> Any:
         """If this load casts a tensor, give the dtype that it was saved in."""
@@ -90,7 +108,7 @@ class TargetMemory:
         if target.dtype is not TORCH_DTYPES.get(record.dtype) or identity in self._filled:
             return False
         self._report.matched += (path,)
-        self._filled.add(identity)
+        self._filled[identity] = target, node, path
         self._reads[identity] = target, self._saved.store, node["dataset"]
         return True
 
@@ -102,11 +120,6 @@ class TargetMemory:
             self._report.matched.append(path)
             self._fill_array(target, node, path)
             return
-        if identity_of(target) in self._filled and self._would_change_source(target, node):
-            self._report.warnings.append(
-                f"{path!r} is tied to another tensor in the target, but their saved values differ. "
-                f"Both now hold those of {path!r}."
-            )
         self.note_filled(target, node, path)
         if not getattr(self._saved.geometry(node), "is_meta", False):
             self._fill_tensor(target, node, path, shape)
@@ -173,13 +186,6 @@ class TargetMemory:
         else:
             saved = self._saved.when_used(node, path)
             self._copies.append(lambda: np.copyto(target, saved()))
-
-    def _would_change_source(self, target: torch.Tensor, node: Node) -> bool:
-        """Tell whether a tied tensor is already to get values that are known to be other ones."""
-        identity, record = identity_of(target), self._record_of(node)
-        earlier = self._reads.get(identity_of(self._fresh[identity]) if identity in self._fresh else identity)
-        marks = [store.fingerprint(index) for store, index in (earlier[1:], record)] if earlier and record else [None]
-        return None not in marks and marks[0] != marks[1]
 
     def fills(self) -> list[Fill]:
         found: list[Fill] = []

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from h5ckpt._errors import listed
+from h5ckpt._errors import CheckpointError, is_system_error
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
@@ -23,6 +24,7 @@ from h5ckpt._load.unread import restore_unread
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.offloading import Offloaded, offloaded_tensors
+from h5ckpt._tensors.raw import is_ordinary, storage_key
 from h5ckpt._tensors.shards import is_sharded
 from h5ckpt._tensors.wrappers import plain_module
 
@@ -35,10 +37,14 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
     state, members = _state_of(module), _Members(module)
     own_keys = {saved_name(key): key for key in state}
     current = {name: state[key] for name, key in own_keys.items()}
-    common = match.common_keys(current, saved, path)
     loading = _Loading(module, plan.report, _versions(plan.saved.module_versions(node, path), module, saved_name))
+    taken = _taken_by_hooks(walk, module, members, current, own_keys, saved, loading.versions, path)
+    ours, theirs = (
+        {name: side[name] for name in side if name not in taken} if taken else side for side in (current, saved)
+    )
+    common = match.common_keys(ours, theirs, path)
     quick = members.only_copied.difference(members.offloaded)
-    is_all_read, prefix = members.is_stock, f"{path}/" if path else ""
+    is_all_read, prefix = members.is_stock and not taken, f"{path}/" if path else ""
     for name in common:
         target, key, where = current[name], own_keys[name], prefix + name
         if id(target) in quick and plan.memory.read_as_it_is(target, saved[name], where):
@@ -58,20 +64,94 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
         elif target.is_meta and (geometry := plan.saved.geometry(member)):
             plan.memory.read_into(target, member, where, geometry.shape)
         loading.values[key] = walk.replacement(target, member, where)  # or extra state, which the module may keep
-    if current and not common and not all(match.is_ignored(join(path, name)) for name in current):
+    if current and not common and not taken and not all(match.is_ignored(join(path, name)) for name in current):
         plan.report.untouched_modules.append(path)
     # Hooks may know old names for the keys. Tensors are not read ahead, as they may be those of other pipeline stages.
-    for name in saved.keys() - current.keys() if members.has_loaders else ():
+    for name in (saved.keys() - current.keys() | saved.keys() & taken) if members.has_loaders else ():
         where, member = join(path, str(name)), saved[name]
         if not match.is_ignored(where) and not plan.saved.holds_placeholder(member):
             is_tensor = plan.saved.geometry(member) is not None
-            loading.values[name] = (
+            loading.values[own_keys.get(name, name)] = (
                 functools.partial(plan.saved.peek, member, where) if is_tensor else plan.saved.deferred(member, where)
             )
+    for name in current.keys() - common if members.has_loaders and not match.ignores_nothing else ():
+        if id(current[name]) not in members.all and match.is_ignored(join(path, name)):  # its loader may need the key
+            loading.values[own_keys[name]] = functools.partial(current.__getitem__, name)
     if not is_all_read:  # otherwise torch's loader would only copy each tensor to itself
         plan.steps.append(loading.run)
     if any(not nn.parameter.is_lazy(tensor) for tensor in current.values() if getattr(tensor, "is_meta", False)):
         _note_unloaded_meta(walk, module, path, saved_name, set(common), members)
+
+
+def _taken_by_hooks(
+    walk: Walk,
+    module: nn.Module,
+    members: "_Members",
+    current: dict[str, Any],
+    own_keys: dict[str, str],
+    saved: dict[Any, Node],
+    versions: Any,
+    path: str,
+) -> set[str]:
+    """Return the keys that are missing, unexpected or of another shape, and that the module's own hooks accept.
+
+    They are tried on a copy of the module that has no memory, so that a refusal leaves the target as it was.
+    """
+    if not members.hooked:
+        return set()
+    tree, odd = walk.plan.saved, current.keys() ^ saved.keys()
+    shapes = {name: found.shape for name in saved if name in current and (found := tree.geometry(saved[name]))}
+    resized = (
+        {
+            name
+            for name, shape in shapes.items()
+            if id(current[name]) in members.all - members.resizable
+            and not nn.parameter.is_lazy(current[name])
+            and current[name].shape != shape
+        }
+        if members.has_loaders
+        else set()
+    )
+    odd = {name for name in odd | resized if type(name) is str and not walk.match.is_ignored(join(path, name))}
+    hooked = tuple(
+        prefix and f"{prefix}."
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        if id(part) in members.hooked
+    )
+    if not any(own_keys.get(name, name).startswith(hooked) for name in odd):
+        return set()
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            tensors = (*module.parameters(), *module.buffers())
+            twin = copy.deepcopy(module, {id(tensor): _without_memory(tensor) for tensor in tensors})
+            given = (
+                name
+                for name in saved
+                if not walk.match.is_ignored(join(path, str(name))) and not tree.holds_placeholder(saved[name])
+            )
+            state = OrderedDict((own_keys.get(name, name), tree.peek(saved[name], path)) for name in given)
+            state.update(
+                {
+                    own_keys[name]: _without_memory(state[own_keys[name]])
+                    for name in shapes.keys() - odd
+                    if own_keys[name] in state and id(current[name]) in members.only_copied
+                }
+            )
+            private.set_module_versions(state, versions)
+            answer = twin.load_state_dict(state, **_accepted(twin.load_state_dict, strict=False))
+        refused = {*answer.missing_keys, *answer.unexpected_keys}
+    except Exception as error:  # so its hooks do not take them, or it cannot be copied
+        if is_system_error(error) or isinstance(error, CheckpointError):
+            raise
+        return set()
+    is_clear = refused <= {*own_keys.values(), *saved}  # or a hook has renamed a key to one that nothing takes
+    return {name for name in odd if own_keys.get(name, name) not in refused and (is_clear or name in current)}
+
+
+def _without_memory(tensor: torch.Tensor) -> torch.Tensor:
+    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
 class _Members:
@@ -87,10 +167,23 @@ class _Members:
         }
         if torch.__future__.get_swap_module_params_on_conversion() or _overrides_loading(module):
             loaders = [module]
-        self.has_loaders = bool(loaders)
-        self.is_stock = not loaders and not any(map(private.has_hooks_after_loading, parts))
+        afterwards = list(filter(private.has_hooks_after_loading, parts))
+        self.has_loaders, self.hooked = bool(loaders), set(map(id, (*loaders, *afterwards)))
+        self.is_stock = not self.hooked
+        # torch's norm layers make up a counter that old files lack.
+        self.hooked.update(id(part) for part in parts if "num_batches_tracked" in private.tensor_slots(part)[1])
+        if any(part is not module for part in afterwards):  # it may write to tensors whose turn comes later
+            loaders = [module]
         # Loading does nothing but copy to these, so their values may be in place beforehand.
         self.only_copied = self.all.difference(*map(_ids_in, loaders))
+        if loaders and self.only_copied:
+            tensors = [
+                tensor
+                for tensor in (*module.parameters(), *module.buffers())
+                if is_ordinary(tensor) and not nn.parameter.is_lazy(tensor)
+            ]
+            others = {storage_key(tensor) for tensor in tensors if id(tensor) not in self.only_copied}
+            self.only_copied -= {id(tensor) for tensor in tensors if storage_key(tensor) in others}
 
 
 def _overrides_loading(module: nn.Module) -> bool:
@@ -181,13 +274,9 @@ class _Loading:
             )
         if not (doubtful := {key: state[key] for key in self._doubtful(unexpected)}):
             return
-        unread = [self.paths[key] for key in restore_unread(functools.partial(_state_of, module), doubtful)]
-        if unexpected is not None:
-            self.report.unread += unread
-        elif unread:  # its own loader may have passed over them on purpose
-            self.report.warnings.append(
-                f"after its own load_state_dict, the target has other values than the saved ones for {listed(unread)}."
-            )
+        self.report.unread += [
+            self.paths[key] for key in restore_unread(functools.partial(_state_of, module), doubtful)
+        ]
 
     def _load(self, state: dict[str, Any]) -> list[str] | None:
         """Give the keys that the module did not expect, if that is known. Overrides often drop torch's answer."""

@@ -3,7 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, listed, logger
@@ -11,9 +11,10 @@ from h5ckpt._foreign import dcp
 from h5ckpt._foreign.cerebras.opening import open_cerebras
 from h5ckpt._foreign.hugging_face import open_index, weights_among
 from h5ckpt._foreign.safetensors import open_safetensors
-from h5ckpt._foreign.torch_files import Refused, TorchFile, is_zip, open_torch_file
+from h5ckpt._foreign.torch_files import Refused, TorchFile, end_at_first_torch_file, is_zip, open_torch_file
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
 from h5ckpt._format.nodes import type_of
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sources import Source
@@ -21,7 +22,7 @@ from h5ckpt._load.identify import Format, identify
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
-from h5ckpt._stores.opening import open_native
+from h5ckpt._stores.opening import is_intact, open_native
 from h5ckpt._stores.sharded import open_sharded
 
 STATE_FILE = "state.h5"  # the one file in a folder of `h5ckpt.accelerate.save_state`
@@ -38,12 +39,26 @@ def identified(location: Location) -> Iterator[tuple[Location, Source, Format]]:
         location = _main_file(location)
         source = location.open()
     try:
+        if not isinstance(location, Place):
+            _end_at_first_checkpoint(source)
         kind = identify(source)
         logger.debug("%s: recognised as %s", source.name, kind.value)
         yield location, source, kind
     except BaseException:
         source.close()
         raise
+
+
+def _end_at_first_checkpoint(source: Source) -> None:
+    """A stream may hold several, one after another."""
+    whole, seal = source.size, find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
+    if seal is not None and seal.file_size <= whole:
+        source.size = seal.file_size
+        if seal.file_size == whole or is_intact(source, seal):
+            return
+        source.size = whole
+    with suppress(CheckpointError):  # opening it says what is wrong
+        end_at_first_torch_file(source)
 
 
 def _main_file(folder: Place) -> Place:

@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from h5ckpt._format.nodes import Node, tagged_in
 from h5ckpt._load.containers import inner_objects, matched_keys
 from h5ckpt._load.memory import copy_own_parts
-from h5ckpt._load.plan import FillPlan
+from h5ckpt._load.plan import FillPlan, Walk
+from h5ckpt._load.report import Problem
+from h5ckpt._load.saved import SavedTree, is_live_node
 from h5ckpt._tensors import private
 from h5ckpt._tensors.shards import is_sharded
 from h5ckpt._tensors.wrappers import local_optimizer, parameters_of, plain_optimizer
@@ -38,9 +41,9 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
 
 
 @contextmanager
-def keeping_dtypes(plan: FillPlan, target: Any, path: str, state: Any = None) -> Iterator[None]:
+def keeping_dtypes(plan: FillPlan, target: Any, state: Any = None) -> Iterator[None]:
     """Surrounds `target.load_state_dict`. Pass an optimizer's `state`, as a loader of its own may call no hooks."""
-    keepers = {id(found): _Keeper(plan, found, path) for found in _optimizers_in(target)}
+    keepers = {id(found): _Keeper(plan, found) for found in _optimizers_in(target)}
     if state is not None and id(target) in keepers:
         keepers[id(target)].note(target, state)
     with ExitStack() as hooks:
@@ -70,8 +73,8 @@ def _optimizers_in(value: Any, depth: int = 0) -> Iterator[Optimizer]:
 
 
 class _Keeper:
-    def __init__(self, plan: FillPlan, optimizer: Optimizer, path: str) -> None:
-        self._plan, self.optimizer, self._path = plan, optimizer, path
+    def __init__(self, plan: FillPlan, optimizer: Optimizer) -> None:
+        self._plan, self.optimizer = plan, optimizer
         self._given: dict[torch.Tensor, Any] = {}
         self._held = {
             (id(parameter), place): dtype
@@ -123,26 +126,61 @@ class _Keeper:
             return loaded
         key, dtype = place[0] if place else "state", self._held.get((id(parameter), place))
         if dtype is None or dtype.is_floating_point != given.is_floating_point():
-            dtype = self._dtype_for_new(parameter, key, given)
-        if not is_lossless(given.dtype, dtype):
-            self._plan.report.note_cut(self._path, key, given.dtype, dtype)
+            dtype = _dtype_for_new(self._plan, self.optimizer, parameter, key, given.dtype, given.dim())
+        if not is_lossless(given.dtype, dtype) and self._plan.report.strict:  # in a place that the plan could not see
+            dtype = given.dtype
         return loaded if dtype is loaded.dtype else given.to(loaded.device, dtype)
 
-    def _dtype_for_new(self, parameter: torch.Tensor, key: Any, given: torch.Tensor) -> torch.dtype:
-        saved = given.dtype
-        is_wide_scalar = not given.dim() and parameter.dim() and saved.itemsize >= 4  # which mixes with any dtype
-        if is_wide_scalar or not saved.is_floating_point:
-            return saved
-        if is_torchs_own(self.optimizer):  # they cannot step on any other dtypes
-            return torch.promote_types(saved, torch.float32) if key in _SCALARS else parameter.dtype
-        # State that had the dtype of its parameter, which this very load casts, goes along with it.
-        if saved is parameter.dtype or self._plan.memory.cast_from(parameter) is saved:
-            return parameter.dtype
-        if not is_lossless(saved, parameter.dtype):
-            return saved
-        # The file does not tell whether the optimizer chose the narrow dtype, or the save did.
-        self._plan.report.widened.setdefault((self._path, saved, parameter.dtype), set()).add(str(key))
-        return parameter.dtype
+
+def _dtype_for_new(
+    plan: FillPlan, optimizer: Optimizer, parameter: torch.Tensor, key: Any, saved: torch.dtype, rank: int
+) -> torch.dtype:
+    is_wide_scalar = not rank and parameter.dim() and saved.itemsize >= 4  # which mixes with any dtype
+    if is_wide_scalar or not saved.is_floating_point or key == "step":
+        return saved
+    if is_torchs_own(optimizer):  # they cannot step on any other dtypes
+        return torch.promote_types(saved, torch.float32) if key in _SCALARS else parameter.dtype
+    # State that had the dtype of its parameter, which this very load casts, goes along with it.
+    return parameter.dtype if plan.memory.cast_from(parameter) is saved else saved
+
+
+def check_dtypes(
+    plan: FillPlan, optimizer: Optimizer, parameter: torch.Tensor, key: Any, held: Any, node: Node, path: str
+) -> None:
+    """Report if one entry of a parameter's state would have to be cut. `path` is the optimizer's."""
+    plan.saved.undo_casts(node)
+    held_dtypes = {dtype for _, dtype in _dtypes_in(held, ()) if dtype.is_floating_point}
+    for found in [node] if is_live_node(node) else tagged_in(node):
+        geometry = plan.saved.geometry(found)
+        if geometry is None or not isinstance(saved := geometry.dtype, torch.dtype):
+            continue
+        dtypes = held_dtypes or {_dtype_for_new(plan, optimizer, parameter, key, saved, len(geometry.shape))}
+        if parameter.is_floating_point() and not any(is_lossless(saved, dtype) for dtype in dtypes):
+            problem = f"the state {key!r} of {path or 'the optimizer'!r} would be cut from {saved} to {dtypes.pop()}"
+            plan.report.inexact.append(Problem(path, problem, "Build the target with the dtypes that it had."))
+
+
+def check_inner_optimizers(walk: Walk, target: Any, node: Node, path: str) -> None:
+    """For an object whose state dict has those of its optimizers inside it, in the order in which it holds them."""
+    optimizers, saved = list({id(found): found for found in _optimizers_in(target)}.values()), walk.plan.saved
+    for members in _optimizer_states_in(saved, node, path) if optimizers else ():
+        numbers = [number for group in saved.peek(members["param_groups"], path) for number in group.get("params", ())]
+        if optimizer := next((found for found in optimizers if len(parameters_of(found)) == len(numbers)), None):
+            optimizers.remove(optimizer)
+            parameters = dict(zip(numbers, parameters_of(optimizer), strict=True))
+            for number, entry in matched_keys(parameters, saved.members(members["state"], path) or {}).items():
+                for key, item in (saved.members(entry, path) or {}).items() if number in parameters else ():
+                    held = optimizer.state.get(parameters[number], {}).get(key)
+                    check_dtypes(walk.plan, optimizer, parameters[number], key, held, item, path)
+
+
+def _optimizer_states_in(saved: SavedTree, node: Node, path: str, depth: int = 0) -> Iterator[dict[Any, Node]]:
+    members = {} if saved.is_flat(node) or depth > _SEARCH_DEPTH else saved.members(node, path) or {}
+    if "state" in members and saved.is_sequence(members.get("param_groups")):
+        yield members
+        return
+    for member in members.values():
+        yield from _optimizer_states_in(saved, member, path, depth + 1)
 
 
 def _dtypes_in(value: Any, place: Place) -> Iterator[tuple[Place, torch.dtype]]:

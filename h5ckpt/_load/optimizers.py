@@ -1,5 +1,6 @@
 """Fills an optimizer. Its state goes where its parameters are, and by their names if both sides have them."""
 
+import inspect
 from itertools import chain
 from typing import Any
 
@@ -10,12 +11,14 @@ from h5ckpt._errors import listed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.containers import kind_of, matched_keys
-from h5ckpt._load.optimizer_dtypes import is_lossless, is_torchs_own, keeping_dtypes
+from h5ckpt._load.optimizer_dtypes import check_dtypes, is_torchs_own, keeping_dtypes
+from h5ckpt._load.parameters import saved_positions
 from h5ckpt._load.plan import FillPlan, Walk
+from h5ckpt._load.report import Problem
 from h5ckpt._load.saved import ABSENT, dict_node_of, live_node
 from h5ckpt._load.stateful import plan_stateful
+from h5ckpt._tensors.comparing import is_same
 from h5ckpt._tensors.wrappers import (
-    FABRIC_FORWARD,
     has_torch_layout,
     load_optimizer_state,
     local_optimizer,
@@ -36,7 +39,11 @@ Group = dict[Any, Node]
 def plan_optimizer(
     walk: Walk, optimizer: Optimizer, node: Node, path: str, names: list[list[str]] | None = None
 ) -> None:
-    """With `names`, one list for each group, the file knows the parameters by those rather than by number."""
+    """`names` has those of the parameters in their model, in one list for each group."""
+    walk.later.append(lambda: _plan_optimizer(walk, optimizer, node, path, names))
+
+
+def _plan_optimizer(walk: Walk, optimizer: Optimizer, node: Any, path: str, names: list[list[str]] | None) -> None:
     plan, optimizer = walk.plan, plain_optimizer(optimizer)
     try:
         current = optimizer_state(optimizer, whole=False)
@@ -48,7 +55,7 @@ def plan_optimizer(
     at_groups, at_state = join(path, "param_groups"), join(path, "state")
     if (saved := walk.match.mapping(node, path)) is None or (groups := _saved_groups(plan, saved, path)) is None:
         return
-    if (saved_ids := _saved_ids(walk, optimizer, groups, names, at_groups)) is None:
+    if (saved_ids := _saved_ids(walk, optimizer, groups, names, node.get("parameters"), path)) is None:
         return
     defaults = (local_optimizer(optimizer) or optimizer).defaults
     if absent := [name for name in _TELLING_OPTIONS if name in defaults and name not in groups[0]]:
@@ -56,10 +63,19 @@ def plan_optimizer(
         return
     if (entries := walk.match.mapping(saved["state"], at_state)) is None:
         return
+    if names is not None:  # `rename` may have moved the entries along with the model's tensors
+        saved_id = dict(zip(chain(*names), chain(*saved_ids), strict=True))
+        entries = (
+            entries
+            if set(chain(*saved_ids)).issuperset(entries)
+            else {saved_id.get(key, key): entry for key, entry in entries.items()}
+        )
     parts = {
-        "state": _plan_state(walk, optimizer, current, entries, list(chain(*saved_ids)), at_state),
+        "state": _plan_state(walk, optimizer, current, entries, list(chain(*saved_ids)), path),
         "param_groups": [
-            _plan_group(walk, group, saved_group, join(at_groups, str(number)), walk.match.is_ignored(at_groups))
+            _plan_group(
+                walk, optimizer, group, saved_group, join(at_groups, str(number)), walk.match.is_ignored(at_groups)
+            )
             for number, (group, saved_group) in enumerate(zip(current["param_groups"], groups, strict=True))
         ],
     }
@@ -67,13 +83,13 @@ def plan_optimizer(
         key: walk.as_value(current.get(key, ABSENT), saved[key], join(path, str(key)))
         for key in saved.keys() - parts.keys()
     }
-    walk.match.note_new(current, saved, path)
+    walk.match.note_missing(current, saved, path)
     kept = {key: live_node(value) for key, value in current.items() if key not in saved}
     state = plan.saved.deferred(dict_node_of({**parts, **kept, **others}), path)
     plan.report.matched.append(path)
 
     def load() -> None:
-        with keeping_dtypes(plan, optimizer, path, state()):
+        with keeping_dtypes(plan, optimizer, state()):
             load_optimizer_state(optimizer, state())
 
     plan.steps.append(load)
@@ -92,47 +108,40 @@ def _saved_groups(plan: FillPlan, saved: Group, path: str) -> list[Group] | None
 
 
 def _saved_ids(
-    walk: Walk, optimizer: Optimizer, groups: list[Group], names: list[list[str]] | None, path: str
+    walk: Walk, optimizer: Optimizer, groups: list[Group], names: Any, paths: Any, path: str
 ) -> list[list[Any]] | None:
-    """Give the file's id for each of the optimizer's parameters, in its own order."""
+    """Return the file's id for each of the optimizer's parameters, in its own order."""
     ids, saved_names = ([walk.plan.saved.peek(group.get(key), path) for group in groups] for key in _LISTS)
-    if is_by_name := names is not None:
-        # Older files have the name of Fabric's wrapper in them.
-        saved_names = [[str(name).replace(f"{FABRIC_FORWARD}.", "") for name in group] for group in ids]
-    else:
-        sizes, saved_sizes = [len(group["params"]) for group in optimizer.param_groups], list(map(len, ids))
-        if sizes != saved_sizes:
-            walk.plan.report.mismatch(path, f"groups of {sizes} parameters", f"groups of {saved_sizes}")
-            return None
-        names = [group.get("param_names") for group in optimizer.param_groups]  # type: ignore[misc]
-        if (
-            None in (*names, *saved_names)
-            or names == saved_names
-            or any(len(set(group)) < len(group) for group in names)
-        ):
-            return ids
-    assert names is not None
-    if list(map(set, names)) == list(map(set, saved_names)):
-        by_name = [dict(zip(*pair, strict=True)) for pair in zip(saved_names, ids, strict=True)]
-        return [[known[name] for name in group] for known, group in zip(by_name, names, strict=True)]
-    ours, theirs = ([name for group in side for name in group] for side in (names, saved_names))
-    odd = listed(sorted(map(str, set(ours) ^ set(theirs))), 5)
-    if is_by_name or any(own != saved and own in set(theirs) for own, saved in zip(ours, theirs, strict=True)):
-        walk.plan.report.mismatch(
-            path, "a grouping of named parameters", f"grouped differently ({odd or 'other groups'})"
-        )
+    parameters = [group["params"] for group in optimizer.param_groups]
+    if (sizes := list(map(len, parameters))) != (saved_sizes := list(map(len, ids))):
+        wanted, found = f"groups of {sizes} parameters", f"groups of {saved_sizes}"
+        if names is not None and (odd := sorted(map(str, set(chain(*names)) ^ set(chain(*ids))))):
+            found += f" ({listed(odd, 5)} differ)"
+        walk.plan.report.mismatch(join(path, "param_groups"), wanted, found, path)
         return None
-    walk.plan.report.warnings.append(
-        f"the parameters in {path!r} have other names ({odd}), so their state goes by position."
-    )
-    return ids
+    if all(type(number) is str for number in chain(*ids)):  # as `AppState` saves them
+        saved_names = ids
+    names = names or [group.get("param_names") for group in optimizer.param_groups]
+    ours, theirs = (None if None in side else side for side in (names, saved_names))
+    positions = saved_positions(walk.plan, parameters, ours, theirs, paths, path)
+    return positions and [[numbers[at] for at in group] for numbers, group in zip(ids, positions, strict=True)]
 
 
-def _plan_group(walk: Walk, group: dict[str, Any], saved: Group, path: str, is_ignored: bool) -> Node:
+def _plan_group(
+    walk: Walk, optimizer: Optimizer, group: dict[str, Any], saved: Group, path: str, is_ignored: bool
+) -> Node:
     options = {key: value for key, value in group.items() if key not in _LISTS}
     nodes: Group = {key: live_node(value) for key, value in options.items()}
     if not is_ignored and not walk.match.is_ignored(path):
-        walk.match.note_new(options, saved, path)
+        walk.match.note_missing(
+            {
+                key: options[key]
+                for key in options.keys() - saved.keys()
+                if not _is_as_by_default(optimizer, key, options[key])
+            },
+            saved,
+            path,
+        )
         for key in (key for key in saved if key not in _LISTS):
             nodes[key] = walk.as_value(options.get(key, ABSENT), saved[key], join(path, str(key)))
         nodes = {**{key: nodes[key] for key in saved if key in nodes}, **nodes}
@@ -140,14 +149,20 @@ def _plan_group(walk: Walk, group: dict[str, Any], saved: Group, path: str, is_i
     return dict_node_of({**nodes, "params": live_node(group["params"]), "param_names": names})
 
 
+def _is_as_by_default(optimizer: Optimizer, option: str, value: Any) -> bool:
+    """New versions of an optimizer add options, whose defaults keep it as it was."""
+    parameter = inspect.signature(type(optimizer)).parameters.get(option)
+    return option in optimizer.defaults and (parameter is None or is_same(value, parameter.default))
+
+
 def _plan_state(
-    walk: Walk, optimizer: Optimizer, current: Any, entries: Group, saved_ids: list[Any], path: str
+    walk: Walk, optimizer: Optimizer, current: Any, entries: Group, saved_ids: list[Any], at_optimizer: str
 ) -> Node:
     """The result goes by the optimizer's own ids, on which ZeRO relies."""
     own_ids = chain(*(group["params"] for group in current["param_groups"]))
     known = dict(zip(saved_ids, zip(own_ids, parameters_of(optimizer), strict=True), strict=True))
     here = set(map(id, parameters_of(local_optimizer(optimizer) or optimizer)))
-    entries, nodes = matched_keys(known, entries), {}
+    entries, nodes, path = matched_keys(known, entries), {}, join(at_optimizer, "state")
     for key in {**entries, **known}:
         (own, parameter), where = known.get(key, (key, None)), join(path, str(key))
         held = current["state"].get(own, ABSENT)
@@ -157,14 +172,20 @@ def _plan_state(
             nodes[own] = held if held is ABSENT else live_node(held)
         elif key in entries and parameter is not None and walk.plan.saved.is_dict(entries[key]):
             saved, entry = walk.plan.saved.members(entries[key], where) or {}, held if isinstance(held, dict) else {}
-            nodes[own] = _plan_entry(walk, optimizer, parameter, entry, saved, where)
+            nodes[own] = _plan_entry(walk, optimizer, parameter, entry, saved, where, at_optimizer)
         elif key in entries:  # state of the optimizer as a whole
             nodes[own] = walk.as_value(held, entries[key], where)
     return dict_node_of(nodes)
 
 
 def _plan_entry(
-    walk: Walk, optimizer: Optimizer, parameter: torch.Tensor, current: dict[Any, Any], saved: Group, path: str
+    walk: Walk,
+    optimizer: Optimizer,
+    parameter: torch.Tensor,
+    current: dict[Any, Any],
+    saved: Group,
+    path: str,
+    at_optimizer: str,
 ) -> Node:
     plan, common = walk.plan, walk.match.common_keys(current, saved, path) if current else []
     nodes: Group = {}
@@ -174,16 +195,19 @@ def _plan_entry(
             nodes[key] = live_node(held)
             continue
         geometry = None if key not in saved or walk.match.is_ignored(where) else plan.saved.geometry(saved[key])
+        is_as_parameter = geometry is not None and geometry.dtype is parameter.dtype and held is ABSENT
+        if key in saved and not is_as_parameter and not walk.match.is_ignored(where):
+            check_dtypes(plan, optimizer, parameter, key, held, saved[key], at_optimizer)
         if geometry is None:
             nodes[key] = _state_as_value(walk, held, saved[key], where) if key in saved else live_node(held)
         elif key in common and isinstance(held, torch.Tensor):
             if walk.match.fits(held, saved[key], where):
                 plan.memory.read_into(held, saved[key], where)
-                if geometry.dtype and not is_lossless(geometry.dtype, held.dtype):
-                    plan.report.note_cut(path.rpartition("state/")[0].rstrip("/"), key, geometry.dtype, held.dtype)
             nodes[key] = live_node(held)
         elif key in _MOMENTS and geometry.shape != parameter.shape and is_torchs_own(optimizer):
-            plan.report.mismatch(where, f"the state of a parameter that is {kind_of(parameter)}", str(geometry))
+            plan.report.mismatch(
+                where, f"the state of a parameter that is {kind_of(parameter)}", str(geometry), at_optimizer
+            )
         elif key == "step" or not geometry.shape:  # torch knows which of these stay on the CPU
             nodes[key] = saved[key]
         else:
@@ -194,7 +218,9 @@ def _plan_entry(
 
 def _state_as_value(walk: Walk, held: Any, node: Node, path: str) -> Node:
     if held is ABSENT and walk.plan.saved.holds_placeholder(node) and not walk.match.is_ignored(path):
-        walk.plan.report.mismatch(path, "the state of a parameter", f"a placeholder ({walk.plan.saved.remedy(node)})")
+        walk.plan.report.mismatched.append(
+            Problem(path, f"{path!r} would load as a placeholder", walk.plan.saved.remedy(node))
+        )
     return walk.as_value(held, node, path)
 
 

@@ -15,7 +15,7 @@ from h5ckpt._stores.ahead import ReadAhead
 from h5ckpt._stores.base import Store, UnreadableRecord
 from h5ckpt._tensors.backing import Backing
 from h5ckpt._tensors.lazy import lazy_tensor
-from h5ckpt._tensors.raw import CPU, allocate, dtype_of, on_storage
+from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, allocate, dtype_of, on_storage
 from h5ckpt._tensors.reading import Fill, fills_of, read_into, read_tensor
 
 MapLocation = str | int | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
@@ -62,6 +62,7 @@ class Placement:
         self._arrays: dict[int, np.ndarray] = {}
         self._overrides: dict[int, tuple[torch.device, torch.dtype | None]] = {}
         self._rooms: dict[int, torch.Tensor] = {}
+        self._uncast: set[int] = set()
         self._ahead = ReadAhead(store)
         self._given_owners: set[int] = set()
         self._devices: dict[str, torch.device] = {}
@@ -69,6 +70,10 @@ class Placement:
     def override_placement(self, index: int, device: torch.device, dtype: torch.dtype | None) -> None:
         """Have one tensor go to another device than the rest, and perhaps be cast."""
         self._overrides[self.store.owner(index)] = device, dtype
+
+    def restore_dtypes(self, indices: Iterable[int]) -> None:
+        """Have those of these tensors that were cast as they were saved come back in the dtypes that they had."""
+        self._uncast.update(self.store.owner(index) for index in indices if self.store.records[index].cast_from)
 
     def provide_room(self, index: int, make: Callable[[tuple[int, ...], torch.dtype], torch.Tensor]) -> None:
         """Have one tensor read into host memory that `make` gives."""
@@ -127,6 +132,8 @@ class Placement:
         if saved is not None and saved not in self._devices:
             self._devices[saved] = self._usable(self._destination(saved), record)
         device, dtype = (CPU, None) if saved is None else self._overrides.get(index, (self._devices[saved], None))
+        if dtype is None and index in self._uncast:
+            dtype = TORCH_DTYPES.get(record.cast_from or "")
         return allocate(record.shape, dtype or dtype_of(record, self.store.name), device, record.channels_last)
 
     def _destination(self, saved: str) -> Any:

@@ -32,6 +32,7 @@ class Walk(Protocol):
 
     plan: FillPlan
     match: Matcher
+    later: list[Callable[[], None]]  # what is planned once all the tensors of the target are
 
     def visit(self, target: Any, node: Node, path: str) -> Deferred | None:
         """Plan to fill `target` in place if it can be. Otherwise give what is to take its place."""

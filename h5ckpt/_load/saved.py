@@ -157,14 +157,15 @@ class SavedTree:
             owners = {self.store.owner(index) for index in datasets_in([node for node, _ in self._wanted])}
         return self.placement.fills(sorted(owners))
 
-    def decode_values(self) -> None:
+    def decode_values(self, strict: bool) -> None:
         decoder = self._decoder(self.placement)
+        decoder.refuses_stand_ins = strict
         for node, path in self._wanted:
             self._values.append(decoder.decode_part(node, path))
             if decoder.placeholders:
                 raise CheckpointError(
                     f"{self.store.name}: {path!r} holds a value that cannot be unpickled here, and the target is "
-                    f"unchanged. Install the code that defines it, or pass ignore=[{path!r}]."
+                    f"unchanged. Install the code that defines it, or add ignore=[{path!r}]."
                 )
 
     def opened(self, node: Node, path: str) -> Node:
@@ -177,6 +178,11 @@ class SavedTree:
         return (
             isinstance(live_value(node), Placeholder) if is_live_node(node) else type_of(node) in ("pickle", "unsaved")
         )
+
+    def is_unsaved_function(self, node: Any) -> bool:
+        """One that pickle cannot name, in an object's own state dict. It is code, and the target has its own."""
+        is_never_saved = type_of(node) == "unsaved" and self.store.remedy_for_unread is None
+        return is_never_saved and node["class"] in ("builtins:function", "builtins:method")
 
     def holds_placeholder(self, node: Node) -> bool:
         kinds = ("unsaved",) if self.allow_pickle else ("unsaved", "pickle")
@@ -204,6 +210,10 @@ class SavedTree:
         """Have the tensors of a node read to `device`."""
         for index in datasets_in(node.get("values", {"dataset": node["dataset"]} if "dataset" in node else None)):
             self.placement.override_placement(index, device, dtype if node["type"] == "tensor" else None)
+
+    def undo_casts(self, node: Node) -> None:
+        """Have the tensors that the save has cast come back in the dtypes that they had."""
+        self.placement.restore_dtypes(datasets_in(node))
 
     def module_versions(self, node: Any, path: str) -> Any:
         if is_live_node(node):

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from h5ckpt._format.nodes import Node, type_of
 from h5ckpt._load.containers import GENERATORS, copy_generator, kind_of, matched_keys
-from h5ckpt._load.optimizer_dtypes import keeping_dtypes
+from h5ckpt._load.optimizer_dtypes import check_inner_optimizers, keeping_dtypes
 from h5ckpt._load.plan import Walk
 from h5ckpt._load.saved import ABSENT, is_live_node, live_value
+from h5ckpt._tensors.wrappers import is_named
 from h5ckpt._tree import registry
 
 
@@ -21,15 +24,34 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any =
         if current and saved and not any(key in saved for key in current):
             walk.match.common_keys(current, saved, path)
             return
-        walk.match.note_new(current, saved, path)
+        is_torchs = type(target).__module__.startswith("torch.")  # whose versions add private flags to schedulers
+        needed = {key: value for key, value in current.items() if not (is_torchs and str(key).startswith("_"))}
+        walk.match.note_missing(needed, saved, path)
+    walk.later.append(lambda: check_inner_optimizers(walk, target, node, path))
     state = walk.replacement(current, node, path)
     plan = walk.plan
 
     def load() -> None:
-        with keeping_dtypes(plan, target, path):
+        with keeping_dtypes(plan, target):
             target.load_state_dict(state())
+        if is_named(target, "StatefulDataLoader"):
+            _resume_without_a_draw(target)
 
     plan.steps.append(load)
+
+
+def _resume_without_a_draw(loader: Any) -> None:
+    """Each new iterator draws a seed from torch's generator. The unbroken run went on with the one that it had.
+
+    It cannot be made now, as the program may yet call `set_epoch`.
+    """
+
+    def first_iterator() -> Any:
+        del loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader._get_iterator = first_iterator
 
 
 def plan_generator(walk: Walk, target: Any, node: Any, path: str) -> None:

@@ -1,6 +1,5 @@
 """The `torch.save` files that `torch.load` reads for us: those that it takes as weights, or that the caller trusts."""
 
-import functools
 import io
 import pickle
 from typing import Any
@@ -12,12 +11,12 @@ from h5ckpt._foreign.torch_files import TorchFile, check_crcs, is_zip
 from h5ckpt._foreign.torch_values import NEEDS_TORCH
 from h5ckpt._io.sources import FileReplaced, Source, SourceFile
 from h5ckpt._runtime import memory
-from h5ckpt._save.encoding import PlanEncoder
-from h5ckpt._save.options import SaveOptions
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.classes import safe_globals
+from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.encoding import TorchEncoder
 from h5ckpt._tree.payloads import PayloadStore
+from h5ckpt._write.plan import Plan
 
 LARGE_FILE_BYTES = 10 * 10**9
 
@@ -47,8 +46,9 @@ def is_mappable(source: Source) -> bool:
 def open_through_torch(source: Source, *, verify: bool, allow_pickle: bool) -> Checkpoint:
     """Open a file for more than loading whole. Where it can be mapped, its tensors are read only when used."""
     tree = load_torch_file(source, "cpu", verify=verify, allow_pickle=allow_pickle, mmap=is_mappable(source))
-    quiet = functools.partial(TorchEncoder, quiet=True)
-    plan = PlanEncoder().plan(tree, source.name, SaveOptions(checksum=is_zip(source)), quiet)
+    encoder = TorchEncoder(datasets := TensorDatasets(source.name), allow_pickle=True, quiet=True)
+    plan = Plan.of(encoder.encode_tree(tree), datasets, checksums=is_zip(source))
+    plan.spec.torch = {"objects": encoder.has_taken_state_dicts}
     return Checkpoint(
         plan.spec, PayloadStore(source.name, plan.spec.records, plan.payloads), source.size, "torch", None, True
     )

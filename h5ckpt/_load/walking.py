@@ -5,7 +5,7 @@ Containers and tensors are handled here, and other kinds of target by `HANDLERS`
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from h5ckpt._load.matching import Matcher
 from h5ckpt._load.modules import plan_module
 from h5ckpt._load.optimizers import plan_optimizer
 from h5ckpt._load.plan import FillPlan, Handler
+from h5ckpt._load.report import Problem
 from h5ckpt._load.saved import ABSENT, Deferred, live_node
 from h5ckpt._load.stateful import plan_generator, plan_stateful
 from h5ckpt._tree import registry
@@ -53,6 +54,7 @@ class Walker:
         self.plan, self.match = plan, Matcher(plan.saved, plan.report, ignore)
         self._saved, self._report = plan.saved, plan.report
         self._rank, self._world_size, self._skip_per_rank = rank, world_size, skip_per_rank
+        self.later: list[Callable[[], None]] = []
         self._containers: set[int] = set()  # the ids of those that are filled in place
 
     def visit_root(self, target: Any, node: Node) -> None:
@@ -66,6 +68,10 @@ class Walker:
             report.mismatch(
                 report.key, f"a {type(target).__name__}, whose plain values cannot be set,", "has such values"
             )
+        for plan_part in self.later:
+            plan_part()
+        memory.check_overlaps()
+        self.match.check_globs()
         # A file may store one name of a tied pair.
         tied = {path for path, tensor in self.match.missing_tensors.items() if memory.fill_through_tie(tensor)}
         report.missing = [entry for entry in report.missing if entry.path not in tied]
@@ -125,12 +131,18 @@ class Walker:
         else:
             option = "skip_per_rank=True" if "skip_per_rank" in self._report.options else "strict=False"
             problem = f"was saved once for each of {len(by_rank)} ranks, and cannot be loaded on {self._world_size}"
-            self._report.mismatched.append((None, f"{path!r} {problem} (to leave it, pass {option})"))
+            self._report.mismatched.append(Problem(None, f"{path!r} {problem}", f"To leave it, pass {option}."))
         return None
 
     def _plan_container(self, target: Any, node: Node, path: str, is_plain: bool) -> Deferred | None:
-        """Where there are no tensors, the file may add members, and those that it lacks do not fail a strict load."""
+        """Where there are no tensors, the file may add members."""
         self._containers.add(id(target))
+        if _is_optimizers_state_dict(target):
+            problem = (
+                f"{path or 'the target'!r} is an optimizer's state dict, and filling that would not reach the optimizer"
+            )
+            self._report.inexact.append(Problem(path, problem, "Put the optimizer itself in the target."))
+        self._plan_attributes(target, node, path)
         if is_plain and isinstance(target, MutableSequence) and not containers.inner_objects(target):
             values = self.replacement(target, node, path)
             self.plan.steps.append(lambda: _set_items(target, 0, list(values())))
@@ -156,6 +168,19 @@ class Walker:
         self.plan.steps.append(lambda: containers.assign(target, _now(changes)))
         return None
 
+    def _plan_attributes(self, target: Any, node: Any, path: str) -> None:
+        """Those of a subclass of dict or list. A state dict's tell its versions, which the module has of its own."""
+        if isinstance(node, dict) and "class" in node and "attributes" in node and hasattr(target, "__dict__"):
+            saved = self._saved.members({**node["attributes"], "type": "dict"}, path) or {}
+            own = vars(target)
+            changes = {
+                name: self.visit(own[name], item, join(path, name))
+                if name in own
+                else self.replacement(ABSENT, item, join(path, name))
+                for name, item in saved.items()
+            }
+            self.plan.steps.append(lambda: own.update({name: later() for name, later in changes.items() if later}))
+
     def _additions(
         self, target: Any, members: Mapping[Any, Any], saved: dict[Any, Node], path: str
     ) -> dict[Any, Deferred]:
@@ -168,9 +193,9 @@ class Walker:
                 functools.partial(lambda count: _set_items(target, count, tail()), min(len(members), len(saved)))
             )
             return {}
-        self.match.note_new(members, saved, path)
+        self.match.note_missing(members, saved, path)
         if not containers.takes_new_members(target):
-            self._report.skipped += [join(path, str(key)) for key in added]
+            self.match.common_keys({}, {key: saved[key] for key in added}, path)
             return {}
         self._report.matched += [path] * bool(added)
         return {
@@ -226,6 +251,16 @@ class Walker:
         return self._saved.with_members(
             node, {key: None if value is ABSENT else value for key, value in values.items()}
         )
+
+
+def _is_optimizers_state_dict(target: Any) -> bool:
+    """Those of DCP's `get_state_dict`, which has names for numbers, are meant to be filled and then set."""
+    groups = target.get("param_groups") if type(target) is dict and "state" in target else None
+    if type(groups) is not list or not all(
+        type(group) is dict and type(group.get("params")) is list for group in groups
+    ):
+        return False
+    return {type(number) for group in groups for number in group["params"]} == {int}
 
 
 def _now(changes: dict[Any, Deferred]) -> dict[Any, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Hashable
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
+import torch
+
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
 from h5ckpt._format.records import parse_records
 from h5ckpt._format.shards import OWN_FILES
@@ -14,7 +16,7 @@ from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_on_ranks
 from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import open_checkpoint
-from h5ckpt._load.placement import MapLocation, is_lazy
+from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._ranks import SOLO, Ranks, rank_and_size
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.local_tier import LocalTier
@@ -63,6 +65,11 @@ class Resuming:
         options.pop("storage_options", None)  # the manager's own hold
         self._options = options
         self._ranks = ranks or SOLO
+        check_map_location(map_location)
+        if target is not None and not is_lazy(map_location):
+            if is_mapped(map_location) or not isinstance(map_location, str | int | torch.device):
+                raise ValueError("With into=, the target's tensors stay where they are. Leave out map_location.")
+            options = {"device": map_location, **options}  # for those that have no memory yet
         self._into = None if target is None else LoadOptions(**options, ranks=ranks)
 
     def named(self, find: Callable[[], Step]) -> Any:

@@ -41,13 +41,14 @@ class NotForTorch(UnsupportedTypeError):
 
 class ArchiveEncoder(TorchEncoder):
     _datasets: StorageDatasets
-    _pickles_cycles = True
+    _is_beside_a_pickle = True
 
     def __init__(self, datasets: StorageDatasets, *, allow_pickle: bool) -> None:
         super().__init__(datasets, allow_pickle=allow_pickle)
         self.pickles_state_dicts = False  # of all stateful objects, and not only of our own
         self._substitutes: dict[int, tuple[Any, Any]] = {}  # each object, and what is pickled in its place
-        self._has_whole_objects = self._is_in_whole_object = False
+        self._whole_objects: dict[int, Any] = {}
+        self._is_in_whole_object = False
         self._quantized_seen: set[int] = set()
 
     def _stateful(self, value: Any, state: Any, path: Path) -> Node:
@@ -56,11 +57,19 @@ class ArchiveEncoder(TorchEncoder):
         if self.pickles_state_dicts or is_in_own_state or isinstance(value, OwnState):
             self._substitutes[id(value)], self._is_in_whole_object = (value, state), False
         else:
-            self._has_whole_objects = self._is_in_whole_object = True
+            self._whole_objects[id(value)], self._is_in_whole_object = value, True
         try:
             return super()._stateful(value, state, path)
         finally:
             self._is_in_whole_object = was_in_whole_object
+
+    def _unregistered(self, value: Any, path: Path) -> Node:
+        first = len(self._datasets.records)
+        try:
+            return super()._unregistered(value, path)
+        except NotImplementedError:  # it has no state dict after all, and `torch.save` never asks for one
+            self._datasets.forget_from(first)
+            return self._pickled(value, path)
 
     def _function(self, function: Any) -> Node:
         node: Any = super()._function(function)
@@ -79,7 +88,8 @@ class ArchiveEncoder(TorchEncoder):
 
     def archive_of(self, tree: Any, options: SaveOptions) -> TorchArchive:
         """Call once the tree is encoded. Storages that only the pickle uses are added to the datasets."""
-        pickling = _Pickling(self._datasets, self._substitutes, options)
+        substitutes = {key: pair for key, pair in self._substitutes.items() if key not in self._whole_objects}
+        pickling = _Pickling(self._datasets, substitutes, options)
         try:
             data = pickling.dumps(tree)
         except Exception as error:
@@ -90,7 +100,7 @@ class ArchiveEncoder(TorchEncoder):
                 f"{self._describe(pickling.culprit(tree))} cannot be pickled ({error}). Save a module or an optimizer "
                 "as its state_dict(), define other classes at the top level of a module, or name the file .h5."
             ) from error
-        return TorchArchive(Draft(data), tuple(pickling.empty_members.values()), self._has_whole_objects)
+        return TorchArchive(Draft(data), tuple(pickling.empty_members.values()), bool(self._whole_objects))
 
 
 class _Pickling:
@@ -105,7 +115,7 @@ class _Pickling:
         for first, tensors in datasets.plain_branches():
             start = Token.TENSOR.of(first)
             self._tokens.update(zip(map(id, tensors), range(start, start + len(tensors)), strict=True))
-        records, dtypes = datasets.records, dict[int, str]()
+        records, dtypes = datasets.records, dict.fromkeys(self._tokens if datasets.converted else (), "as it is")
         for index, owner, tensor in datasets.other_tensors():
             if datasets.converted and dtypes.setdefault(id(tensor), records[index].dtype) != records[index].dtype:
                 raise NotForTorch(
@@ -201,7 +211,11 @@ class _Pickling:
         if (index := self._converted.get(id(tensor))) is not None or not self._datasets.casts:
             return index
         found = self._datasets.casts.get(geometry_of(tensor)) if is_ordinary(tensor) else None
-        return min(found) if found else None
+        if not found:
+            return None
+        if self._datasets.has_holder(tensor) or len({self._datasets.records[index].dtype for index in found}) > 1:
+            raise NotForTorch("args casts one of its tensors under some of its names only")
+        return min(found)
 
     def _converted_tensor(self, tensor: torch.Tensor, index: int) -> Call:
         is_lazy, is_typed = type(tensor) is LazyTensor, self._datasets.records[index].dtype in TYPED_STORAGES

@@ -1,8 +1,9 @@
 """A model, its optimizer and the rest of a training state, keyed alike however the model is parallelised."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from h5ckpt._load.into import fill_from_state
 from h5ckpt._load.modules import plan_module
 from h5ckpt._load.optimizers import plan_optimizer
 from h5ckpt._load.plan import Walk
-from h5ckpt._load.saved import dict_node_of, is_live_node, live_node, live_value
+from h5ckpt._load.report import Problem
+from h5ckpt._load.saved import ABSENT, dict_node_of, is_live_node, live_node, live_value
 from h5ckpt._load.walking import HANDLERS
 from h5ckpt._state import unwrapping
 from h5ckpt._tensors import private, wrappers
+from h5ckpt._tensors.comparing import is_same
 from h5ckpt._tensors.states import OwnState, parts_of, state_of
 from h5ckpt._tree.classes import is_stateful
 
@@ -99,7 +102,7 @@ class AppState(OwnState):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes sharded or whole tensors, lazy ones included."""
-        fill_from_state(self, _without_doubled_keys(state))
+        fill_from_state(self, _without_doubled_keys(state, functools.cache(self.state_dict)))
 
     def _plan(self, walk: Walk, node: Node, path: str) -> None:
         if (saved := walk.match.mapping(node, path)) is None:
@@ -132,9 +135,9 @@ class AppState(OwnState):
             else:
                 saved.setdefault("state", live_node({}))  # DCP drops empty dicts
                 read = tree.members(saved["state"], path) or {}
-                _refuse_lost_state(walk, [name for name in with_state or () if name not in read])
+                _refuse_lost_state(walk, [name for name in with_state or () if name not in read and is_live_node(node)])
                 if with_state is None:
-                    _warn_of_other_ranks_state(walk, optimizer, unwrapping.parameter_names(optimizer, module), read)
+                    _refuse_other_ranks_state(walk, optimizer, unwrapping.parameter_names(optimizer, module), read)
             node = dict_node_of(saved)
         plan_optimizer(walk, optimizer, node, path, names)
 
@@ -154,20 +157,19 @@ def _refuse_lost_state(walk: Walk, lost: list[str]) -> None:
             f"the optimizer state of {listed(lost, 3)} was saved but not read, as dcp.load reads only keys that "
             "the target has (use H5StorageReader or h5ckpt.distributed.load)"
         )
-        walk.plan.report.mismatched.append((None, problem))
+        walk.plan.report.mismatched.append(Problem(None, problem))
 
 
-def _warn_of_other_ranks_state(
+def _refuse_other_ranks_state(
     walk: Walk, optimizer: torch.optim.Optimizer, names: list[list[str]], read: Mapping[Any, Any]
 ) -> None:
     optimizer = wrappers.plain_optimizer(optimizer)
     here = set(map(id, wrappers.parameters_of(wrappers.local_optimizer(optimizer) or optimizer)))
     pairs = zip(itertools.chain(*names), wrappers.parameters_of(optimizer), strict=True)
-    if lacking := [name for name, tensor in pairs if id(tensor) in here and tensor.requires_grad and name not in read]:
-        walk.plan.report.warnings.append(
-            f"there is no optimizer state for {listed(lacking, 3)}. If ZeRO had stepped them, it was saved from too "
-            "few ranks, or read by DCP's own reader. Use h5ckpt.distributed.save and load."
-        )
+    lacking = [name for name, tensor in pairs if id(tensor) in here and tensor.requires_grad and name not in read]
+    if lacking and read:
+        problem = f"there is no optimizer state for {listed(lacking, 3)}, as ZeRO's was saved or read by too few ranks"
+        walk.plan.report.inexact.append(Problem(None, problem, "Use h5ckpt.distributed.save and load."))
 
 
 def _own_dicts(state: Any) -> Any:
@@ -180,15 +182,20 @@ def _own_dicts(state: Any) -> Any:
     return own
 
 
-def _without_doubled_keys(state: Any) -> Any:
-    """`dcp.load` puts what it has read for the key 4 under "4", beside the old value."""
+def _without_doubled_keys(state: Any, current: Callable[[], Any]) -> Any:
+    """`dcp.load` puts what it has read for the key 4 under "4", beside the value that the target had under 4."""
     if not isinstance(state, dict):
         return state
+
+    def member(key: Any) -> Any:
+        return before.get(key, ABSENT) if isinstance(before := current(), dict) else ABSENT
+
     own = copy.copy(state)
     for key, value in state.items():
-        if type(key) is not str and str(key) in state:
+        is_twice = type(key) is not str and str(key) in state
+        if is_twice and member(str(key)) is ABSENT and is_same(member(key), value):
             value = state[str(key)]
             del own[str(key)]
         if key in own:
-            own[key] = _without_doubled_keys(value)
+            own[key] = _without_doubled_keys(value, functools.partial(member, key))
     return own

@@ -28,7 +28,7 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
     Records known to be unreadable raise here, unless `tolerant` or not `verify`: then they raise when read.
     """
     seal = find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
-    if seal is not None and _is_intact(source, seal):
+    if seal is not None and is_intact(source, seal):
         logger.debug("%s: h5ckpt format, read by offset", source.name)
         spec, store = _open_by_offset(source, seal, verify)
         store.is_intact = True
@@ -47,7 +47,7 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
     return Checkpoint(spec, store, source.size)
 
 
-def _is_intact(source: Source, seal: Seal) -> bool:
+def is_intact(source: Source, seal: Seal) -> bool:
     if seal.file_size != source.size or not seal.extents or sum(size for _, size in seal.extents) > source.size:
         return False
     source.prefetch(seal.table_offset + seal.table_size + _READ_AHEAD_BYTES)

@@ -203,6 +203,7 @@ class TensorDatasets(Datasets):
         shape = tuple(tensor.shape)
         dtype = self.saved_dtype(tensor.dtype, shape, path, storage)
         record = Record(path, DTYPE_NAMES[dtype], shape, str(tensor.device), is_channels_last(tensor))
+        record.cast_from = None if dtype is tensor.dtype else DTYPE_NAMES[tensor.dtype]
         return Known(
             keys=private.dispatch_keys(tensor),
             outline=self._outline(tensor, storage),
@@ -227,4 +228,5 @@ class TensorDatasets(Datasets):
         if tied := self.link(path, (store, store.owner(index), dtype)):
             return tied
         record = Record(path, DTYPE_NAMES[dtype], old.shape, old.device, old.channels_last)
+        record.cast_from = old.cast_from or (None if record.dtype == old.dtype else old.dtype)
         return self.add(storage.applied_to(record), stored_payload(store, index, 0, dtype), storage.codec)

@@ -3,12 +3,13 @@
 import marshal
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 
 from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, Path, Tagged
 from h5ckpt._format.records import MAX_RANK
 from h5ckpt._tensors import classes, private
@@ -19,7 +20,7 @@ from h5ckpt._tensors.offloading import is_any_module_offloaded
 from h5ckpt._tensors.pickling import pickle_apart
 from h5ckpt._tensors.raw import is_strided
 from h5ckpt._tensors.states import state_of
-from h5ckpt._tensors.wrappers import NotConsolidated
+from h5ckpt._tensors.wrappers import NotConsolidated, has_torch_layout, parameters_of, plain_module
 from h5ckpt._tree.classes import class_name, has_slots
 from h5ckpt._tree.encoding import Encoder
 from h5ckpt._tree.scalars import encode_int
@@ -36,6 +37,8 @@ class TorchEncoder(Encoder):
 
     def __init__(self, datasets: TensorDatasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         super().__init__(datasets, allow_pickle=allow_pickle, quiet=quiet)
+        self._modules: list[tuple[str, torch.nn.Module]] = []
+        self._optimizers: list[tuple[torch.optim.Optimizer, Tagged]] = []
         self._is_in_branch = False
         self._meta_tensors, self._is_quiet = 0, quiet
 
@@ -90,6 +93,25 @@ class TorchEncoder(Encoder):
                 "only a part. Call h5ckpt.distributed.save(state, directory) on every rank. Or call "
                 "consolidate_state_dict() on every rank before each save, and save on rank 0."
             ) from None
+
+    def encode_tree(self, value: Any, path: str = "", *, inline: bool = False) -> Node:
+        tree = super().encode_tree(value, path, inline=inline)
+        if self._optimizers and self._modules:
+            paths = {
+                id(tensor): name for at, module in reversed(self._modules) for name, tensor in _paths_in(module, at)
+            }
+            for optimizer, node in self._optimizers:
+                node["parameters"] = [paths.get(id(tensor)) for tensor in parameters_of(optimizer)]
+        return tree
+
+    def _stateful(self, value: Any, state: Any, path: Path) -> Node:
+        """An optimizer's state dict numbers its parameters, so the file notes which tensors of a model those are."""
+        node = super()._stateful(value, state, path)
+        if isinstance(value, torch.nn.Module) and path is not None:
+            self._modules.append((path, value))
+        elif isinstance(value, torch.optim.Optimizer) and isinstance(node, dict) and has_torch_layout(state, value):
+            self._optimizers.append((value, node))
+        return node
 
     def _ordered_dict(self, value: OrderedDict[Any, Any], path: Path) -> Node:
         before, node = self._meta_tensors, super()._ordered_dict(value, path)
@@ -230,6 +252,11 @@ class TorchEncoder(Encoder):
         **Encoder._CONTAINERS,
         OrderedDict: _ordered_dict,
     }
+
+
+def _paths_in(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, parameter in plain_module(module).named_parameters():
+        yield join(path, name.replace(f"{private.CHECKPOINTED}.", "")), parameter
 
 
 def with_flags(node: Tagged, tensor: torch.Tensor) -> Tagged:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._errors import CheckpointError, UnsupportedTypeError
 from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.records import MAX_RANK, Record
@@ -56,6 +56,11 @@ def allocate(
 ) -> torch.Tensor:
     """Give an empty tensor that is about to be filled whole."""
     tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format(len(shape), channels_last))
+    if type(tensor) is not torch.Tensor:
+        raise CheckpointError(
+            f"A checkpoint cannot be read into a {type(tensor).__name__}, which has no memory. Load it outside that "
+            "mode; map_location='meta' reads no values."
+        )
     if tensor.is_cpu:
         system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -66,6 +66,12 @@ class StorageDatasets(TensorDatasets):
             index = self._holders[key] = self._add_flat(flat, flat.dtype, payload, first_user, str(flat.device))
         return index
 
+    def has_holder(self, tensor: torch.Tensor) -> bool:
+        return self._key_of(tensor.untyped_storage()) in self._holders
+
+    def saved_dtype(self, dtype: torch.dtype, shape: tuple[int, ...], path: str, storage: Storage) -> torch.dtype:
+        return dtype if 0 in shape else super().saved_dtype(dtype, shape, path, storage)
+
     def _key_of(self, memory: torch.UntypedStorage) -> Hashable:
         """Storages of different sizes may start at one address, as after `torch.from_numpy` of a slice."""
         index = self._holders.get(address := memory.data_ptr())

@@ -26,6 +26,7 @@ from h5ckpt._tree import classes, registry, scalars, subclasses
 from h5ckpt._tree.stand_ins import NEVER_SAVED, Pickled, Placeholder, header_of, standing_in
 
 _MAX_WARNINGS = 20
+_OF_CYCLE = "It refers back to a container that holds it. If you trust the file, load it with allow_pickle=True."
 _IMPORT_IT = "Import it before loading"
 
 
@@ -54,6 +55,8 @@ class _Step:
 
 class Decoder:
     """Knows Python and NumPy, and gives torch's values in those terms. `_tensors.decoding` gives the real ones."""
+
+    refuses_stand_ins = False
 
     def __init__(self, reader: DatasetReader, *, allow_pickle: bool = False, only_checking: bool = False) -> None:
         self._store, self._reader, self._allow_pickle = reader.store, reader, allow_pickle
@@ -123,6 +126,11 @@ class Decoder:
 
     def _stand_in(self, node: Tagged, value: Any, form: str, remedy: str = _IMPORT_IT, **beside: Any) -> Any:
         name = node["name"] if node["type"] == "registered" else node["class"]
+        if self.refuses_stand_ins:
+            raise CheckpointError(
+                f"{self._file}: {self._where()} was saved as {name}, which is not available in a matching form, and "
+                f"the target is unchanged. {remedy}, or pass strict=False to get {form}."
+            )
         self._warn(
             name, f"was saved as {name}, which is not available in a matching form, so it loads as {form}. {remedy}."
         )
@@ -321,7 +329,7 @@ class Decoder:
     def _placeholder(self, node: Tagged, pickled: Pickled | None, remedy: str) -> Placeholder:
         where, problem = self._where(), f"is a placeholder for a {'pickled ' if pickled else ''}{node['class']}."
         self._placeholders.append((where, f"{problem} {remedy}"))
-        is_unread = pickled is None and self._store.remedy_for_unread is not None
+        is_unread = pickled is None and (self._store.remedy_for_unread is not None or "cycle" in node)
         return Placeholder(f"{self._file}: {where} {problem} {remedy}", str(node["class"]), pickled, is_unread)
 
     _DECODERS: ClassVar[dict[str, Callable[[Any, Tagged], Any]]] = {
@@ -355,7 +363,9 @@ class Decoder:
         "pytree": _pytree,
         "registered": _registered,
         "pickle": _pickle,
-        "unsaved": lambda self, node: self._placeholder(node, None, self._store.remedy_for_unread or NEVER_SAVED),
+        "unsaved": lambda self, node: self._placeholder(
+            node, None, _OF_CYCLE if "cycle" in node else self._store.remedy_for_unread or NEVER_SAVED
+        ),
     }
 
 

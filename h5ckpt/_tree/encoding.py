@@ -47,15 +47,18 @@ class Reference(NamedTuple):
 class _Cycle(CheckpointError):
     """A container holds itself."""
 
-    container: int  # its id
+
+class _Unpicklable(UnsupportedTypeError):
+    pass
 
 
 class Encoder:
     """Knows Python and NumPy. `_tensors.encoding` adds torch."""
 
     takes_state_dicts = True  # otherwise a module or an optimizer is an object like any other
+    has_taken_state_dicts = False
     pickle_module: Any = pickle
-    _pickles_cycles = False  # otherwise they are refused
+    _is_beside_a_pickle = False  # of the whole tree, which keeps what nodes cannot
 
     def __init__(self, datasets: Datasets, *, allow_pickle: bool, quiet: bool = False) -> None:
         self._file, self._datasets, self._allow_pickle = datasets.file, datasets, allow_pickle
@@ -63,7 +66,7 @@ class Encoder:
         self._named_path = ""
         self._root: Any = None
         self._plain_keys: list[Any] = []
-        self._items = self._characters = self._containers = self._states_open = 0
+        self._items = self._characters = self._containers = self._states_open = self._subclasses_open = 0
         self._warnings = _MAX_WARNINGS if quiet else 0
         self._inline = 0  # positive inside keys and sets, whose nodes are compared and so must hold their data
 
@@ -80,12 +83,12 @@ class Encoder:
     def _nested(self, value: Any, path: Path, encode: Callable[[Any, Any, Path], Node]) -> Node:
         ancestors, outer_path = self._ancestors, self._named_path
         if id(value) in ancestors:
-            cycle = _Cycle(
+            if self._is_beside_a_pickle and not self._subclasses_open:
+                return {"type": "unsaved", "class": classes.class_name(type(value)), "cycle": True}
+            raise _Cycle(
                 f"{self._file}: the tree is cyclic: {self._describe(path)} is the same object as "
                 f"{self._describe(ancestors[id(value)])}, which contains it. Remove that reference."
             )
-            cycle.container = id(value)
-            raise cycle
         if len(ancestors) >= _USUAL_DEPTH:
             if len(ancestors) >= MAX_DEPTH:
                 raise too_deep(self._file, path or outer_path)
@@ -97,11 +100,14 @@ class Encoder:
         first = len(self._datasets.records)
         try:
             return encode(self, value, path)
-        except _Cycle as cycle:
-            if not self._pickles_cycles or cycle.container != id(value):
+        except _Unpicklable as error:
+            if type(value) in self._CONTAINERS:
                 raise
             self._datasets.forget_from(first)
-            return self._pickled(value, path)
+            try:  # its own way of being pickled may leave that member out
+                return self._pickled(value, path)
+            except _Unpicklable:
+                raise error from error.__cause__
         finally:
             del ancestors[id(value)]
             self._named_path = outer_path
@@ -270,7 +276,7 @@ class Encoder:
         return stateful.state_dict()
 
     def _stateful(self, value: Any, state: Any, path: Path) -> Node:
-        self._states_open += 1
+        self._states_open, self.has_taken_state_dicts = self._states_open + 1, True
         try:
             return self.encode(state, path)
         finally:
@@ -302,10 +308,13 @@ class Encoder:
             return {"type": "dataclass", "class": classes.class_name(kind), **self.members(state, path)}
         if (base := subclasses.base_of(kind)) is not None:
             first = len(self._datasets.records)
+            self._subclasses_open += 1
             try:
                 return self._subclass(value, subclasses.take_apart(value, base), path)
             except _Cycle:  # such as a child that knows its parent, which only pickle can keep
                 self._datasets.forget_from(first)
+            finally:
+                self._subclasses_open -= 1
         return self._pickled(value, path)
 
     def _subclass(self, value: Any, parts: subclasses.Parts, path: Path) -> Node:
@@ -345,7 +354,7 @@ class Encoder:
             remedy = "Remove it, or teach its class to h5ckpt.register_type"
             if path == "" and isinstance(value, Iterator):
                 remedy = "Pass a dict or a list, as in dict(model.named_parameters())"
-            raise UnsupportedTypeError(
+            raise _Unpicklable(
                 f"{self._file} was not saved: {self._describe(path)} is a {name} that cannot be pickled ({error}). "
                 f"{remedy}."
             ) from error

@@ -1,5 +1,6 @@
 """`torch.load` gives from our file what it gives from torch's own, in a process without h5ckpt."""
 
+import copy
 import dataclasses
 import fractions
 import json
@@ -8,6 +9,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 import warnings
 from collections import OrderedDict, defaultdict, namedtuple
 from contextlib import closing, suppress
@@ -17,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 import user_classes as classes
-from helpers import ALL_DTYPES, ROOT, assert_same, random_tensor
+from helpers import ALL_DTYPES, ROOT, assert_same, cli, random_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -429,3 +431,69 @@ def test_random_state_resumes_from_torch_load_and_from_older_files(path, kind):
         assert (np.random.rand(), random.random(), torch.rand(1)) == expected
     finally:
         np.random.set_bit_generator(before)
+
+
+def test_a_cast_under_one_name_never_reaches_another(path):
+    model, args = nn.Linear(2, 2), {"half/*": h5ckpt.SaveArgs(dtype=torch.bfloat16)}
+    state = model.state_dict()
+    h5ckpt.save({"full": state, "half": copy.deepcopy(state), "empty": {}}, path, args=args)
+    for full in (state, model):
+        with pytest.raises(h5ckpt.UnsupportedTypeError, match="args casts.*name the file .h5"):
+            h5ckpt.save({"full": full, "half": state, "empty": {}}, path, args=args)
+
+
+def test_sound_files_of_rare_values_verify(path):
+    steps = quantized()[0]
+    h5ckpt.save([np.dtype(object)], path)
+    h5ckpt.verify(path)
+    h5ckpt.save([torch.ones(0), steps, steps], path, args=h5ckpt.SaveArgs(dtype=torch.bfloat16))
+    h5ckpt.verify(path)
+    torch.save([steps, steps], path)
+    assert cli("convert", path, path.with_suffix(".h5")) == 0
+    assert torch.equal(h5ckpt.load(path.with_suffix(".h5"))[1], steps)
+
+
+def test_an_object_that_is_also_in_an_app_state_stays_whole(path):
+    model, optimizer, schedule = training_state()
+    h5ckpt.save([schedule, AppState(model, optimizer, schedule=schedule)], path)
+    assert type(torch.load(path, weights_only=False)[0]) is type(schedule)
+
+
+@dataclasses.dataclass
+class Guarded:
+    rate: float
+    lock: object = None
+
+    def __getstate__(self):
+        return {"rate": self.rate}
+
+
+class Stateless(nn.Linear):
+    def state_dict(self):
+        raise NotImplementedError
+
+
+def test_an_objects_own_pickle_serves_where_its_parts_cannot_be_saved(path):
+    h5ckpt.save([Guarded(0.1, threading.Lock()), layer := Stateless(2, 2)], path)
+    for guarded, loaded in (torch.load(path, weights_only=False), h5ckpt.load(path, allow_pickle=True)):
+        assert guarded == Guarded(0.1) and torch.equal(loaded.weight, layer.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*is a placeholder")
+def test_a_cycle_hides_no_tensor_and_is_never_dropped(path):
+    h5ckpt.save(cycles(), path)
+    assert_same((loaded := h5ckpt.load(path))["node"]["weight"], torch.ones(2))
+    with pytest.raises(h5ckpt.UnsupportedTypeError, match="'node/itself' would be lost.*allow_pickle=True"):
+        h5ckpt.save(loaded, path)
+    assert cli("convert", path, path.with_suffix(".h5")) == 2
+    node = h5ckpt.load(path, allow_pickle=True)["node"]
+    assert node["itself"] is node
+
+
+def test_diff_does_not_call_whole_modules_equal_by_their_state_dicts(path):
+    model, other = nn.Linear(2, 2), path.with_name("other.pt")
+    for scale, status in ((1.0, 0), (2.0, 2)):
+        for file, model.scale in ((path, torch.tensor(1.0)), (other, torch.tensor(scale))):
+            h5ckpt.save(model, file)
+        assert cli("diff", path, other) == status
+    assert cli("convert", path, other, "--force") == 2

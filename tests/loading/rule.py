@@ -22,6 +22,8 @@ def comparable(state):
         return state.getvalue(), state.tell()
     if not isinstance(state, torch.Tensor):
         return copy.deepcopy(state)
+    if torch.nn.parameter.is_lazy(state):
+        return None
     if hasattr(state, "__tensor_flatten__"):
         return {name: comparable(getattr(state, name)) for name in state.__tensor_flatten__()[0]}
     return state.dequantize() if state.is_quantized else state.detach().clone()
@@ -39,11 +41,14 @@ def said_by(call):
 
 
 def check_rule(source, target, path):
-    """After a strict load that says nothing, the target's state dict is the saved one. Gives what was said."""
-    expected = comparable(source.state_dict())
+    """A strict load that returns leaves the saved state dict, whatever it says. One that is refused changes nothing.
+
+    Returns what was said.
+    """
+    expected, before, returned = comparable(source.state_dict()), comparable(target.state_dict()), []
     h5ckpt.save(source, path, fsync=False)
-    if not (said := said_by(lambda: h5ckpt.load_into(target, path))):
-        assert_same(comparable(target.state_dict()), expected)
+    said = said_by(lambda: returned.append(h5ckpt.load_into(target, path)))
+    assert_same(comparable(target.state_dict()), expected if returned else before)
     return said
 
 

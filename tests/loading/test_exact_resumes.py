@@ -151,7 +151,7 @@ def test_modules_that_override_their_state_dict_methods(path, kind, wrap):
     h5ckpt.save(wrap(source), path, fsync=False)
     said = said_by(lambda: h5ckpt.load_into(wrap(target), path))
     assert_same(comparable(list(target.parameters())), comparable(list(source.parameters())))
-    assert ["after its own load_state_dict" in text for text in said] == [True] * (kind is StampedAndCopied)
+    assert ["does not read them back" in text for text in said] == [True] * (kind is StampedAndCopied)
     assert not target._load_state_dict_post_hooks
 
 
@@ -239,22 +239,28 @@ def test_wider_state_is_kept_in_any_container(path, shape, is_used):
 
 
 @pytest.mark.parametrize("shape", [lambda tensor: tensor, lambda tensor: [tensor]], ids=["tensor", "list"])
-def test_narrower_state_is_widened_with_a_warning_whose_remedy_works(path, shape):
-    source, used = (holding({"moment": shape(torch.rand(2).bfloat16())}, torch.float32) for _ in range(2))
-    (said,) = check_rule(source, holding(None, torch.float32), path)
-    assert "'moment'" in said and "widened from torch.bfloat16 to torch.float32" in said
-    assert_restores(source, used, path)
+def test_narrower_state_is_widened_only_if_the_save_has_cast_it(path, shape):
+    moment = torch.rand(2).bfloat16()
+    assert_restores(holding({"moment": shape(moment)}, torch.float32), holding(None, torch.float32), path)
+    source, target = holding({"moment": shape(moment.float())}, torch.float32), holding(None, torch.float32)
+    h5ckpt.save(source, path, args=h5ckpt.SaveArgs(dtype=torch.bfloat16))
+    assert said_by(lambda: h5ckpt.load_into(target, path)) == []
+    assert_same(target.state_dict(), source.state_dict())
 
 
 @pytest.mark.parametrize("steps_before", [0, 1], ids=["fresh", "used"])
 @pytest.mark.parametrize("kind", [torch.optim.Adam, lambda parameters: Several(parameters, torch.optim.Adam)])
-def test_state_that_has_to_be_cut_gets_one_warning(path, kind, steps_before):
+def test_state_that_has_to_be_cut_is_refused_before_any_write(path, kind, steps_before):
     source, target = built(kind, torch.float32)(0), built(kind)(1)
     train(source, range(2))
     train(target, range(steps_before))
     h5ckpt.save(source, path)
-    (said,) = said_by(lambda: h5ckpt.load_into(target, path))
-    assert "'exp_avg', 'exp_avg_sq' in 'optimizer' is cast from torch.float32 to torch.bfloat16" in said
+    before = comparable(target["model"].state_dict())
+    with pytest.raises(h5ckpt.CheckpointError, match="'exp_avg_sq' of 'optimizer' would be cut from torch.float32"):
+        h5ckpt.load_into(target, path)
+    assert_same(comparable(target["model"].state_dict()), before)
+    with pytest.warns(UserWarning, match="not restored exactly"):
+        h5ckpt.load_into(target, path, strict=False)
     train(target, range(1))
 
 
@@ -266,8 +272,8 @@ def test_state_goes_along_with_a_parameter_that_the_load_casts(path):
     source, target = built(Subclass, torch.float32)(0), built(Subclass)(1)
     train(source, range(2))
     h5ckpt.save(source, path)
-    with pytest.warns(UserWarning, match="is cast from"):
-        h5ckpt.load_into(target, path)
+    with pytest.warns(UserWarning, match="would be cut"):
+        h5ckpt.load_into(target, path, strict=False)
     train(target, range(1))
 
 

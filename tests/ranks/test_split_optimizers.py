@@ -181,5 +181,5 @@ def test_zero_and_nested_optimizers_resume_exactly_also_without_ranks(tmp_path):
     app = h5ckpt.AppState(model := network(1), torch.optim.AdamW(model.parameters()))
     h5ckpt.load_into(app, tmp_path / "app")
     assert [tensor.tolist() for tensor in train(model, app.optimizer, range(2, 4))] == expected
-    with pytest.warns(UserWarning, match="no optimizer state for.*too few ranks"):
+    with pytest.raises(h5ckpt.CheckpointError, match="no optimizer state for.*too few ranks"):
         h5ckpt.load_into(app, tmp_path / "part-0.h5")

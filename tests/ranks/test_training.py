@@ -44,7 +44,9 @@ def from_four(tmp_path_factory):
 
 def load_on_other_ranks(rank, kind, folder, expected):
     app = build(kind, 1)
-    with pytest.raises(h5ckpt.CheckpointError, match="'rng' was saved once for each of 4 ranks.*skip_per_rank=True"):
+    with pytest.raises(
+        h5ckpt.CheckpointError, match="'rng' was saved once for each of 4 ranks.*\n.*skip_per_rank=True"
+    ):
         h5ckpt.distributed.load(app, folder)
     assert app.step == 0
     assert h5ckpt.distributed.load(app, folder, skip_per_rank=True) == ([], ["rng"])

@@ -108,3 +108,10 @@ def test_the_copy_of_a_private_run_and_its_local_folder_are_private():
     assert cli("copy", "run", "backup") == 0
     assert {mode_of("backup"), *modes_in("fast")} == {0o700}
     assert mode_of("run/step-1.h5") == 0o644
+
+
+@pytest.mark.parametrize("command", ["copy", "convert"])
+def test_a_private_file_stays_so_when_it_replaces_a_public_one(command):
+    h5ckpt.save(STATE, "a.h5"), h5ckpt.save(1, "b.h5")
+    os.chmod("a.h5", 0o600)
+    assert (cli(command, "a.h5", "b.h5", "--force"), mode_of("b.h5")) == (0, 0o600)

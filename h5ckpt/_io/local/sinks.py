@@ -48,7 +48,7 @@ class AtomicFileSink(DescriptorSink):
         _remove_leftovers(self._path, old_rights is not None)
         # Named before it exists, so that an interrupt at any point leaves `close` able to remove it.
         self._temporary = os.path.join(self._folder, temporary_name(os.path.basename(self._path)))
-        self._rights = old_rights or self._mode.rights
+        self._rights = old_rights.within(self._mode.rights) if old_rights else self._mode.rights
         self._fd = _create(self._temporary, self._rights)
         if not self._takes_any_order():
             self.close()
@@ -227,7 +227,7 @@ class _MountSink(SequentialSink):
     def start(self, nbytes: int) -> None:
         is_new = status_of(self._path, follow_links=False) is None
         name = self._path if is_new else f"{self._path}.{secrets.token_hex(4)}.new"
-        self._rights = Rights.of(self._path) or self._mode.rights
+        self._rights = old.within(self._mode.rights) if (old := Rights.of(self._path)) else self._mode.rights
         self._file = open(_create(name, self._rights), "wb", buffering=0)  # noqa: SIM115
         self._unfinished = name
 
