@@ -171,7 +171,9 @@ class _Members:
         self.has_loaders, self.hooked = bool(loaders), set(map(id, (*loaders, *afterwards)))
         self.is_stock = not self.hooked
         # torch's norm layers make up a counter that old files lack.
-        self.hooked.update(id(part) for part in parts if "num_batches_tracked" in private.tensor_slots(part)[1])
+        self.hooked.update(
+            id(part) for part in parts if "num_batches_tracked" in private.parameters_and_buffers(part)[1]
+        )
         if any(part is not module for part in afterwards):  # it may write to tensors whose turn comes later
             loaders = [module]
         # Loading does nothing but copy to these, so their values may be in place beforehand.

@@ -15,6 +15,7 @@ from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._save.overlap import Fence
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload
+from h5ckpt._tensors.raw import FUSED_DTYPES
 from h5ckpt._tree.payloads import Payload
 
 _HOST_BATCH_BYTES = 16 << 20
@@ -22,9 +23,6 @@ _HOST_BATCH_BYTES = 16 << 20
 DRAIN_BYTES = 32 << 20
 # A stream holds about a thousand commands, and a caller that enqueues more has to wait.
 _MOST_DRAIN_PIECES = 128
-# The dtypes that are copied many at a time, and what each passes for. The fused kernel would take 16-bit floats
-# through float32, which changes NaNs.
-_FUSED_DTYPES = {torch.float32: torch.float32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 
 
 class Slot:
@@ -39,7 +37,7 @@ class Slot:
     @property
     def takes_whole_tensor(self) -> bool:
         form = self.form
-        is_whole = form is not None and form.is_verbatim and not self.start and form.dtype in _FUSED_DTYPES
+        is_whole = form is not None and form.is_verbatim and not self.start and form.dtype in FUSED_DTYPES
         return is_whole and self.nbytes <= private.MAX_FUSED_ELEMENTS * form.dtype.itemsize  # type: ignore[union-attr]
 
     def shaped_like(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -115,13 +113,13 @@ class SnapshotLayout:
             for slot, target in self._others:
                 payloads[slot.record].fill_tensor(slot.start, target)
             for dtype, (records, targets) in self._fused.items():
-                sources, passes_for = [payloads[record].tensor for record in records], _FUSED_DTYPES[dtype]
+                sources, passes_for = [payloads[record].tensor for record in records], FUSED_DTYPES[dtype]
                 private.copy_each(targets, sources if passes_for is dtype else [t.view(passes_for) for t in sources])
         return Snapshot(memory, self)
 
     def _make_views(self, memory: torch.Tensor, payloads: Mapping[int, TensorPayload]) -> None:
         self._address, self._fused, self._others, self._drains = 0, {}, [], []
-        typed = {dtype: memory.view(passes_for) for dtype, passes_for in _FUSED_DTYPES.items()}
+        typed = {dtype: memory.view(passes_for) for dtype, passes_for in FUSED_DTYPES.items()}
         for slot in self.slots:
             tensor, start = payloads[slot.record].tensor, self.starts[slot.record]
             if slot.takes_whole_tensor:
@@ -172,7 +170,7 @@ def drain(snapshot: Snapshot) -> None:
 def load_kernels(device: torch.device) -> None:
     """CUDA loads a kernel at its first launch, which would otherwise fall in the first save."""
     with torch.inference_mode(), devices.spare_memory.streams.as_current([device]), suppress(torch.OutOfMemoryError):
-        for dtype in set(_FUSED_DTYPES.values()):
+        for dtype in set(FUSED_DTYPES.values()):
             target, source = (torch.zeros(2, dtype=dtype, device=device) for _ in range(2))
             private.copy_each([target], [source])
         target.view(torch.uint8).bitwise_not_()

@@ -22,6 +22,9 @@ DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 ORDINARY_CLASSES = torch.Tensor, torch.nn.Parameter
 MAX_TEMPORARY_BYTES = 4 << 20  # casting or gathering needs a temporary, which this keeps small
+# The dtypes that are copied many at a time, and what each passes for. The fused kernel would take 16-bit floats
+# through float32, which changes NaNs.
+FUSED_DTYPES = {torch.float32: torch.float32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 
 _MAP_FROM_BYTES = 1 << 16
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
