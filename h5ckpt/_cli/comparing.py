@@ -20,10 +20,11 @@ from h5ckpt._io.files import locate
 from h5ckpt._load.opening import identified
 from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._stores.base import Checkpoint, Piece, Store
+from h5ckpt._stores.rank_values import EVERY_RANK
 
 # Formats differ in which of these they keep, so they do not count as changes.
 _PLAIN_CONTAINERS = ("dict", "ordered_dict", "default_dict", "counter", "list", "tuple", "per_rank")
-_IGNORED_FIELDS = ("keys", "values", "items", "dataset", "same_as", "parameter", "requires_grad")
+_IGNORED_FIELDS = ("keys", "values", "items", "dataset", "same_as", "essential", "parameter", "requires_grad")
 
 
 @dataclass
@@ -79,7 +80,7 @@ def _leaves(checkpoint: Checkpoint, dotted: bool) -> dict[str, _Leaf]:
 
 
 def run(options: Namespace) -> int:
-    checkpoints = [open_argument(file, options) for file in (options.first, options.second)]
+    checkpoints = [open_argument(file, options, viewer=EVERY_RANK) for file in (options.first, options.second)]
     unread_problems = []
     for checkpoint in checkpoints:
         unread = {node["class"] for node in tagged_in(checkpoint.spec.tree) if node.get("type") == "unsaved"}

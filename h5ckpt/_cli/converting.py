@@ -24,6 +24,7 @@ from h5ckpt._save.bases import basis_for
 from h5ckpt._save.options import SaveArgs, SaveOptions
 from h5ckpt._save.restreaming import plan_of_copy
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.rank_values import EVERY_RANK, ONE_PROCESS
 from h5ckpt._tensors.raw import DTYPE_NAMES, TORCH_DTYPES
 
 _FORMATS = {Named.HDF5: "h5ckpt", Named.SAFETENSORS: "safetensors", Named.TORCH: "torch"}
@@ -58,7 +59,8 @@ def run(options: Namespace) -> int:
     dtype = _dtype(options.dtype)
     settings = SaveOptions(options.compression, SaveArgs(dtype=dtype), progress=shows_progress())
     basis = basis_for(destination, options.base, settings, options.storage_options)
-    source = open_argument(options.source, options)
+    is_thinning = target == "h5ckpt" and destination.is_folder()
+    source = open_argument(options.source, options, viewer=EVERY_RANK if is_thinning else ONE_PROCESS)
     tree = _selected(source, options.select)
     root = root_of_model(tree) if is_folder and options.root is None else options.root or ""
     tree = select(tree, root, source.name)

@@ -17,10 +17,12 @@ from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._io.files import locate
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
 
 
-def open_argument(file: str, options: Namespace, *, tolerant: bool = False) -> Checkpoint:
-    return open_checkpoint(locate(file, options.storage_options), allow_pickle=options.allow_pickle, tolerant=tolerant)
+def open_argument(file: str, options: Namespace, *, tolerant: bool = False, viewer: Viewer = ONE_PROCESS) -> Checkpoint:
+    location = locate(file, options.storage_options)
+    return open_checkpoint(location, allow_pickle=options.allow_pickle, tolerant=tolerant, viewer=viewer)
 
 
 @dataclass

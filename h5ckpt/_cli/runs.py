@@ -18,6 +18,7 @@ from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Step, read_spec
 from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.rank_values import Viewer
 
 _STEPS_AT_ONCE = 16  # in a store, where each takes several requests
 
@@ -86,7 +87,7 @@ def _row(step: Step, listing: Listing) -> Row | None:
         spec = read_spec(step.commit_file, tolerant=True)
         with malformed(step.place.name, "the metadata"):
             row["metrics"] = json_value(dict(children(spec.metadata) or ()).get("metrics"))
-        with closing((checkpoint := open_checkpoint(step.place, rank=0)).store):
+        with closing((checkpoint := open_checkpoint(step.place, viewer=Viewer(0))).store):
             row["shared_bytes"] = _shared_bytes(checkpoint)
     except (OSError, CheckpointError) as error:
         if was_pruned(step.place, error):

@@ -1,7 +1,7 @@
 """Decides which rank writes what. It is a pure function of the ranks' structures, so its result can be kept."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from h5ckpt._distributed.encoding import Part
@@ -12,7 +12,7 @@ from h5ckpt._format.names import names_for
 from h5ckpt._format.shards import Chunk
 from h5ckpt._runtime.memory import collector_paused
 
-# Counters and running statistics are small, and are the likeliest to differ between ranks unnoticed.
+# Small tensors are kept together, so that a load of counters and statistics opens few files.
 _SMALL_BYTES = 1 << 20
 
 # The chunks that one rank writes: the key of each in its file, and the number of that rank's own record.
@@ -38,19 +38,17 @@ def assign(
     wholes: Sequence[WholeTensor],
     ranks_by_outline: Sequence[Sequence[int]],
     parts_by_rank: Sequence[Mapping[int, list[Part]]],
-    differing: Collection[int],
 ) -> tuple[IndexTensors, list[Share]]:
-    """What several ranks hold goes whole to one of them, so that it can never be a mixture of their values."""
     tensors, boxes = IndexTensors(file), list[_Box]()
     for whole in wholes:
-        number = tensors.add(whole.record, whole.path, tie=whole.sources)
+        number = tensors.add(whole.record, whole.path, tie=(whole.sources, whole.ranks))
         if tensors[number].record.link is None and whole.record.nbytes:
             holders = sorted(
                 _Holder(rank, record) for outline, record in whole.sources for rank in ranks_by_outline[outline]
             )
-            boxes += _boxes(
-                number, whole, holders[:1] if number in differing and not whole.is_sharded else holders, parts_by_rank
-            )
+            if whole.ranks is not None:
+                holders = [holder for holder in holders if holder.rank in whole.ranks]
+            boxes += _boxes(number, whole, holders, parts_by_rank)
     shares: list[Share] = []
     for rank, given in enumerate(_share_out(boxes, len(parts_by_rank))):
         given.sort()

@@ -26,10 +26,13 @@ from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.tree import build_tree
 from h5ckpt._ranks import rank_and_size
 from h5ckpt._state.app import WITH_STATE
+from h5ckpt._stores.rank_values import Viewer
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor, file_run
 from h5ckpt._tensors.raw import can_read_into, is_ordinary, is_strided
 from h5ckpt._tensors.reading import Fill, fills_of, read_into
+
+_DIFFERS = "h5ckpt: this differs between ranks"
 
 
 class H5StorageReader(StorageReader):
@@ -39,15 +42,16 @@ class H5StorageReader(StorageReader):
         self,
         directory: PathLike | None = None,
         *,
+        path: PathLike | None = None,
         verify: bool = True,
         allow_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         self._verify, self._allow_pickle, self._storage_options = verify, allow_pickle, storage_options
-        self._directory = directory
+        self._directory = path if directory is None else directory
         self._tree: Any = None
         self._items: dict[str, Any] = {}
-        self.reset(directory)
+        self.reset(self._directory)
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
@@ -60,10 +64,14 @@ class H5StorageReader(StorageReader):
 
     def _open(self) -> None:
         place, (rank, world_size) = locate_place(self._directory, self._storage_options), rank_and_size()
-        checkpoint = open_checkpoint(place, verify=self._verify, allow_pickle=self._allow_pickle, rank=rank)
+        checkpoint = open_checkpoint(
+            place, verify=self._verify, allow_pickle=self._allow_pickle, viewer=Viewer(rank, world_size)
+        )
 
         def own(node: Tagged) -> Node:
             """For another number of ranks, DCP finds the keys of a per-rank value missing."""
+            if node.get("type") == "variants":
+                return _DIFFERS
             if node.get("type") != "per_rank":
                 return node
             return node["items"][rank] if len(node["items"]) == world_size else dict_node({})
@@ -113,6 +121,11 @@ class H5StorageReader(StorageReader):
         filled = []
         for item in items:
             saved = self._items[item.storage_index.fqn]
+            if type(saved) is str and saved == _DIFFERS:
+                raise CheckpointError(
+                    f"{self._directory}: {item.storage_index.fqn!r} differs between the ranks that saved it. "
+                    "Load it on as many ranks, or leave it out of the target."
+                )
             if item.type is LoadItemType.BYTE_IO:
                 # The planner unpickles without restriction, so it gets a fresh pickle, never bytes from a file.
                 torch.save(saved, pickled := io.BytesIO())
@@ -132,7 +145,22 @@ class H5StorageReader(StorageReader):
 
     def _add_optimizer_state(self, target: Any, steps: tuple[Any, ...]) -> None:
         """Hand an `AppState` the state that its fresh optimizer had no keys for. It takes its shards from these."""
+        saved: Any
+        wanted: Any
         saved, wanted = (functools.reduce(operator.getitem, steps, tree) for tree in (self._tree, target))
+        if rank_and_size()[1] > 1 and isinstance(saved.get("state"), dict):  # without that of other pipeline stages
+            own = {name for group in wanted.get("param_groups", ()) for name in group["params"]}
+            named = {key for key, entry in saved["state"].items() if isinstance(entry, dict)}
+            saved = {
+                **saved,
+                "state": {
+                    key: saved["state"][key] for key in saved["state"] if key in own or key not in named or not own
+                },
+            }
+        if any(leaf == _DIFFERS for leaf in private.tree_leaves(saved) if type(leaf) is str):
+            raise CheckpointError(
+                f"{self._directory}: the optimizer's state differs between ranks. Load it on as many."
+            )
         wanted.update(_with_absent_keys(wanted, saved))  # type: ignore[union-attr]
 
 

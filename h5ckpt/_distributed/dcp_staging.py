@@ -76,6 +76,8 @@ def _staged_parts(shape: tuple[int, ...], dtype: torch.dtype, parts: dict[Corner
 class H5StorageWriter(DcpWriter, AsyncStager):
     """Stores a DCP checkpoint as an h5ckpt folder. Takes the keywords of `h5ckpt.save`.
 
+    `path`, which stands for `directory`, and `overwrite` are as for DCP's own writer.
+
     With `dcp.async_save` it also stages the state, in pinned memory that is reused from save to save.
     """
 
@@ -85,12 +87,14 @@ class H5StorageWriter(DcpWriter, AsyncStager):
         self,
         directory: PathLike | None = None,
         *,
+        path: PathLike | None = None,
+        overwrite: bool = True,
         storage_options: StorageOptions = None,
         **options: Unpack[SaveKeywords],
     ) -> None:
-        super().__init__(SaveOptions.of(options))
+        super().__init__(SaveOptions.of(options), overwrite)
         self._storage_options = storage_options
-        self.reset(directory)
+        self.reset(path if directory is None else directory)
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
@@ -135,7 +139,7 @@ def _stage(plan: Plan, capture: Capture) -> None:
 
 def _recipe(leaf: Any, datasets: TensorDatasets) -> Callable[[Plan], Any]:
     """Give what makes the copy of a leaf, once `datasets` are staged."""
-    if not (is_sharded(leaf) or (is_ordinary(leaf) and is_strided(leaf))) or not leaf.numel():
+    if not (is_sharded(leaf) or (is_ordinary(leaf) and is_strided(leaf))) or not all(leaf.shape):
         copied = _copy_of(leaf)
         return lambda plan: copied
     parts = parts_to_save(leaf, datasets.file, "a tensor")

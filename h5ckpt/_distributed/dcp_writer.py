@@ -10,15 +10,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from h5ckpt._distributed.index import IndexTensors, chunk_key, rank_file_mark, value_node
+from h5ckpt._distributed.outlines import is_running_statistic, leaf_hashes
 from h5ckpt._errors import CheckpointError
 from h5ckpt._foreign.dcp import nested_as_dcp
 from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import Node, Path
+from h5ckpt._format.nodes import Node, Path, Tagged, datasets_in
 from h5ckpt._format.records import Record
 from h5ckpt._format.shards import INDEX_NAME, Chunk, rank_file_name
 from h5ckpt._io.locations import Place
@@ -29,6 +30,10 @@ from h5ckpt._save.formats import refuse_torch_compatible
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._tensors.datasets import is_step_count
+from h5ckpt._tensors.digest import digests
+from h5ckpt._tensors.payloads import tensor_payload
+from h5ckpt._tensors.raw import is_ordinary
+from h5ckpt._tensors.shards import Corner, is_fully_sharded, is_sharded, local_parts
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.encoding import Encoder, Reference
 from h5ckpt._write.plan import Plan
@@ -39,6 +44,7 @@ from h5ckpt._write.shard_index import ShardIndex, packed
 # DCP's calls cannot wait for part of a state to be written, so all of it is staged.
 engine = Engine(max_staging_bytes=1 << 62)
 
+_SMALL_TENSOR_BYTES = 8 << 10  # torch's random state fits
 _this_save = threading.local()
 
 
@@ -84,6 +90,64 @@ def _write(plan: Plan, place: Place, options: SaveOptions) -> None:
     engine.submit(SaveRequest(plan, place, options, is_staged=True), blocking=True)
 
 
+class _Held(NamedTuple):
+    """What a rank has of the state, whoever DCP has chosen to write it."""
+
+    values: dict[str, bytes]  # a hash of each that is in its file
+    boxes: dict[tuple[str, Corner], int]  # a digest of each part of the other tensors
+
+
+def _is_kept_by_each_rank(value: Any) -> bool:
+    """DCP takes one rank's value for all, and a `PerRank` has lost its mark by now. So what is small is kept anyway."""
+    return not isinstance(value, torch.Tensor) or (not is_sharded(value) and value.nbytes <= _SMALL_TENSOR_BYTES)
+
+
+def _held_in(state: Mapping[str, Any], plan: Plan) -> _Held:
+    tree: Any = plan.spec.tree
+    nodes, records = dict(zip(tree["values"][1]["keys"], tree["values"][1]["values"], strict=True)), plan.spec.records
+    nodes = {name: node for name, node in nodes.items() if name in state}
+    owners = {at: at if (link := records[at].link) is None else link for at in datasets_in(list(nodes.values()))}
+    found = digests(plan.payloads, {owner: records[owner].nbytes for owner in owners.values()})
+    contents = {at: (records[at].dtype, records[at].shape, found[owner]) for at, owner in owners.items()}
+    parts = {
+        (name, corner): part
+        for name, value in state.items()
+        if name not in nodes and not is_fully_sharded(value)
+        for corner, part in local_parts(value).items()
+        if is_ordinary(part)
+    }
+    payloads = dict(enumerate(tensor_payload(part, part.dtype) for part in parts.values()))
+    boxes = digests(payloads, dict(enumerate(part.nbytes for part in parts.values())))
+    hashes = {name: leaf_hashes([node], contents) for name, node in nodes.items()}
+    return _Held(hashes, {box: boxes[number] for number, box in enumerate(parts)})
+
+
+def _variants_among(held: list[_Held], file: str) -> dict[str, Tagged]:
+    """Return a node for each value that differs between ranks. Raise for a tensor that does, as only one is saved."""
+    boxes: dict[tuple[str, Corner], int] = {}
+    names = {name: None for own in held for name in own.values}
+    for name, corner, digest in ((*box, digest) for own in held for box, digest in own.boxes.items()):
+        if (boxes.setdefault((name, corner), digest) != digest or name in names) and not is_running_statistic(name):
+            raise CheckpointError(
+                f"{file} was not saved: {name!r} differs between ranks, and DCP keeps only one rank's. "
+                "Use h5ckpt.distributed.save, which keeps each."
+            )
+    variants: dict[str, Tagged] = {}
+    for name in names:
+        hashes = [own.values.get(name) for own in held]
+        numbers = {found: number for number, found in enumerate(filter(None, dict.fromkeys(hashes)))}
+        if len(numbers) > 1:
+            of_rank, is_essential = [numbers.get(found or b"") for found in hashes], not is_running_statistic(name)
+            variants[name] = {
+                "type": "variants",
+                "items": [],
+                "of_rank": of_rank,
+                "essential": is_essential,
+                "name": name,
+            }  # type: ignore[typeddict-item]
+    return variants
+
+
 class _RulesByName(StorageRules):
     """Takes the paths in a rank's file for those that `args` speaks of."""
 
@@ -100,8 +164,9 @@ class _RulesByName(StorageRules):
 class DcpWriter(StorageWriter):
     """Serves one save at a time."""
 
-    def __init__(self, options: SaveOptions) -> None:
+    def __init__(self, options: SaveOptions, overwrite: bool) -> None:
         self._folder: Place | None = None
+        self._overwrite = overwrite
         refuse_torch_compatible("A folder that DCP saves", options)
         self._options = options
 
@@ -126,6 +191,10 @@ class DcpWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if not self._overwrite and self.folder.child(INDEX_NAME).exists():
+            raise CheckpointError(
+                f"{self.folder.name} holds a checkpoint. Name another folder, or pass overwrite=True."
+            )
         self._commit = WriteIndex(self.folder, secrets.token_hex(6), 0, len(plans), None).prepared()
         _receive_save_id(self._commit.save_id, 0)  # without a process group, nothing is pickled
         return [
@@ -148,12 +217,15 @@ class DcpWriter(StorageWriter):
             "tensors": {key: planner.resolve_data(item).detach() for key, item in chunks.items()},  # type: ignore[union-attr]
             "values": {item.index.fqn: _value_of(item, planner) for item in values},
         }
+        state = getattr(planner, "state_dict", {}) if rank_and_size()[1] > 1 else {}
+        tree["values"].update({name: value for name, value in state.items() if _is_kept_by_each_rank(value)})
         options = dataclasses.replace(self._options, metadata=None)
         own = engine.resources.encoder.plan(tree, place.name, options, rules=self._rules(chunks, planner))
         own.spec.metadata = rank_file_mark(save_id, rank)
         results = _chunk_results(list(chunks.values()), own, rank) + [
             WriteResult(item.index, 0, None) for item in values
         ]
+        results.append(WriteResult(MetadataIndex(""), 0, _held_in(state, own)))
         _write(own, place, options)
         return finished_future(results)
 
@@ -214,11 +286,14 @@ def _describe(index: IndexTensors, metadata: Metadata, results: list[list[WriteR
         for result in of_rank:
             if result.storage_data is None:
                 value_ranks[result.index.fqn] = rank
-            else:
+            elif isinstance(result.storage_data, _Stored):
                 stored[result.index.fqn].append(result.storage_data)
+    variants = _variants_among([of_rank[-1].storage_data for of_rank in results], index.file)
 
     def node_of(name: str, path: Path) -> Node:
         entry = metadata.state_dict_metadata.get(name)
+        if name in variants:
+            return variants[name]
         if name in value_ranks:
             return value_node(value_ranks[name], name, path or "")
         if not isinstance(entry, TensorStorageMetadata) or len({found.dtype for found in stored[name]}) != 1:

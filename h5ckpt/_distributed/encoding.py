@@ -5,16 +5,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from h5ckpt._distributed.outlines import Roles
 from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._format.names import join, names_for
 from h5ckpt._format.nodes import Node, Path, Tagged
 from h5ckpt._format.records import Record
+from h5ckpt._state.app import AppState
 from h5ckpt._state.per_rank import PerRank, RNGState
+from h5ckpt._state.unwrapping import namer
 from h5ckpt._tensors import private
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.encoding import TorchEncoder
-from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tensors.raw import DTYPE_NAMES, storage_key
 from h5ckpt._tensors.shards import Corner, is_sharded, local_parts
+from h5ckpt._tensors.states import parts_of
+from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer
+from h5ckpt._tree.classes import is_stateful
 
 
 class Part(NamedTuple):
@@ -31,6 +37,22 @@ class LocalState:
 
     parts: dict[int, list[Part]] = field(default_factory=dict)  # of the record of each whole sharded tensor
     values: dict[str, Node] = field(default_factory=dict)  # of each `PerRank`, by its path
+    stateful: dict[str, Any] = field(default_factory=dict)  # the objects whose state dicts are in the tree
+
+    def roles(self) -> Roles:
+        roles, objects = Roles(), list(self.stateful.items())
+        for path, value in objects:
+            if isinstance(value, AppState):
+                objects += [(join(path, names_for([name])[0]), part) for name, part in parts_of(value).items()]
+            elif is_stateful(value):
+                roles.stateful.add(path)
+                if isinstance(value, torch.nn.Module):
+                    names = [name for name, _ in value.named_buffers(remove_duplicate=False)]
+                    keys = {*names, *map(namer(value), names)} if names else ()
+                    roles.buffers.update(join(path, names_for([key])[0]) for key in keys)
+                elif local_optimizer(plain_optimizer(value)) is not None:
+                    roles.partitioned.add(join(path, "state"))
+        return roles
 
 
 def parts_to_save(tensor: Any, file: str, where: str) -> dict[Corner, torch.Tensor]:
@@ -63,6 +85,11 @@ class ShardEncoder(TorchEncoder):
             self._is_in_per_rank = False
         return {"type": "per_rank", "name": path}
 
+    def _stateful(self, value: Any, state: Any, path: Path) -> Node:
+        if path is not None and not self._is_in_per_rank:
+            self._local.stateful[path] = value
+        return super()._stateful(value, state, path)
+
     def _in_parts(self, tensor: torch.Tensor, path: Path) -> Tagged | None:
         if self._is_in_per_rank or not is_sharded(tensor):
             return super()._in_parts(tensor, path)
@@ -84,7 +111,4 @@ class ShardEncoder(TorchEncoder):
                 Part(corner, tuple(part.shape), datasets.add_tensor(part, f"{path}@{corner}", storage))
                 for corner, part in parts.items()
             ]
-            for part in self._local.parts[index]:
-                if isinstance(payload := datasets.payloads.get(part.record), TensorPayload):
-                    payload.whole = tensor
         return self._tensor_node(index, tensor)

@@ -43,6 +43,7 @@ class IndexTensors(list[ShardedTensor]):
         number = len(self)
         link = None if (first := self._first_by_tie.setdefault(tie, number)) == number else first
         record = Record(whole_path(number, path), like.dtype, like.shape, like.device, like.channels_last, link=link)
+        record.cast_from = like.cast_from
         record.cut_into_blocks()
         self.append(ShardedTensor(record, []))
         return number

@@ -1,218 +1,337 @@
-"""Combines the trees of the ranks into one. They differ when each rank holds a stage of a pipeline."""
+"""Combines the trees of the ranks into one. What is equal on several appears once, and what differs as variants."""
 
-import functools
 import json
-import re
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from h5ckpt._distributed.index import own_values_node, whole_path
+import numpy as np
+
+from h5ckpt._distributed.encoding import Part
+from h5ckpt._distributed.index import own_values_node
+from h5ckpt._distributed.outlines import LISTS_OF_NODES, SINGLE_NODES, Outline, taken_apart
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import (
-    DICT_TYPES,
-    Node,
-    Path,
-    Tagged,
-    datasets_in,
-    relocated,
-    rewritten,
-    tagged_in,
-    type_of,
-)
+from h5ckpt._format.nodes import DICT_TYPES, Node, Path, Tagged, datasets_in, relocated, rewritten, type_of
 from h5ckpt._format.records import Record
+from h5ckpt._state.app import WITH_STATE
 
-_INNER_NODES = ("value", "context")
-_NOT_OF_THE_SHELL = {"dataset", "same_as", "keys", "values", "items", "attributes", "parameter", "requires_grad"}
 _ALWAYS_UNITED = ("dict", "ordered_dict")
-_HOLDING_NODES = frozenset(["values", "items", "attributes", *_INNER_NODES])
-_STATISTIC_NAME = re.compile(r"(^|[./])(running_mean|running_var|num_batches_tracked)$")
+_NOT_OF_THE_SHELL = {"keys", "params", "parameters", *LISTS_OF_NODES, *SINGLE_NODES}
 
-
-class Outline(NamedTuple):
-    """What a rank has in common with others. Most ranks have equal ones."""
-
-    tree: Node
-    records: dict[int, Record]  # those that the tree refers to, and the records that they are tied to
-    sharded: frozenset[int]
-    metadata: Node = None
+PartsByRank = Sequence[Mapping[int, list[Part]]]
 
 
 class WholeTensor(NamedTuple):
     """A dataset of the merged tree."""
 
     path: Path
-    name: str  # in the index, even if it has no path
     record: Record
     is_sharded: bool
     sources: frozenset[tuple[int, int]]  # each outline that has it, and the number of its record there
+    ranks: tuple[int, ...] | None = None  # if only some of those outlines' ranks are to write it
 
 
 class Merged(NamedTuple):
     tree: Node  # its datasets are numbers in `tensors`
     tensors: list[WholeTensor]
-    differing: list[str]  # the paths of plain values
+    variants: dict[int, dict[str, int]]  # by rank, the name and number of each leaf that goes into its own file
 
 
-def merge(file: str, outlines: Sequence[Outline], ranks_by_outline: Sequence[Sequence[int]]) -> Merged:
-    merger, tensors, world_size = _Merger(file, outlines), list[WholeTensor](), sum(map(len, ranks_by_outline))
+class Alike:
+    """Ranks that have one outline."""
+
+    def __init__(self, outline: Outline, ranks: list[int], hashes: Mapping[int, bytes]) -> None:
+        """`hashes` has those of each rank's leaves, or nothing if they are known to be equal."""
+        self.outline, self.ranks = outline, ranks
+        self.structure, self.leaves = taken_apart(outline.tree, outline.sharded)
+        rows = [hashes[rank] for rank in ranks] if hashes else [bytes(8 * len(self.leaves))]
+        self.hashes = np.frombuffer(b"".join(rows), np.uint64).reshape(len(rows), len(self.leaves))
+        self.varies: list[bool] = (self.hashes != self.hashes[0]).any(0).tolist()
+
+    def owner_of(self, leaf: int) -> int:
+        """Return the record that has the bytes of a tensor."""
+        (index, *_) = datasets_in(self.leaves[leaf])
+        return index if (link := self.outline.records[index].link) is None else link
+
+    def hashes_of(self, leaf: int) -> Iterable[tuple[int, int]]:
+        return zip(self.ranks, self.hashes[:, leaf].tolist(), strict=True)
+
+
+# What some outlines have at one place: the number of each, and its part of the structure.
+_Sides = list[tuple[int, Any]]
+
+
+def merge(file: str, groups: Sequence[Alike], parts: PartsByRank) -> Merged:
+    """`groups` are in the order of their first ranks."""
+    merger, tensors = _Merger(file, groups, parts), list[WholeTensor]()
 
     def add(number: int, path: Path) -> int:
-        twins, sources = (number, *merger.twins.get(number, ())), []
-        for twin in twins:
-            outline, link = bisect_right(merger.offsets, twin) - 1, merger.records[twin].link
-            sources.append((outline, twin - merger.offsets[outline] if link is None else link))
-        name, is_sharded = whole_path(len(tensors), path), not merger.sharded.isdisjoint(twins)
-        tensors.append(WholeTensor(path, name, merger.records[number], is_sharded, frozenset(sources)))
+        tensors.append(merger.wholes[number]._replace(path=path))
         return len(tensors) - 1
 
-    @functools.cache
-    def per_rank_names(number: int) -> set[str]:
-        return {node["name"] for node in tagged_in(outlines[number].tree) if node.get("type") == "per_rank"}
-
     def with_ranks(node: Tagged, path: Path) -> Node:
-        if node.get("type") != "per_rank":
-            return node
-        for number, ranks in enumerate(ranks_by_outline if len(outlines) > 1 else ()):
-            if node["name"] not in per_rank_names(number):
-                raise CheckpointError(f"{file}: rank {ranks[0]} has no {path!r}. Give every rank its PerRank.")
-        return own_values_node(node["name"], path or "", world_size)
+        return own_values_node(node["name"], path or "", len(parts)) if node.get("type") == "per_rank" else node
 
-    return Merged(relocated(merger.tree, add, "", with_ranks), tensors, merger.differing)
+    tree = merger.merged([(number, group.structure) for number, group in enumerate(groups)], "")
+    return Merged(relocated(tree, add, "", with_ranks), tensors, merger.variants)
 
 
-def differing_values(file: str, first: Outline, second: Outline) -> list[str]:
-    return _Merger(file, [first, second]).differing
+def shared_records(outlines: Sequence[Outline], ranks: Sequence[list[int]], parts: PartsByRank) -> list[frozenset[int]]:
+    """Return each rank's records that another may hold too, and that therefore need a digest."""
+    places = list(map(_places_of_records, outlines))
+    whole_holders, part_holders = Counter[Path](), Counter[Hashable]()
+    boxes: list[list[tuple[Hashable, int]]] = [[] for _ in parts]
+    for outline, alike, own in zip(outlines, ranks, places, strict=True):
+        whole_holders.update(dict.fromkeys((place for place, index in own if index not in outline.sharded), len(alike)))
+        sharded = [(place, index) for place, index in own if index in outline.sharded]
+        for rank in alike:
+            boxes[rank] = [
+                ((at, *part[:2]), part.record) for at, index in sharded for part in parts[rank].get(index, ())
+            ]
+            part_holders.update({box for box, _ in boxes[rank]})
+    shared = [frozenset[int]()] * len(parts)
+    for outline, alike, own in zip(outlines, ranks, places, strict=True):
+        wholes = frozenset(index for place, index in own if index not in outline.sharded and whole_holders[place] > 1)
+        for rank in alike:
+            shared[rank] = wholes.union(record for box, record in boxes[rank] if part_holders[box] > 1)
+    return shared
 
 
-def skeleton(node: Any) -> Any:
-    """Give a tree without its plain values. Ranks with equal skeletons and records are merged alike."""
-    if type(node) is list:
-        return None if {dict, list}.isdisjoint(map(type, node)) else list(map(skeleton, node))
-    if type(node) is not dict:
-        return None
-    if _HOLDING_NODES.isdisjoint(node):
+def _places_of_records(outline: Outline) -> list[tuple[Path, int]]:
+    """Return where each record is in the tree, with the record that has its bytes."""
+    found: list[tuple[Path, int]] = []
+    # An optimizer that numbers its parameters may have another number for the same one on another rank.
+    renamed: dict[str, str] = {}
+
+    def add(index: int, path: Path) -> int:
+        found.append((path, index if (link := outline.records[index].link) is None else link))
+        return index
+
+    def note_names(node: Tagged, path: Path) -> Node:
+        for number, name in enumerate(node.get("parameters") or () if path is not None else ()):
+            renamed[join(path or "", f"state/{number}")] = f"{path}/state/{name}"
         return node
-    return {name: skeleton(value) if name in _HOLDING_NODES else value for name, value in node.items()}
 
-
-def is_running_statistic(path: str) -> bool:
-    """A state dict does not tell buffers from parameters, so only those of torch's norm layers are known."""
-    return _STATISTIC_NAME.search(path) is not None
+    relocated(outline.tree, add, "", note_names)
+    cut = ((path or "").rpartition("/") for path, _ in found)
+    return [
+        (path and f"{renamed.get(entry, entry)}/{last}", at)
+        for (path, at), (entry, _, last) in zip(found, cut, strict=True)
+    ]
 
 
 class _Merger:
-    """Numbers the datasets of all outlines in one series, in which those of outline `n` start at `offsets[n]`."""
+    def __init__(self, file: str, groups: Sequence[Alike], parts: PartsByRank) -> None:
+        self._file, self._groups, self._parts = file, groups, parts
+        self.wholes: list[WholeTensor] = []
+        self._numbers: dict[tuple[int, int], int] = {}  # among those, of an outline's record
+        self.variants: dict[int, dict[str, int]] = defaultdict(dict)
+        self._variant_count = 0
 
-    def __init__(self, file: str, outlines: Sequence[Outline]) -> None:
-        self._file = file
-        self.offsets = list(accumulate((max(outline.records, default=-1) + 1 for outline in outlines), initial=0))
-        self.records: dict[int, Record] = {}
-        self.twins: dict[int, list[int]] = {}  # of a dataset in the merged tree, those at its place in other outlines
-        self.differing: list[str] = []
-        self.sharded: set[int] = set()
-        for offset, outline in zip(self.offsets, outlines, strict=False):
-            self.records.update((offset + index, record) for index, record in outline.records.items())
-            self.sharded.update(offset + index for index in outline.sharded)
-        self.tree = outlines[0].tree
-        for offset, outline in zip(self.offsets[1:], outlines[1:], strict=False):
-            self.tree = self._merged(self.tree, _shifted(outline.tree, offset), "", is_exposed=True)
-            self._merged(outlines[0].metadata, outline.metadata, "metadata", is_exposed=False)
+    def merged(self, sides: _Sides, path: Path) -> Node:
+        if len(sides) > 1:
+            by_kind: dict[Hashable, _Sides] = defaultdict(list)
+            for side in sides:
+                by_kind[self._kind(*side)].append(side)
+            if len(by_kind) > 1:
+                return self._unalike(list(by_kind.values()), path)
+        first = sides[0][1]
+        if type(first) is int:
+            return self._leaf(sides, path)
+        return self._paired(sides, path) if type(first) is list else self._tagged(sides, path)
 
-    def _merged(self, first: Node, second: Node, path: str, is_exposed: bool) -> Node:
-        """A tensor `is_exposed` if only plain containers hold it, rather than a value that one rank can save whole."""
-        if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
-            return self._paired(first, second, None, path, is_exposed)
-        if isinstance(first, dict) and isinstance(second, dict) and self._are_alike(first, second):
-            return self._merged_tagged(first, second, path, is_exposed)
-        if type(first) is type(second) and first == second:
-            return first
-        inside = [*tagged_in(first), *tagged_in(second)]
-        by_rank = any(node.get("type") == "per_rank" or node.get("dataset") in self.sharded for node in inside)
-        if by_rank or (is_exposed and any(map(_exposes_tensor, (first, second)))):
-            raise CheckpointError(
-                f"{self._file}: {path!r} differs in structure, shape or dtype between ranks. Wrap it in PerRank."
-            )
-        self.differing.append(path)
-        return first
+    def _kind(self, group: int, node: Any) -> Hashable:
+        """Nodes of one kind can be merged member by member."""
+        if type(node) is list:
+            return len(node)
+        if type(node) is int:
+            leaf, outline = self._groups[group].leaves[node], self._groups[group].outline
+            if type(leaf) is dict and leaf.get("dataset") in outline.sharded:
+                return outline.records[leaf["dataset"]].dtype, outline.records[leaf["dataset"]].shape
+            return type_of(leaf) == "per_rank" and "per_rank"
+        shell = {name: value for name, value in node.items() if name not in _NOT_OF_THE_SHELL}
+        # Two counters with different keys are two different values, and not two parts of one.
+        is_united = node.get("type", "dict") in _ALWAYS_UNITED or (
+            node["type"] in DICT_TYPES and self._holds_tensors(group, node)
+        )
+        shell.update({"type": "dict"} if node.get("type") in _ALWAYS_UNITED else {})
+        return json.dumps([shell, None if is_united else node.get("keys"), len(node.get("items", ()))])
 
-    def _are_alike(self, first: Tagged, second: Tagged) -> bool:
-        if _shell(first) != _shell(second) or ("dataset" in first) != ("dataset" in second):
-            return False
-        if "dataset" in first:
-            ours, theirs = self.records[first["dataset"]], self.records[second["dataset"]]
-            return (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        if "items" in first:
-            in_order = first["type"] not in ("set", "frozenset")
-            return len(first["items"]) == len(second["items"]) if in_order else first["items"] == second["items"]
-        return first.get("keys") == second.get("keys") or _can_unite(first, second)
+    def _holds_tensors(self, group: int, node: Any) -> bool:
+        """A tensor of one element counts as a plain value."""
+        if type(node) is int:
+            records, leaf = self._groups[group].outline.records, self._groups[group].leaves[node]
+            is_parameter = type(leaf) is dict and "parameter" in leaf
+            return is_parameter or any(math.prod(records[index].shape) > 1 for index in datasets_in(leaf))
+        members = node if type(node) is list else chain(*(node.get(name, ()) for name in LISTS_OF_NODES))
+        return any(self._holds_tensors(group, member) for member in members)
 
-    def _merged_tagged(self, first: Tagged, second: Tagged, path: str, is_exposed: bool) -> Tagged:
-        node: Any = first.copy()
-        is_exposed = is_exposed and first.get("type") in (*DICT_TYPES, "tuple")
-        if "dataset" in first:
-            self.twins.setdefault(first["dataset"], []).append(second["dataset"])
-        if "items" in first:
-            node["items"] = self._paired(first["items"], second["items"], None, path, is_exposed)
-        if "keys" in first:
-            node["keys"], node["values"] = self._united(first, second, path, is_exposed)
-        for name in _INNER_NODES:
-            if name in first:
-                node[name] = self._merged(node[name], second.get(name), path, is_exposed=False)  # type: ignore[arg-type]
-        if "attributes" in first and "attributes" in second:  # such as the versions of each stage's modules
-            keys, values = self._united(first["attributes"], second["attributes"], path, is_exposed=False)
-            node["attributes"] = {"keys": keys, "values": values}
-        return node
+    def _ranks_of(self, sides: _Sides) -> list[int]:
+        return sorted(chain.from_iterable(self._groups[group].ranks for group, _ in sides))
 
-    def _paired(
-        self, first: list[Node], second: list[Node], keys: list[Node] | None, path: str, is_exposed: bool
-    ) -> list[Node]:
-        if keys is None and {dict, list}.isdisjoint(map(type, [*first, *second])):
-            self.differing += [path] * (first != second)
-            return first
-        names = map(str, range(len(first))) if keys is None else names_for(keys)
+    def _variants(self, items: list[Node], of_rank: Mapping[int, int], sides: _Sides, path: Path) -> Tagged:
+        roles = ((self._groups[group].outline.roles, self._holds_tensors(group, node)) for group, node in sides)
+        return {
+            "type": "variants",
+            "items": items,
+            "of_rank": list(map(of_rank.get, range(len(self._parts)))),
+            "essential": any(own.is_essential(path, has_tensors) for own, has_tensors in roles),
+        }
+
+    def _unalike(self, kinds: list[_Sides], path: Path) -> Tagged:
+        of_rank = {rank: number for number, sides in enumerate(kinds) for rank in self._ranks_of(sides)}
+        return self._variants([self.merged(sides, path) for sides in kinds], of_rank, list(chain(*kinds)), path)
+
+    def _paired(self, sides: _Sides, path: Path) -> list[Node]:
         return [
-            self._merged(ours, theirs, join(path, name), is_exposed)
-            for name, ours, theirs in zip(names, first, second, strict=True)
+            self.merged([(group, nodes[at]) for group, nodes in sides], None if path is None else join(path, str(at)))
+            for at in range(len(sides[0][1]))
         ]
 
-    def _united(self, first: Tagged, second: Tagged, path: str, is_exposed: bool) -> tuple[list[Node], list[Node]]:
-        keys, values = first["keys"].copy(), first["values"].copy()
-        places, names = {json.dumps(key): place for place, key in enumerate(keys)}, names_for(keys)
-        for key, value in zip(second["keys"], second["values"], strict=True):
-            if (place := places.get(json.dumps(key))) is None:
-                keys.append(key)
-                values.append(value)
-            else:
-                values[place] = self._merged(values[place], value, join(path, names[place]), is_exposed)
-        return keys, values
-
-
-def _shifted(tree: Node, offset: int) -> Node:
-    def shift(node: Tagged) -> Node:
-        if "dataset" in node:
-            node["dataset"] += offset
-        if "same_as" in node:
-            node["same_as"] += offset
+    def _tagged(self, sides: _Sides, path: Path) -> Tagged:
+        has_stages = len(sides) > 1 and self._are_optimizers_of_stages(sides)
+        if has_stages:
+            sides = [(group, self._by_name(group, node)) for group, node in sides]
+        node: Any = {name: value for name, value in sides[0][1].items() if name != "params"}
+        if "keys" in node:
+            node.update(self._united(sides, path, has_stages))
+        if "items" in node:
+            node["items"] = self._paired([(group, own["items"]) for group, own in sides], path)
+        for name in SINGLE_NODES:
+            if inner := [(group, own[name]) for group, own in sides if name in own]:
+                node[name] = self.merged(inner, path if name == "value" else None)
         return node
 
-    return rewritten(tree, shift)
+    def _united(self, sides: _Sides, path: Path, has_stages: bool) -> Tagged:
+        by_key: dict[Hashable, tuple[Node, _Sides]] = {}
+        for group, node in sides:
+            for key, value in zip(node["keys"], node["values"], strict=True):
+                by_key.setdefault(key if type(key) is str else (json.dumps(key),), (key, []))[1].append((group, value))
+        keys, values = [key for key, _ in by_key.values()], list[Node]()
+        holders: dict[tuple[int, ...], list[Node]] = defaultdict(list)
+        for name, (key, own) in zip(names_for(keys), by_key.values(), strict=True):
+            at = None if path is None else join(path, name)
+            if has_stages and key == "param_groups":
+                values.append({**self._unalike([[side] for side in own], at), "joined": True})
+            elif (
+                key == WITH_STATE
+                and "param_groups" in keys
+                and len({repr(self._groups[n].leaves[leaf]) for n, leaf in own}) > 1
+            ):
+                values.append([])  # only `dcp.load` needs it, and no rank's list holds for the whole
+            else:
+                values.append(self.merged(own, at))
+            if len(own) < len(sides):
+                holders[tuple(group for group, _ in own)].append(key)
+        united: Tagged = {"keys": keys, "values": values}
+        if holders and path is not None and path not in self._groups[sides[0][0]].outline.roles.partitioned:
+            united["held_by"] = [[self._ranks_of([(n, None) for n in own]), held] for own, held in holders.items()]  # type: ignore[list-item]
+        return united
+
+    def _are_optimizers_of_stages(self, sides: _Sides) -> bool:
+        """Return whether these are the state dicts of optimizers, and not all have the same parameters."""
+        groups = [_member(node, "param_groups") for _, node in sides if _member(node, "state") is not None]
+        if len(groups) < len(sides) or not all(
+            type(own) is list and all(type(group) is dict and type(group.get("params")) is list for group in own)
+            for own in groups
+        ):
+            return False
+        ids = [[group["params"] for group in own] for own in groups]
+        return any(
+            (own, node.get("parameters")) != (ids[0], sides[0][1].get("parameters"))
+            for own, (_, node) in zip(ids, sides, strict=True)
+        )
+
+    def _by_name(self, group: int, optimizer: Any) -> Any:
+        """Each stage numbers its parameters from 0. Their keys in the model beside it tell them apart."""
+        groups, state = _member(optimizer, "param_groups"), _member(optimizer, "state")
+        ids, paths = list(chain(*(own["params"] for own in groups))), optimizer.get("parameters") or []
+        if len(paths) != len(ids) or None in paths or type(state) is not dict or not all(type(n) is int for n in ids):
+            return optimizer
+        is_one_model = len({path.rpartition("/")[0] for path in paths}) == 1
+        names = {
+            n: unquote(path.rpartition("/")[2]) if is_one_model else path for n, path in zip(ids, paths, strict=True)
+        }
+        leaves = self._groups[group].leaves
+        for own in groups:
+            leaves[_member(own, "params")] = [names[number] for number in own["params"]]
+        state["keys"] = [names.get(key, key) if type(key) is int else key for key in state["keys"]]
+        return {name: value for name, value in optimizer.items() if name != "parameters"}
+
+    def _leaf(self, sides: _Sides, path: Path) -> Node:
+        group, number = self._groups[sides[0][0]], sides[0][1]
+        leaf: Any = group.leaves[number]
+        if type_of(leaf) == "per_rank":
+            if absent := sorted(set(range(len(self._parts))).difference(self._ranks_of(sides))):
+                raise CheckpointError(f"{self._file}: rank {absent[0]} has no {path!r}. Give every rank its PerRank.")
+            return leaf
+        if len(sides) == 1 and not group.varies[number]:
+            return self._stored(sides)
+        hashes = dict(sorted(chain(*(self._groups[own].hashes_of(at) for own, at in sides))))
+        if type(leaf) is dict and leaf.get("dataset") in group.outline.sharded:
+            return self._sharded(sides, hashes, path)
+        numbers = {found: number for number, found in enumerate(dict.fromkeys(hashes.values()))}
+        if len(numbers) == 1:
+            return self._stored(sides)
+        of_rank = {rank: numbers[found] for rank, found in hashes.items()}
+        name, self._variant_count = f"{self._variant_count}@{(path or '')[-100:]}", self._variant_count + 1
+        leaf_of = {rank: at for own, at in sides for rank in self._groups[own].ranks}
+        for variant, rank in {variant: rank for rank, variant in reversed(of_rank.items())}.items():
+            if variant:
+                self.variants[rank][name] = leaf_of[rank]
+        default = self._stored(sides[:1], (group.ranks[0],))
+        return {**self._variants([default], of_rank, sides, path), "name": name}
+
+    def _sharded(self, sides: _Sides, hashes: Mapping[int, int], path: Path) -> Node:
+        """Ranks with the same boxes are replicas. Variant `n` is made of the `n`th distinct replica of each box."""
+        replicas: dict[Hashable, dict[int, int]] = defaultdict(dict)  # the first rank with each hash
+        of_rank = {}
+        owners = {rank: self._groups[own].owner_of(at) for own, at in sides for rank in self._groups[own].ranks}
+        for rank, owner in sorted(owners.items()):
+            firsts = replicas[tuple(part[:2] for part in self._parts[rank].get(owner, ()))]
+            firsts.setdefault(hashes[rank], rank)
+            of_rank[rank] = list(firsts).index(hashes[rank])
+        if not any(of_rank.values()):
+            return self._stored(sides)
+        ranks = [list(firsts.values()) for firsts in replicas.values()]
+        items = [
+            self._stored(sides, tuple(sorted(own[number if number < len(own) else 0] for own in ranks)))
+            for number in range(max(of_rank.values()) + 1)
+        ]
+        return self._variants(items, of_rank, sides, path)
+
+    def _stored(self, sides: _Sides, ranks: tuple[int, ...] | None = None) -> Node:
+        """Return a leaf that is equal on these sides, with its datasets as numbers in `wholes`."""
+        leaves = [(group, self._groups[group].leaves[at]) for group, at in sides]
+        (first, leaf), outline = leaves[0], self._groups[leaves[0][0]].outline
+        if type(leaf) is not dict:
+            return leaf
+        numbers = {}
+        for twins in zip(*(datasets_in(own) for _, own in leaves), strict=True):
+            sources = set()
+            for (group, _), index in zip(leaves, twins, strict=True):
+                link = self._groups[group].outline.records[index].link
+                sources.add((group, index if link is None else link))
+            numbers[twins[0]] = len(self.wholes)
+            record, is_sharded = outline.records[twins[0]], twins[0] in outline.sharded
+            self.wholes.append(WholeTensor(None, record, is_sharded, frozenset(sources), ranks))
+
+        def renumbered(node: Tagged) -> Node:
+            if "dataset" in node:
+                number = numbers[node["dataset"]]
+                # One object under two names, if both were stored from the same ranks.
+                same = self._numbers.setdefault((first, node.pop("same_as", node["dataset"])), number)
+                node["dataset"] = number
+                if same != number and self.wholes[same][2:] == self.wholes[number][2:]:
+                    node["same_as"] = same
+            return node
+
+        return rewritten(leaf, renumbered)
 
 
-def _shell(node: Tagged) -> dict[str, object]:
-    shell = {name: value for name, value in node.items() if name not in _NOT_OF_THE_SHELL and name not in _INNER_NODES}
-    return {**shell, "type": "dict"} if node.get("type") in _ALWAYS_UNITED else shell
-
-
-def _can_unite(first: Tagged, second: Tagged) -> bool:
-    """Two counters with different keys are two different values, and not two parts of one."""
-    return first["type"] in _ALWAYS_UNITED or (first["type"] in DICT_TYPES and bool(datasets_in([first, second])))
-
-
-def _exposes_tensor(node: Node) -> bool:
-    if type_of(node) in ("list", "tuple", *DICT_TYPES):
-        members = node if isinstance(node, list) else node.get("values") or node.get("items") or []  # type: ignore[union-attr]
-        return any(map(_exposes_tensor, members))
-    return type_of(node) == "tensor"
+def _member(node: Any, key: str) -> Any:
+    return node["values"][node["keys"].index(key)] if type(node) is dict and key in node.get("keys", ()) else None

@@ -1,31 +1,30 @@
 """Plans a sharded save. Each rank learns its share in the call, and so stages only that."""
 
-import dataclasses
 import functools
 import json
 import os
-import pickle
 import weakref
+from itertools import chain
 from typing import Any
 
 from h5ckpt._distributed.assigning import Share
 from h5ckpt._distributed.coordinator import Answer, Assigned, Coordinator, Details, Question, Summary
-from h5ckpt._distributed.encoding import LocalState, Part, ShardEncoder
+from h5ckpt._distributed.encoding import LocalState, ShardEncoder
 from h5ckpt._distributed.index import rank_file_mark
-from h5ckpt._distributed.merging import Outline, skeleton
+from h5ckpt._distributed.outlines import Outline, leaf_hashes, taken_apart
 from h5ckpt._format.blocks import checksum
-from h5ckpt._format.nodes import Node, datasets_in, dict_node
-from h5ckpt._format.records import Record
+from h5ckpt._format.nodes import Node, datasets_in, dict_node, type_of
 from h5ckpt._format.shards import INDEX_NAME, rank_file_name
 from h5ckpt._io.locations import Place
 from h5ckpt._ranks import Group, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._save.engine import Engine
+from h5ckpt._save.agreement import Agreement
+from h5ckpt._save.engine import Engine, EngineRanks
 from h5ckpt._save.formats import refuse_torch_compatible
 from h5ckpt._save.options import SaveOptions, StorageRules
 from h5ckpt._save.requests import SaveRequest, SaverResources
-from h5ckpt._save.sampling import PendingSamples
+from h5ckpt._tensors.digest import digests
 from h5ckpt._write.plan import Basis, Plan
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.shard_commit import WriteIndex
@@ -42,36 +41,74 @@ def sharded_request(
     is_folder_shared: bool = True,
 ) -> SaveRequest:
     refuse_torch_compatible(folder.name, options)
-    _, in_planning, in_background = engine.ranks(group)
-    planner = _planners.get(in_planning) or _planners.setdefault(in_planning, ShardPlanner())
-    plan = functools.partial(planner.plan, in_planning, is_folder_shared)
-    return SaveRequest(state, folder, options, basis, plan, in_background, members=[INDEX_NAME])
+    ranks = engine.ranks(group)
+    planner = _planners.get(ranks) or _planners.setdefault(ranks, ShardPlanner())
+    agreement = Agreement(folder.name) if ranks.in_planning.size > 1 else None
+    plan = functools.partial(planner.plan, ranks, is_folder_shared)
+    return SaveRequest(state, folder, options, basis, plan, ranks.in_planning, agreement, members=[INDEX_NAME])
 
 
-@dataclasses.dataclass
-class _Structure:
-    """What one rank's saves have in common while only values change."""
+class _OwnTree:
+    """One rank's tree in one save, and what rank 0 may ask about it."""
 
-    records: list[Record]
-    skeleton: str
-    parts: dict[int, list[Part]]
-
-    def work_out(self, tree: Node) -> None:
-        records, parts = self.records, self.parts
-        # The records of the tree itself, without those of parts and of per-rank values.
-        self.named = {index: records[index] for index in sorted(datasets_in(tree))}
-        self.sharded = frozenset(index for index, own in self.named.items() if index in parts or own.link in parts)
-        # The records that hold their bytes. One may be a per-rank value, to which the tree has a tie.
-        self.owners = sorted(
-            {index if own.link is None else own.link for index, own in self.named.items() if own.nbytes}
+    def __init__(self, plan: Plan, local: LocalState) -> None:
+        self._plan, self._local, records = plan, local, plan.spec.records
+        self._sharded = frozenset(
+            index
+            for index, own in enumerate(records if local.parts else ())
+            if index in local.parts or own.link in local.parts
         )
+        structure, self.leaves = taken_apart(plan.spec.tree, self._sharded)
+        with_records: list[Node] = [leaf if type(leaf) is dict and datasets_in(leaf) else None for leaf in self.leaves]
+        # The records of the tree itself, without those of parts and of per-rank values.
+        self._named = {index: records[index] for index in datasets_in(with_records)}
         # Ranks are alike even though each has a GPU of its own.
-        alike = [
-            (index, own.path, own.dtype, own.shape, own.link, (own.device or "").partition(":")[0])
-            for index, own in self.named.items()
-        ]
-        self.outline_id = checksum(repr((self.skeleton, alike, sorted(self.sharded))).encode())
-        self.parts_id = checksum(repr(parts).encode()) if parts else None
+        alike = [(own.dtype, own.shape, own.link, (own.device or "").partition(":")[0]) for own in self._named.values()]
+        per_rank = [number for number, leaf in enumerate(self.leaves) if local.values and type_of(leaf) == "per_rank"]
+        self.outline_id = _id_of(structure, with_records, per_rank, alike, sorted(self._sharded))
+        self.parts_id = _id_of(local.parts) if local.parts else None
+        self._digests: dict[int, int] = {}
+
+    def take_digests(self, shared: frozenset[int]) -> None:
+        records, payloads = self._plan.spec.records, self._plan.payloads
+        owners = {
+            index: index if (link := records[index].link) is None else link for index in shared - self._digests.keys()
+        }
+        found = digests(payloads, {owner: records[owner].nbytes for owner in sorted(set(owners.values()))})
+        self._digests.update((index, found[owner]) for index, owner in owners.items())
+
+    def values_id(self) -> int | None:
+        parts = (part.record for own in self._local.parts.values() for part in own)
+        return (
+            _id_of(self._plan.spec.tree, sorted(self._digests.items()))
+            if self._digests.keys().isdisjoint(parts)
+            else None
+        )
+
+    def details(self, question: Question) -> Details:
+        outline = (
+            Outline(self._plan.spec.tree, self._named, self._sharded, self._local.roles())
+            if question.wants_outline
+            else None
+        )
+        return Details(
+            outline,
+            self._local.parts if question.wants_parts else None,
+            self._hashes() if question.wants_hashes else b"",
+        )
+
+    def _hashes(self) -> bytes:
+        contents = {}
+        for index, record in self._named.items():
+            owner = index if record.link is None else record.link
+            # A part without a digest is one that no other rank holds.
+            found = [self._digests.get(part.record) for part in self._local.parts.get(owner, ())]
+            contents[index] = record.dtype, record.shape, found if index in self._sharded else self._digests.get(owner)
+        return leaf_hashes(self.leaves, contents)
+
+
+def _id_of(*values: object) -> int:
+    return checksum(json.dumps(values).encode())
 
 
 class ShardPlanner:
@@ -79,25 +116,46 @@ class ShardPlanner:
 
     def __init__(self) -> None:
         self._coordinator = Coordinator()  # used on rank 0 only
-        self._structure: _Structure | None = None
         self._assigned: Assigned | None = None
-        self._samples: PendingSamples | None = None
+        # The records that other ranks hold too, and the ids of the structure in which they had those numbers.
+        self._shared: tuple[frozenset[int], object] = frozenset(), None
 
     @collector_paused
-    def plan(self, ranks: Ranks, is_folder_shared: bool, request: SaveRequest, resources: SaverResources) -> SavePlan:
+    def plan(
+        self, lanes: EngineRanks, is_folder_shared: bool, request: SaveRequest, resources: SaverResources
+    ) -> SavePlan:
         folder, options, local, rules = request.location, request.options, LocalState(), StorageRules(request.options)
         assert isinstance(folder, Place)
+        ranks = lanes.in_planning
         with ranks.failing_together():
             whole = signals.interruptibly(
                 lambda: resources.encoder.plan(
                     request.state, folder.name, options, lambda *args, **more: ShardEncoder(local, *args, **more), rules
                 )
             )
+            tree = _OwnTree(whole, local)
+            summary = self._summary(folder, tree, whole, lanes.in_background.is_closed)
         with ranks.exclusively():
-            answer, index = self._exchange(ranks, folder, request.basis, whole, local, rules)
+            answer = self._exchange(ranks, folder, request.basis, summary, tree)
             assigned = self._assigned = answer.assigned or self._assigned
+            if answer.reconnects:
+                lanes.reconnect_background()
+            coordinator, spec = self._coordinator, whole.spec
+            index = (
+                None
+                if ranks.rank
+                else ShardIndex(coordinator.tree, coordinator.packed_tensors, spec.metadata, spec.checksums)
+            )
+            commit = WriteIndex(
+                folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds, is_folder_shared
+            )
+            if request.agreement is not None:
+                request.agreement.begin(lanes.in_background, answer.number, commit)
+        if ranks.rank == 0:
+            rules.warn_unmatched(folder.name, chain(coordinator.paths, (record.path for record in spec.records)))
         assert assigned is not None
-        own = whole.select(_tree_of_rank(whole, assigned.share, local))
+        variants = {name: tree.leaves[number] for name, number in answer.variants.items()}
+        own = whole.select(_tree_of_rank(whole, assigned.share, {**local.values, **variants}))
         own.spec.metadata = rank_file_mark(answer.save_id, ranks.rank)
         if (basis := request.basis) is not None:
             earlier = (
@@ -109,87 +167,47 @@ class ShardPlanner:
             Output(folder.child(rank_file_name(answer.save_id, ranks.rank)), own),
             resources.mode(options),
             resources.tuning,
-            (
-                WriteIndex(
-                    folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds, is_folder_shared
-                ),
-            ),
+            (commit,),
             replaces=None if ranks.rank else folder.child(INDEX_NAME),
             state_size=answer.state_size,
-            save_id=answer.save_id,
         )
 
-    def _exchange(
-        self, ranks: Ranks, folder: Place, basis: Basis | None, whole: Plan, local: LocalState, rules: StorageRules
-    ) -> tuple[Answer, ShardIndex | None]:
-        """One round of messages, and a second if rank 0 has questions."""
-        coordinator, summaries, indexes = self._coordinator, list[Summary](), list[ShardIndex]()
+    def _summary(self, folder: Place, tree: _OwnTree, whole: Plan, is_cut_off: bool) -> Summary:
+        shared, structure = self._shared
+        if structure == (tree.outline_id, tree.parts_id):
+            tree.take_digests(shared)
+        name, assignment = os.path.basename(folder.name.rstrip("/")), self._assigned and self._assigned.number
+        return Summary(name, tree.outline_id, tree.parts_id, tree.values_id(), assignment, whole.size, is_cut_off)
+
+    def _exchange(self, ranks: Ranks, folder: Place, basis: Basis | None, summary: Summary, tree: _OwnTree) -> Answer:
+        """One round of messages while all ranks' trees are equal, two if not, and three for a new structure."""
+        rounds: list[Any] = []
 
         def details(question: Question) -> Details:
-            own = self._structure
-            assert own is not None
-            outline = Outline(whole.spec.tree, own.named, own.sharded, whole.spec.metadata)
-            return Details(outline if question.wants_outline else None, local.parts if question.wants_parts else None)
+            if question.shared is not None:
+                self._shared = question.shared, (tree.outline_id, tree.parts_id)
+                tree.take_digests(question.shared)
+            return tree.details(question)
 
-        def answers(told: list[Details]) -> list[Answer]:
-            found, merged = coordinator.answers(folder, basis, summaries, told)
-            rules.warn_unmatched(folder.name, [*coordinator.paths, *(record.path for record in whole.spec.records)])
-            indexes.append(coordinator.index(merged, whole.spec))
-            return found
+        def next_round(said: list[Any]) -> list[Any]:
+            if not rounds:
+                rounds.append(self._coordinator.rounds(folder, basis, said))
+            replies = rounds[0].send(said if isinstance(said[0], Details) else None)
+            while isinstance(replies[0], Question) and set(replies[1:]) <= {Question()}:
+                replies = rounds[0].send([details(replies[0])])
+            return replies
 
-        def questions_or_answers(said: list[Summary]) -> list[Any]:
-            summaries.extend(said)
-            return coordinator.questions(folder, said) or answers([details(Question(True, True))])
-
-        previous, self._samples, taken = self._samples, None, list[PendingSamples]()
         prefix = f"{folder.name} was not saved. "
-        reply = ranks.reduce_scatter(
-            lambda: self._summary(folder, whole, local, ranks.size > 1, previous, taken), questions_or_answers, prefix
-        )
-        if isinstance(reply, Question):
-            reply = ranks.reduce_scatter(lambda: details(reply), answers, prefix)
-        self._samples = taken[0]  # kept only if the ranks agreed, so that all have those of the same save
-        return reply, next(iter(indexes), None)
-
-    def _summary(
-        self,
-        folder: Place,
-        whole: Plan,
-        local: LocalState,
-        has_peers: bool,
-        previous: PendingSamples | None,
-        taken: list[PendingSamples],
-    ) -> Summary:
-        spec, last = whole.spec, self._structure
-        own = _Structure(spec.records, json.dumps(skeleton(spec.tree)), local.parts)
-        if last is not None and last == own:
-            own = last
-        else:
-            own.work_out(spec.tree)
-        is_as_assigned = self._assigned is not None and last is not None and last.outline_id == own.outline_id
-        skipped = self._assigned.unsampled if self._assigned and is_as_assigned else ()
-        sampled = {
-            index: whole.payloads[index]
-            for index in (own.owners if has_peers else ())
-            if index in whole.payloads and index not in skipped
-        }
-        self._structure = own
-        taken.append(PendingSamples(spec.records, sampled))
-        return Summary(
-            os.path.basename(folder.name.rstrip("/")),
-            own.outline_id,
-            own.parts_id,
-            checksum(json.dumps([spec.tree, spec.metadata]).encode()),
-            pickle.dumps(taken[0].as_of_now(previous)),
-            self._assigned and self._assigned.number,
-            (len(whole.payloads), whole.nbytes),
-        )
+        reply = ranks.reduce_scatter(lambda: summary, next_round, prefix)
+        while isinstance(reply, Question):
+            reply = ranks.reduce_scatter(functools.partial(details, reply), next_round, prefix)
+        return reply
 
 
-_planners: "weakref.WeakKeyDictionary[Ranks, ShardPlanner]" = weakref.WeakKeyDictionary()
+_planners: "weakref.WeakKeyDictionary[EngineRanks, ShardPlanner]" = weakref.WeakKeyDictionary()
 
 
-def _tree_of_rank(whole: Plan, share: Share, local: LocalState) -> Node:
+def _tree_of_rank(whole: Plan, share: Share, values: dict[str, Node]) -> Node:
     def chunk(index: int) -> Node:
         record = whole.spec.records[index]
         if record.device is not None:
@@ -197,4 +215,4 @@ def _tree_of_rank(whole: Plan, share: Share, local: LocalState) -> Node:
         return {"type": "array", "dataset": index, "descr": record.dtype, "shape": list(record.shape)}
 
     chunks = dict_node({key: chunk(index) for key, index in share.items()})
-    return dict_node({"tensors": chunks, "values": dict_node(local.values)})
+    return dict_node({"tensors": chunks, "values": dict_node(values)})

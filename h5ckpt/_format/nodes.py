@@ -49,6 +49,11 @@ Tagged = TypedDict(
         "path": str,
         "per_rank": bool,
         "cycle": bool,
+        "of_rank": list[int | None],
+        "essential": bool,
+        "joined": bool,
+        "held_by": list[list[Any]],
+        "foreign": list[Node],  # only in memory: the keys, or places in a list, that only other ranks have saved
     },
     total=False,
 )
@@ -132,7 +137,7 @@ def rewritten(node: Node, rewrite: Callable[[Tagged], Node]) -> Node:
 def relocated(
     tree: Node,
     add: Callable[[int, Path], int],
-    root: str = "",
+    root: Path = "",
     visit: Callable[[Tagged, Path], Node] = lambda node, path: node,
 ) -> Node:
     """Copy a tree for another file. `add` takes each dataset's old number and new path, and gives its new number."""
@@ -158,7 +163,9 @@ def relocated(
         if "keys" in node:
             moved["keys"] = named(node["keys"], None, None)
             moved["values"] = named(node["values"], node["keys"], path)
-        if "items" in node:
+        if node.get("type") == "variants":  # other programs see the first in the place of all
+            moved["items"] = [move(item, None if number else path) for number, item in enumerate(node["items"])]
+        elif "items" in node:
             moved["items"] = named(node["items"], None, None if node["type"] in ("set", "frozenset") else path)
         if "value" in node:
             moved["value"] = move(node["value"], path if node["type"] == "registered" else None)

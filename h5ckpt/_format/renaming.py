@@ -11,7 +11,7 @@ from h5ckpt._format.nodes import TENSOR_TYPES, Node, Tagged, children, dict_node
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 
 # The members of these are not for moving.
-_WHOLE_TYPES = (*TENSOR_TYPES, "per_rank", "set", "frozenset", "slice", "object_array")
+_WHOLE_TYPES = (*TENSOR_TYPES, "per_rank", "variants", "set", "frozenset", "slice", "object_array")
 
 
 class _Move(NamedTuple):

@@ -11,7 +11,7 @@ from h5ckpt._format.nodes import Node, tagged_in
 from h5ckpt._format.records import Record, parse_records
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES = frozenset(["zstd", "hdf5", "shards", "base", "storages"])
+KNOWN_FEATURES = frozenset(["zstd", "hdf5", "shards", "base", "storages", "variants"])
 
 MAX_DEPTH = 128
 MAX_USES_OF_BASE_RECORD = 64  # by one file, whose memory it would otherwise multiply without limit
@@ -52,7 +52,7 @@ class Spec:
         features.update(["base"] if self.bases() else [])
         if any(record.view for record in self.records) or self._has_pickled_storages():
             features.add("storages")
-        document = {
+        document: dict[str, Any] = {
             "format": "h5ckpt",
             "version": FORMAT_VERSION,
             "requires": sorted(features if self.shards is None else {*features, "shards"}),
@@ -65,9 +65,15 @@ class Spec:
             document["shards"] = self.shards
         if self.torch is not None:
             document["torch"] = self.torch
-        spec = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False).encode("ascii")
+        spec = _encoded(document)
+        if b'"type":"variants"' in spec:  # quicker than a search of the tree; in a string, the quotes would be escaped
+            spec = _encoded({**document, "requires": sorted([*document["requires"], "variants"])})
         _check_limits(spec, file)  # what could not be loaded must not be saved
         return spec
+
+
+def _encoded(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False).encode("ascii")
 
 
 def check_spec_size(nbytes: int, file: str) -> None:

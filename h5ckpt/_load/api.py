@@ -1,5 +1,6 @@
 """The public ways to load."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._load.tree import build_tree, build_tree_together
 from h5ckpt._ranks import Ranks
 from h5ckpt._runtime import memory
+from h5ckpt._stores.rank_values import Viewer
 
 # The last three are those that `torch.load` passes on to pickle.
 _TORCH_LOAD_KEYWORDS = {*inspect.signature(torch.load).parameters, "encoding", "errors", "fix_imports"} - {"f"}
@@ -130,11 +132,17 @@ def load_on_ranks(
     """Like `load`, called by every rank. Tensors that are read in the call may then be read once for all."""
     is_read_now = not (is_lazy(map_location) or is_mapped(map_location) or callable(map_location))
     can_share = is_read_now and options.keys() <= {"verify", "allow_pickle", "progress"}
-    if not reads_once(ranks, read_once, place) or not all(ranks.all(lambda: can_share)):
+    is_shared = reads_once(ranks, read_once, place) and all(ranks.all(lambda: can_share))
+    if not is_shared and (ranks.size == 1 or not place.is_folder()):
         return load(place, map_location, **options)  # type: ignore[arg-type]
-    ranks.all(lambda: check_map_location(map_location))
-    progress, allow_pickle = options.pop("progress", False), options.get("allow_pickle", False)
-    return build_tree_together(ranks, lambda: open_checkpoint(place, **options), map_location, allow_pickle, progress)
+    check_map_location(map_location)
+    progress, verify = options.get("progress", False), options.get("verify", True)
+    allow_pickle = options.get("allow_pickle", False) or options.get("weights_only") is False
+    viewer = Viewer(ranks.rank, ranks.size, has_target=False)
+    opened = functools.partial(open_checkpoint, place, verify=verify, allow_pickle=allow_pickle, viewer=viewer)
+    if is_shared:
+        return build_tree_together(ranks, opened, map_location, allow_pickle, progress)
+    return build_tree(opened(), map_location, allow_pickle=allow_pickle, progress=progress, verify=verify)
 
 
 def _log_memory(file: str, moment: str) -> None:

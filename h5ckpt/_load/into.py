@@ -10,7 +10,7 @@ import torch
 
 from h5ckpt._errors import malformed
 from h5ckpt._format.names import join
-from h5ckpt._format.nodes import Node, select
+from h5ckpt._format.nodes import Node, Path, Tagged, relocated, select, tagged_in
 from h5ckpt._format.renaming import Rename, check_rename, renamed
 from h5ckpt._io.locations import Location
 from h5ckpt._load.executing import execute
@@ -25,6 +25,7 @@ from h5ckpt._load.walking import Walker
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
 from h5ckpt._tree.payloads import PayloadStore
 
 
@@ -58,8 +59,8 @@ class LoadOptions:
         opened: list[Checkpoint] = []
 
         def open_file() -> None:
-            rank = None if self.ranks is None else ranks.rank
-            opened.append(open_checkpoint(location, verify=verify, allow_pickle=self.allow_pickle, rank=rank))
+            viewer = ONE_PROCESS if self.ranks is None else Viewer(ranks.rank, ranks.size)
+            opened.append(open_checkpoint(location, verify=verify, allow_pickle=self.allow_pickle, viewer=viewer))
             plans.append(self._empty_plan(opened[0], read_once))
 
         def make_plan() -> list[str]:
@@ -98,7 +99,7 @@ class LoadOptions:
         )
         saved = SavedTree(checkpoint.store, self.allow_pickle or checkpoint.is_trusted, read_once)
         device = None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device")
-        return FillPlan(saved, TargetMemory(saved, report, device), report)
+        return FillPlan(saved, TargetMemory(saved, report, device), report, is_renamed=bool(self.rename))
 
     @collector_paused
     def _walk(self, plan: FillPlan, target: Any, tree: Node) -> None:
@@ -107,7 +108,24 @@ class LoadOptions:
             plan.saved.check(tree)
             node = select(tree, plan.report.key, file)
         walker = Walker(plan, self._globs, self._ranks.rank, self._ranks.size, skip_per_rank)
-        walker.visit_root(target, renamed(node, self.rename, file))
+        node, differing = _with_first_variants(renamed(node, self.rename, file), plan.report.key)
+        walker.visit_root(target, node)
+        walker.refuse_variants(differing)
+
+
+def _with_first_variants(tree: Node, root: str) -> tuple[Node, dict[str, int]]:
+    """Put rank 0's value in the place of each that differed between ranks. Return their paths, and how many saved."""
+    differing: dict[str, int] = {}
+
+    def first(node: Tagged, path: Path) -> Node:
+        if node.get("type") != "variants":
+            return node
+        differing[path or root] = len(node["of_rank"])
+        return node["items"][0]
+
+    if any(node.get("type") == "variants" for node in tagged_in(tree)):
+        tree = relocated(tree, lambda index, _: index, root, first)
+    return tree, differing
 
 
 def fill_from_state(target: Any, state: Any) -> None:

@@ -17,6 +17,7 @@ from h5ckpt._load.containers import has_weights, inner_objects, kind_of, members
 from h5ckpt._load.report import Problem, Report, Unmatched
 from h5ckpt._load.saved import SavedTree
 from h5ckpt._tensors.raw import is_freed
+from h5ckpt._tensors.shards import is_meta
 from h5ckpt._tree.classes import is_stateful
 
 
@@ -98,7 +99,7 @@ class Matcher:
         elif isinstance(target, np.ndarray):
             if not target.flags.writeable:
                 report.mismatch(path, "a read-only array", str(saved))
-        elif saved.is_meta and not target.is_meta:
+        elif saved.is_meta and not is_meta(target):
             report.mismatch(path, kind_of(target), "on the meta device, without values,")
         elif is_freed(target):
             report.mismatch(path, "a tensor with freed storage (have its wrapper gather it first)", str(saved))

@@ -27,7 +27,7 @@ from h5ckpt._tensors.raw import (
     is_ordinary,
 )
 from h5ckpt._tensors.reading import Fill, fills_of
-from h5ckpt._tensors.shards import is_sharded, local_parts
+from h5ckpt._tensors.shards import has_local_shards, is_meta, is_sharded, local_parts
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:
@@ -56,17 +56,17 @@ class TargetMemory:
 
     def _device_of(self, tensor: torch.Tensor) -> torch.device:
         """Give where a tensor will be once it has memory."""
-        if not tensor.is_meta:
+        if not is_meta(tensor):
             return tensor.device
         mesh = getattr(tensor, "device_mesh", None)
         return self._device or (CPU if mesh is None else torch.device(mesh.device_type))
 
     def will_have_memory(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_meta or identity_of(tensor) in self._fresh
+        return not is_meta(tensor) or identity_of(tensor) in self._fresh
 
     def fill_through_tie(self, tensor: torch.Tensor) -> bool:
         """Tell whether a tensor is tied to one that is filled. If it is a meta tensor, it gets that one's memory."""
-        if tensor.is_meta and identity_of(tensor) in self._fresh:
+        if is_meta(tensor) and identity_of(tensor) in self._fresh:
             self._meta[id(tensor)] = tensor
         return identity_of(tensor) in self._filled
 
@@ -132,6 +132,9 @@ class TargetMemory:
         device = self._device_of(like)
         if is_live_node(node) and is_sharded(live_value(node)):
             return node
+        if has_local_shards(like) and geometry.shape == like.shape:  # as with DCP, its owner gets back its own
+            self.read_into(like, node, path)
+            return live_node(like)
         if is_sharded(like) and geometry.shape == like.shape:
             fresh = torch.empty_like(like.detach(), dtype=dtype or geometry.dtype, device=device)
             self._fill_tensor(fresh, node, path)
@@ -151,7 +154,7 @@ class TargetMemory:
         return self._record_of(node) is not None and (is_sharded(target) or can_read_into(target))
 
     def _fill_tensor(self, target: torch.Tensor, node: Node, path: str, shape: tuple[int, ...] | None = None) -> None:
-        if target.is_meta:
+        if is_meta(target):
             self._meta[id(target)] = target
             if (identity := identity_of(target)) not in self._fresh:
                 self._fresh[identity] = self._memory_for(target, shape)

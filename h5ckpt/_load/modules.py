@@ -25,7 +25,7 @@ from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.offloading import Offloaded, offloaded_tensors
 from h5ckpt._tensors.raw import is_ordinary, storage_key
-from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tensors.shards import is_meta, is_sharded
 from h5ckpt._tensors.wrappers import plain_module
 
 
@@ -34,6 +34,7 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
     plan, match, module = walk.plan, walk.match, plain_module(module)
     if (saved := match.mapping(node, path)) is None:
         return
+    plan.modules.append((path, module, saved_name))
     state, members = _state_of(module), _Members(module)
     own_keys = {saved_name(key): key for key in state}
     current = {name: state[key] for name, key in own_keys.items()}
@@ -54,14 +55,14 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
         member, loading.paths[key] = plan.saved.opened(saved[name], where), where
         if id(target) in members.offloaded:
             _plan_offloaded(walk, target, members.offloaded[id(target)], member, where)
-            if target.is_meta:
+            if is_meta(target):
                 continue
         if id(target) in members.all and (id(target) not in members.resizable or is_sharded(target)):
             loading.values[key] = _plan_member(walk, target, member, where, id(target) in members.only_copied)
             continue
         if id(target) not in members.all:
             loading.others.append(key)
-        elif target.is_meta and (geometry := plan.saved.geometry(member)):
+        elif is_meta(target) and (geometry := plan.saved.geometry(member)):
             plan.memory.read_into(target, member, where, geometry.shape)
         loading.values[key] = walk.replacement(target, member, where)  # or extra state, which the module may keep
     if current and not common and not taken and not all(match.is_ignored(join(path, name)) for name in current):
@@ -79,7 +80,7 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
             loading.values[own_keys[name]] = functools.partial(current.__getitem__, name)
     if not is_all_read:  # otherwise torch's loader would only copy each tensor to itself
         plan.steps.append(loading.run)
-    if any(not nn.parameter.is_lazy(tensor) for tensor in current.values() if getattr(tensor, "is_meta", False)):
+    if any(not nn.parameter.is_lazy(tensor) for tensor in current.values() if is_meta(tensor)):
         _note_unloaded_meta(walk, module, path, saved_name, set(common), members)
 
 
@@ -171,9 +172,7 @@ class _Members:
         self.has_loaders, self.hooked = bool(loaders), set(map(id, (*loaders, *afterwards)))
         self.is_stock = not self.hooked
         # torch's norm layers make up a counter that old files lack.
-        self.hooked.update(
-            id(part) for part in parts if "num_batches_tracked" in private.parameters_and_buffers(part)[1]
-        )
+        self.hooked.update(id(part) for part in parts if "num_batches_tracked" in private.tensor_slots(part)[1])
         if any(part is not module for part in afterwards):  # it may write to tensors whose turn comes later
             loaders = [module]
         # Loading does nothing but copy to these, so their values may be in place beforehand.
@@ -218,7 +217,7 @@ def _plan_member(walk: Walk, target: torch.Tensor, node: Node, path: str, is_onl
     memory = walk.plan.memory
     if nn.parameter.is_lazy(target):
         walk.plan.report.matched.append(path)
-    elif is_sharded(target) or target.is_meta or (is_only_copied and memory.can_read(target, node)):
+    elif is_sharded(target) or is_meta(target) or (is_only_copied and memory.can_read(target, node)):
         memory.read_into(target, node, path)
         if is_only_copied or is_sharded(target):
             return lambda: target
@@ -306,7 +305,7 @@ def _note_unloaded_meta(
     for prefix, part in module.named_modules():
         for slots in (*private.tensor_slots(part), vars(part)):
             for attribute, tensor in slots.items():
-                if isinstance(tensor, torch.Tensor) and tensor.is_meta and id(tensor) not in members.offloaded:
+                if isinstance(tensor, torch.Tensor) and is_meta(tensor) and id(tensor) not in members.offloaded:
                     name = saved_name(f"{prefix}.{attribute}".lstrip("."))
                     if name not in loaded and not walk.match.is_ignored(join(path, name)):
                         walk.plan.memory.unloaded_meta.append((join(path, name), tensor))

@@ -23,6 +23,7 @@ from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
 from h5ckpt._stores.opening import is_intact, open_native
+from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
 from h5ckpt._stores.sharded import open_sharded
 
 STATE_FILE = "state.h5"  # the one file in a folder of `h5ckpt.accelerate.save_state`
@@ -86,18 +87,18 @@ def open_checkpoint(
     verify: bool = True,
     allow_pickle: bool = False,
     tolerant: bool = False,
-    rank: int | None = None,
+    viewer: Viewer = ONE_PROCESS,
 ) -> Checkpoint:
-    """With `tolerant`, damage shows when it is read. With `rank`, the per-rank values of other ranks are None."""
+    """With `tolerant`, damage shows when it is read."""
     with identified(location) as found:
-        return open_identified(*found, verify=verify, allow_pickle=allow_pickle, tolerant=tolerant, rank=rank)
+        return open_identified(*found, verify=verify, allow_pickle=allow_pickle, tolerant=tolerant, viewer=viewer)
 
 
 class _Options(NamedTuple):
     verify: bool
     allow_pickle: bool
     tolerant: bool = False
-    rank: int | None = None
+    viewer: Viewer = ONE_PROCESS
     may_be_lost: bool = False  # a torch.save file may then hold nothing that we can rebuild
 
 
@@ -110,7 +111,7 @@ def _open_hdf5(location: Location, source: Source, options: _Options) -> Checkpo
     if (checkpoint := open_native(source, verify=verify, tolerant=tolerant)) is None:
         return open_cerebras(_cerebras_view(source))
     if checkpoint.spec.shards is not None:
-        return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant, rank=options.rank)
+        return open_sharded(checkpoint, location, verify=verify, tolerant=tolerant, viewer=options.viewer)
     attach_bases(checkpoint, location, verify=verify, tolerant=tolerant or not verify)
     return checkpoint
 

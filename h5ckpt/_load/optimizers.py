@@ -3,16 +3,17 @@
 import inspect
 from itertools import chain
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 from torch.optim import Optimizer
 
 from h5ckpt._errors import listed
 from h5ckpt._format.names import join
-from h5ckpt._format.nodes import Node
+from h5ckpt._format.nodes import Node, datasets_in
 from h5ckpt._load.containers import kind_of, matched_keys
 from h5ckpt._load.optimizer_dtypes import check_dtypes, is_torchs_own, keeping_dtypes
-from h5ckpt._load.parameters import saved_positions
+from h5ckpt._load.parameters import places_by_name, saved_positions
 from h5ckpt._load.plan import FillPlan, Walk
 from h5ckpt._load.report import Problem
 from h5ckpt._load.saved import ABSENT, dict_node_of, live_node
@@ -55,21 +56,22 @@ def _plan_optimizer(walk: Walk, optimizer: Optimizer, node: Any, path: str, name
     at_groups, at_state = join(path, "param_groups"), join(path, "state")
     if (saved := walk.match.mapping(node, path)) is None or (groups := _saved_groups(plan, saved, path)) is None:
         return
-    if (saved_ids := _saved_ids(walk, optimizer, groups, names, node.get("parameters"), path)) is None:
+    if (entries := walk.match.mapping(saved["state"], at_state)) is None:
         return
+    entries, names = _without_renaming(plan, entries, groups, names)
+    ids = [plan.saved.peek(group["params"], path) for group in groups]
+    own_groups: Any = plan.saved.without_foreign(saved["param_groups"], dict(enumerate(ids)))
+    # Of a parameter that this rank had, it gets only the state that it had.
+    entries = plan.saved.without_foreign(saved["state"], entries, set(chain(*ids)) - set(chain(*own_groups.values())))
+    if (matched := _matched_groups(walk, optimizer, groups, ids, names, node, path)) is None:
+        return
+    groups, saved_ids = matched
+    for key in set(chain(*ids)).difference(*saved_ids).intersection(entries):  # another pipeline stage may take it
+        walk.match.common_keys({}, {key: entries.pop(key)}, at_state)
     defaults = (local_optimizer(optimizer) or optimizer).defaults
     if absent := [name for name in _TELLING_OPTIONS if name in defaults and name not in groups[0]]:
         plan.report.mismatch(path, f"a {type(optimizer).__name__}", f"an optimizer without {absent[0]!r}")
         return
-    if (entries := walk.match.mapping(saved["state"], at_state)) is None:
-        return
-    if names is not None:  # `rename` may have moved the entries along with the model's tensors
-        saved_id = dict(zip(chain(*names), chain(*saved_ids), strict=True))
-        entries = (
-            entries
-            if set(chain(*saved_ids)).issuperset(entries)
-            else {saved_id.get(key, key): entry for key, entry in entries.items()}
-        )
     parts = {
         "state": _plan_state(walk, optimizer, current, entries, list(chain(*saved_ids)), path),
         "param_groups": [
@@ -107,13 +109,43 @@ def _saved_groups(plan: FillPlan, saved: Group, path: str) -> list[Group] | None
     return groups
 
 
-def _saved_ids(
-    walk: Walk, optimizer: Optimizer, groups: list[Group], names: Any, paths: Any, path: str
-) -> list[list[Any]] | None:
-    """Return the file's id for each of the optimizer's parameters, in its own order."""
-    ids, saved_names = ([walk.plan.saved.peek(group.get(key), path) for group in groups] for key in _LISTS)
-    parameters = [group["params"] for group in optimizer.param_groups]
-    if (sizes := list(map(len, parameters))) != (saved_sizes := list(map(len, ids))):
+def _without_renaming(plan: FillPlan, entries: Group, groups: list[Group], names: Any) -> tuple[Group, Any]:
+    """`rename` moves entries that go by name along with the model's tensors, but the groups list the old names."""
+    listed_ids = {
+        name for group in groups if type(group["params"]) is list for name in group["params"] if type(name) is str
+    }
+    old = {}
+    for key, entry in entries.items() if listed_ids and plan.is_renamed else ():
+        steps = [
+            unquote(step) for at in datasets_in(entry)[:1] for step in plan.saved.store.records[at].path.split("/")
+        ]
+        old[key] = next((step for step in reversed(steps) if step in listed_ids), key)
+        if not steps and key not in listed_ids and plan.saved.is_dict(entry):
+            plan.report.inexact.append(Problem(None, f"the renamed optimizer state {key!r} belongs to no parameter"))
+    names = names and [[old.get(name, name) for name in group] for group in names]
+    return {old.get(key, key): entry for key, entry in entries.items()}, names
+
+
+def _matched_groups(
+    walk: Walk, optimizer: Optimizer, groups: list[Group], ids: list[list[Any]], names: Any, node: Any, path: str
+) -> tuple[list[Group], list[list[Any]]] | None:
+    """Return the saved group for each of the optimizer's, and the file's id for each parameter, in its own order."""
+    parameters, paths = [group["params"] for group in optimizer.param_groups], node.get("parameters")
+    sizes, saved_sizes = list(map(len, parameters)), list(map(len, ids))
+    saved_names = [walk.plan.saved.peek(group.get("param_names"), path) for group in groups]
+    has_stages = (
+        type(listing := (walk.plan.saved.members(node, path) or {})["param_groups"]) is dict and "joined" in listing
+    )
+    if has_stages or (sizes != saved_sizes and walk.world_size > 1):
+        if (places := places_by_name(walk.plan, parameters, names, ids, paths)) is not None:
+            return _regrouped(walk, groups, ids, places, path)
+        if has_stages:
+            problem = (
+                f"the parameters of {path or 'the optimizer'!r} are not all among those that its ranks saved by name"
+            )
+            walk.plan.report.mismatched.append(Problem(path, problem))
+            return None
+    if sizes != saved_sizes:
         wanted, found = f"groups of {sizes} parameters", f"groups of {saved_sizes}"
         if names is not None and (odd := sorted(map(str, set(chain(*names)) ^ set(chain(*ids))))):
             found += f" ({listed(odd, 5)} differ)"
@@ -124,7 +156,27 @@ def _saved_ids(
     names = names or [group.get("param_names") for group in optimizer.param_groups]
     ours, theirs = (None if None in side else side for side in (names, saved_names))
     positions = saved_positions(walk.plan, parameters, ours, theirs, paths, path)
-    return positions and [[numbers[at] for at in group] for numbers, group in zip(ids, positions, strict=True)]
+    if positions is None:
+        return None
+    return groups, [[numbers[at] for at in group] for numbers, group in zip(ids, positions, strict=True)]
+
+
+def _regrouped(
+    walk: Walk, groups: list[Group], ids: list[list[Any]], places: list[list[tuple[int, int]]], path: str
+) -> tuple[list[Group], list[list[Any]]] | None:
+    """A group may take parameters from several saved ones, if those had the same options."""
+
+    def options(group: Group) -> dict[Any, Any]:
+        return {key: walk.plan.saved.peek(value, path) for key, value in group.items() if key not in _LISTS}
+
+    taken = [sorted({group for group, _ in own}) or [min(at, len(groups) - 1)] for at, own in enumerate(places)]
+    for number, (first, *others) in enumerate(taken):
+        if not all(is_same(options(groups[first]), options(groups[other])) for other in others):
+            where = join(path, f"param_groups/{number}")
+            walk.plan.report.mismatch(where, "one group", "several with different options", path)
+            return None
+    without_names = [{key: value for key, value in groups[own[0]].items() if key != "param_names"} for own in taken]
+    return without_names, [[ids[group][at] for group, at in own] for own in places]
 
 
 def _plan_group(

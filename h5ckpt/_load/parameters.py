@@ -48,6 +48,34 @@ def saved_positions(
     return [list(range(len(group))) for group in parameters]
 
 
+def places_by_name(
+    plan: FillPlan, parameters: Groups, own_names: Groups | None, ids: Groups, paths: Any
+) -> list[list[tuple[int, int]]] | None:
+    """Return the saved group and position of each parameter, for one pipeline stage among several.
+
+    If several groups have a name, the first counts. Returns None unless all are found.
+    """
+    places = [(number, at) for number, group in enumerate(ids) for at in range(len(group))]
+    names = paths if type(paths) is list and len(paths) == len(places) else list(chain(*ids))
+    saved = {
+        _WRAPPERS.sub("", unquote(name)): place
+        for name, place in reversed(list(zip(names, places, strict=True)))
+        if type(name) is str
+    }
+
+    def find(parameter: torch.Tensor, own_name: str | None) -> tuple[int, int] | None:
+        source = plan.memory.source_of(parameter)
+        path = "" if source is None else plan.saved.store.records[source].path
+        candidates = path, path.rpartition("/")[2], own_name or ""
+        return next(filter(None, (saved.get(_WRAPPERS.sub("", unquote(name))) for name in candidates)), None)
+
+    found = [
+        [find(parameter, (own_names and own_names[number][at]) or None) for at, parameter in enumerate(group)]
+        for number, group in enumerate(parameters)
+    ]
+    return None if None in chain(*found) else found  # type: ignore[return-value]
+
+
 def _ways_of_naming(
     plan: FillPlan, sources: Groups, own_names: Groups | None, saved_names: Groups | None, paths: Any
 ) -> Iterator[tuple[Groups, Groups]]:

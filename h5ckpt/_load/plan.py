@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.matching import Matcher
 from h5ckpt._load.memory import TargetMemory
@@ -20,10 +21,17 @@ class FillPlan:
     report: Report
     steps: list[Callable[[], object]] = field(default_factory=list)  # these run in order, once all is read
     has_written: bool = False
+    is_renamed: bool = False
+    modules: list[tuple[str, Any, Callable[[str], str]]] = field(default_factory=list)  # each with its path and namer
+
+    @property
+    def buffer_paths(self) -> set[str]:
+        return {join(at, saved(name)) for at, module, saved in self.modules for name, _ in module.named_buffers()}
 
     def close(self) -> None:
         """The steps refer to this object, and that cycle would keep the file open and the values in memory."""
         self.steps.clear()
+        self.modules.clear()
         self.saved.store.close()
 
 
@@ -32,6 +40,7 @@ class Walk(Protocol):
 
     plan: FillPlan
     match: Matcher
+    world_size: int
     later: list[Callable[[], None]]  # what is planned once all the tensors of the target are
 
     def visit(self, target: Any, node: Node, path: str) -> Deferred | None:

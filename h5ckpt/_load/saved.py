@@ -6,7 +6,7 @@ Live objects, such as a state dict that was passed in or a value that was unpick
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
@@ -26,6 +26,7 @@ from h5ckpt._tensors.decoding import TorchDecoder
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.raw import allocate, allocate_on_disk, dtype_of
 from h5ckpt._tensors.reading import Fill
+from h5ckpt._tensors.shards import is_meta
 from h5ckpt._tree.classes import is_stateful
 from h5ckpt._tree.scalars import decode_numpy_dtype
 from h5ckpt._tree.stand_ins import NEVER_SAVED, Placeholder
@@ -236,7 +237,7 @@ class SavedTree:
         if is_live_node(node):
             value = live_value(node)
             is_array = isinstance(value, torch.Tensor | np.ndarray)
-            return Geometry(tuple(value.shape), value.dtype, getattr(value, "is_meta", False)) if is_array else None
+            return Geometry(tuple(value.shape), value.dtype, is_meta(value)) if is_array else None
         kind = type_of(node)
         if kind == "tensor":
             record = self.store.records[node["dataset"]]
@@ -291,6 +292,13 @@ class SavedTree:
             keys = self._decoder(Placement(self.store, None)).keys_of(node, path)
             return dict(zip(keys, node["values"], strict=True))
         return None
+
+    def without_foreign(self, node: Any, members: dict[Any, Node], wanted: Container[Any] = ()) -> dict[Any, Node]:
+        """Leave out the members that only other ranks have saved, unless they are wanted here, as on another split."""
+        if type(node) is not dict or not node.get("foreign"):
+            return members
+        foreign = {self.peek(key, "") for key in node["foreign"]}
+        return {key: member for key, member in members.items() if key not in foreign or key in wanted}
 
     def with_members(self, node: Any, members: dict[Any, Node]) -> Node:
         """Give the container of `node` with other members."""

@@ -4,9 +4,11 @@ Containers and tensors are handled here, and other kinds of target by `HANDLERS`
 """
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
@@ -53,7 +55,7 @@ class Walker:
     ) -> None:
         self.plan, self.match = plan, Matcher(plan.saved, plan.report, ignore)
         self._saved, self._report = plan.saved, plan.report
-        self._rank, self._world_size, self._skip_per_rank = rank, world_size, skip_per_rank
+        self._rank, self.world_size, self._skip_per_rank = rank, world_size, skip_per_rank
         self.later: list[Callable[[], None]] = []
         self._containers: set[int] = set()  # the ids of those that are filled in place
 
@@ -76,6 +78,21 @@ class Walker:
         tied = {path for path, tensor in self.match.missing_tensors.items() if memory.fill_through_tie(tensor)}
         report.missing = [entry for entry in report.missing if entry.path not in tied]
         report.without_memory = [path for path, tensor in memory.unloaded_meta if not memory.will_have_memory(tensor)]
+
+    def refuse_variants(self, differing: Mapping[str, int]) -> None:
+        """Call after `visit_root`, with the paths of values that differed between so many ranks."""
+        report, taken = self._report, set(self._report.matched) - self.plan.buffer_paths if differing else set()
+        taken.update(ancestor for path in list(taken) for ancestor in _ancestors(path) if ancestor in differing)
+        left = {entry.path for entry in report.unexpected}
+        for path, count in differing.items():
+            ancestors = _ancestors(unquote(path)) | _ancestors(path)
+            if ancestors & taken and not ancestors & left and not any(map(self.match.is_ignored, ancestors - {""})):
+                problem = (
+                    f"{path!r} differs between the {count} ranks that saved it, so here it can only be the first's"
+                )
+                report.inexact.append(
+                    Problem(path, problem, f"Load it on {count} ranks, with h5ckpt.distributed.load.")
+                )
 
     def visit(self, target: Any, node: Node, path: str) -> Deferred | None:
         if self.match.is_ignored(path) or self.plan.memory.read_as_it_is(target, node, path):
@@ -124,13 +141,13 @@ class Walker:
         return None
 
     def _plan_per_rank(self, target: Any, by_rank: list[Node], path: str) -> Deferred | None:
-        if len(by_rank) == self._world_size:
+        if len(by_rank) == self.world_size:
             return self._in_place(target, by_rank[self._rank], path)
         if self._skip_per_rank:
             self._report.skipped.append(path)
         else:
             option = "skip_per_rank=True" if "skip_per_rank" in self._report.options else "strict=False"
-            problem = f"was saved once for each of {len(by_rank)} ranks, and cannot be loaded on {self._world_size}"
+            problem = f"was saved once for each of {len(by_rank)} ranks, and cannot be loaded on {self.world_size}"
             self._report.mismatched.append(Problem(None, f"{path!r} {problem}", f"To leave it, pass {option}."))
         return None
 
@@ -154,6 +171,8 @@ class Walker:
             self._report.mismatch(path, kind_of(target), self._saved.kind(node))
             return None
         saved = matched_keys(members, saved)
+        if is_plain or is_sequence:
+            saved = self._saved.without_foreign(node, saved, members)
         if is_sequence and not self._saved.is_sequence(node) and not any(key in saved for key in members):
             self._report.mismatch(path, kind_of(target), self._saved.kind(node))
             return None
@@ -212,7 +231,7 @@ class Walker:
             return node
         node = self._saved.opened(node, path)
         if type_of(node) == "per_rank" and current is not ABSENT and is_fillable(current):
-            if len(node["items"]) == self._world_size:
+            if len(node["items"]) == self.world_size:
                 return self.as_value(current, node["items"][self._rank], path)
             self._plan_per_rank(current, node["items"], path)
             return kept
@@ -236,7 +255,7 @@ class Walker:
 
     def _container_as_value(self, current: Any, node: Any, saved: dict[Any, Node], path: str) -> Node:
         members = members_of(current) or {}
-        saved = matched_keys(members, saved)
+        saved = self._saved.without_foreign(node, matched_keys(members, saved), members)
         values = {
             key: self.as_value(members.get(key, ABSENT), item, join(path, str(key))) for key, item in saved.items()
         }
@@ -261,6 +280,11 @@ def _is_optimizers_state_dict(target: Any) -> bool:
     ):
         return False
     return {type(number) for group in groups for number in group["params"]} == {int}
+
+
+def _ancestors(path: str) -> set[str]:
+    """The path itself is among them."""
+    return {"", *itertools.accumulate(path.split("/"), join)}
 
 
 def _now(changes: dict[Any, Deferred]) -> dict[Any, Any]:

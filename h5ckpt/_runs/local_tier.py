@@ -16,7 +16,7 @@ from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place, write_small_file
 from h5ckpt._io.overlay import FolderWithLocalCopies
 from h5ckpt._io.rights import PRIVATE_FOLDER
-from h5ckpt._ranks import SOLO, ByGroup, Group, Ranks, rank_and_size
+from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size, resolved
 from h5ckpt._runs.backlog import Backlog, LocalStep
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.mirror import Mirror
@@ -105,7 +105,7 @@ class LocalTier:
                 lambda: self._steps_here(folder, ranks.rank), lambda found: [self._backlog_of(found)] * ranks.size
             )
             uploads = Uploads(folder.place, self._durable.place, self._durable.retention, self._fsync)
-            own_ranks = ByGroup(Ranks).of(group) if ranks.size > 1 else Ranks()
+            own_ranks = Ranks(resolved(group), "uploads") if ranks.size > 1 else Ranks()
             uploader = Uploader(uploads) if self.is_first_of_host else None
             self.mirror = Mirror(folder, self._durable.place.name, backlog, own_ranks, uploader)
             _open_mirrors.add(self.mirror)

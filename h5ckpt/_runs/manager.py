@@ -36,6 +36,7 @@ from h5ckpt._save.options import ResumableOptions, SaveKeywords, SaveOptions
 from h5ckpt._save.requests import SaveHooks, SaveRequest
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.saver import Saver, engine_of
+from h5ckpt._state.per_rank import refusing_per_rank
 from h5ckpt._tensors.private import tree_map
 from h5ckpt._tree.encoding import require_within_limits
 
@@ -135,7 +136,15 @@ class CheckpointManager:
         self._schedule.restart_clock()
         self._resumed = None
         run = self._folder if self._tier is None else self._tier.start(planning, self._group)
-        with signals.held():  # once the step is pinned, its save must reach the engine
+        problem = (
+            f"Step {number} was not saved in {self._folder.place.name}: it holds a PerRank, and one file keeps only "
+            "one rank's. Pass sharded=True on every rank. If each rank has a folder of its own, drop the PerRank."
+        )
+        is_one_of_many = not self._sharded and rank_and_size()[1] > 1
+        with (
+            signals.held(),
+            refusing_per_rank(problem if is_one_of_many else None),
+        ):  # once the step is pinned, its save must reach the engine
             future = self._submit(named_step(run.place, number, self._sharded), run, obj, options, not planning.rank)
         if self._tier is not None:
             self._tier.finish_if_exiting()

@@ -19,6 +19,7 @@ _MADV_POPULATE_WRITE = 23
 _SYNC_FILE_RANGE_WRITE = 2
 HUGE_PAGE_BYTES = 2 << 20
 _READ_AHEAD_STEP = 1 << 20
+_SPARE_DESCRIPTORS = 512
 # What file systems answer for an operation that they do not offer.
 UNSUPPORTED = frozenset([errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP])
 
@@ -170,6 +171,16 @@ def descriptor_limit() -> int:
     """Give how many files this process may have open. On macOS that is usually only 256."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return limit if limit > 0 else 1024
+
+
+def allow_more_descriptors(count: int) -> None:
+    """Raise the soft limit on open files, as far as the hard one lets us, if so many more would come near it."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := len(os.listdir("/dev/fd")) + count + _SPARE_DESCRIPTORS):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def file_rights() -> tuple[object, ...]:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 import multiprocessing
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,23 +38,34 @@ class Outcome(NamedTuple):
     problem: str | None
 
 
-class EngineRanks(NamedTuple):
-    """One for each series of agreements. Any two may run at once, on different threads, in any order."""
+class EngineRanks:
+    """Three series of messages, which different threads may send at once, in any order."""
 
-    in_call: Ranks  # on all that is no save, such as whether to stop
-    in_planning: Ranks  # on the next save, which a done-callback or another thread may be making
-    in_background: Ranks  # on the outcome of the last save, from the queue's thread
+    def __init__(self, group: Group) -> None:
+        self._group = (
+            (lambda: None) if group is None else weakref.ref(group)
+        )  # this object is kept for as long as the group lives
+        self.in_call = Ranks(group, "engine")  # on all that is no save, such as whether to stop
+        self.in_planning = self.in_call.lane(1)  # on the next save, which a done-callback may be making
+        # On the outcomes of saves. A call that times out must not fail those, so they have connections of their own.
+        self.in_background = Ranks(group, "outcomes")
 
-    @classmethod
-    def connect(cls, group: Group) -> "EngineRanks":
-        in_call = Ranks(group)
-        return cls(in_call, in_call.lane(1), Ranks(group))
+    @property
+    def is_closed(self) -> bool:
+        return self.in_call.is_closed
+
+    def reconnect_background(self) -> None:
+        self.in_background = Ranks(self._group(), "outcomes")
+
+    def close(self) -> None:
+        self.in_call.close()
+        self.in_background.close()
 
 
 @dataclass
 class _State:
     resources: SaverResources
-    ranks: ByGroup[EngineRanks] = field(default_factory=lambda: ByGroup(EngineRanks.connect))
+    ranks: ByGroup[EngineRanks] = field(default_factory=lambda: ByGroup(EngineRanks))
     queue: Queue = field(default_factory=Queue)
     outcomes: list[Outcome] = field(default_factory=list)  # until `finalize` takes them
 
@@ -254,7 +265,7 @@ class Engine:
             for save in pending.saves(state.queue):
                 if not save.tells_owner:
                     save.note_seen()
-            for ranks in itertools.chain.from_iterable(state.ranks.clear()):
+            for ranks in state.ranks.clear():
                 ranks.close()
             self.raise_unseen_failure()
 

@@ -41,8 +41,8 @@ class SaveArgs:
         chunk_byte_size: The most bytes in a block, the unit of reading, verifying and compressing. 1 MiB if None.
         compression: As for `save`, whose value is the default.
         enable_pinned_host_transfer: If False, a background save copies these tensors to ordinary memory.
-        frozen: Your word that these tensors do not change, so that saves with a base, and incremental managers, read
-            them only once. One that is replaced, or written in a way that torch can see, is saved all the same.
+        frozen: A hint that these tensors do not change. Saves with a base, and incremental managers, then compare them
+            where they lie instead of copying them. One that has changed is saved all the same.
     """
 
     dtype: torch.dtype | None = None

@@ -8,6 +8,7 @@ from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime import signals
+from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.frozen import FrozenTensors
@@ -69,7 +70,8 @@ class SaveRequest:
     basis: Basis | None = None
     # Runs in the call, with signals held. On several ranks, it must fail on all of them or on none.
     planner: Callable[["SaveRequest", SaverResources], SavePlan] = plan_file
-    ranks: Ranks = SOLO  # agree on the outcome, from the queue's thread
+    ranks: Ranks = SOLO  # those that take part
+    agreement: Agreement | None = None  # on the outcome, if there are several
     is_part: bool = False  # one file of a folder, which a later save commits and reports on
     parts: Sequence[SaveFuture[SaveResult]] = ()  # those that this one commits
     # The names that it writes in a folder. If that exists already, the program may use its other files meanwhile.

@@ -9,7 +9,6 @@ from h5ckpt._io.locations import Place
 from h5ckpt._io.sinks import WriteMode
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
-from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.frozen import FrozenSkips
 from h5ckpt._save.queue import Task
@@ -37,12 +36,12 @@ class RunningSave(Task, SaveControl):
         self.is_collective = request.ranks.size > 1  # other ranks count on it, so it runs whatever goes wrong here
         base = basis.earlier[0].identity if basis and basis.new_file is None else None
         super().__init__(request.location, base, cancellable=not self.is_collective)
-        self._name, self._ranks, self._progress = request.location.name, request.ranks, request.options.progress
+        self._name, self._progress = request.location.name, request.options.progress
         self._resources, self._blocking, self._hooks, self._parts = resources, blocking, hooks, request.parts
         self.capture, self._frozen = Capture(), FrozenSkips()
         self.failure: BaseException | None = None  # of a collective save, in the call
         self._save: SavePlan | None = None
-        self._agreement: Agreement | None = None
+        self._agreement = request.agreement
         self._handover: Handover | None = None
         self._live_bytes = LiveBytes({}, self.capture.free_caller)
         self._advance: Advance = no_progress
@@ -55,8 +54,6 @@ class RunningSave(Task, SaveControl):
         if (orphan_check := self._hooks.orphan_check) is not None:
             save = dataclasses.replace(save, orphan_checks=(*save.orphan_checks, orphan_check))
         self._save = save
-        if self.is_collective:
-            self._agreement = Agreement(self._ranks, self._name, save.save_id, save.commits)
         if save.basis is not None:
             self._frozen = self._resources.frozen.skip_unchanged(save.plan, save.basis)
         self._staging_seconds = time.perf_counter() - self._called_at
@@ -120,7 +117,8 @@ class RunningSave(Task, SaveControl):
         self.capture.copied.wait()
         self._staging_seconds += time.perf_counter() - waiting_at
         try:
-            written = self._execute() if self._agreement is None else self._agreement.conclude(self._execute)
+            agreement = self._agreement
+            written = agreement.conclude(self._execute) if agreement and agreement.has_begun else self._execute()
         except Exception as error:
             self.pending.release()
             if self._hooks.tolerates is not None and not self._is_aborted and self._hooks.tolerates(error):

@@ -86,9 +86,7 @@ class AppState(OwnState):
             return {**self._optimizer_state(optimizer, False), WITH_STATE: None}
         if not wrappers.has_torch_layout(state, optimizer):
             return {**_own_dicts(state), WITH_STATE: _count_tensors(state)} if isinstance(state, Mapping) else state
-        # Ranks must agree on plain values, and each knows only its own part of ZeRO's state.
-        is_part = whole is False and wrappers.local_optimizer(wrappers.plain_optimizer(optimizer)) is not None
-        return {**state, WITH_STATE: [] if is_part else list(state["state"])}
+        return {**state, WITH_STATE: list(state["state"])}
 
     def _module_of(self, optimizer: torch.optim.Optimizer) -> nn.Module | None:
         """Give a module that can name all of an optimizer's parameters."""
@@ -98,7 +96,7 @@ class AppState(OwnState):
 
     def state_dict(self) -> dict[str, Any]:
         parts = self._parts(None)
-        return {name: _own_dicts(part.state_dict()) if is_stateful(part) else part for name, part in parts.items()}
+        return {name: _own_dicts(state_of(part, True)) if is_stateful(part) else part for name, part in parts.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes sharded or whole tensors, lazy ones included."""

@@ -1,11 +1,15 @@
 """State that differs from rank to rank."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 
+from h5ckpt._errors import CheckpointError
 from h5ckpt._format.nodes import Node
 from h5ckpt._load.plan import Walk
 from h5ckpt._load.walking import HANDLERS
@@ -60,6 +64,26 @@ class PerRank(OwnState, Generic[Value]):
             self.value.load_state_dict(state)  # type: ignore[attr-defined]
         else:
             self.value = state
+
+
+_refusal: ContextVar[str | None] = ContextVar("refusal", default=None)
+
+
+@contextmanager
+def refusing_per_rank(problem: str | None) -> Iterator[None]:
+    """Have a save in the body raise this if it meets a `PerRank`."""
+    token = _refusal.set(problem)
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
+
+
+@state_of.register(PerRank)
+def _state_of_per_rank(own: PerRank[Any], whole: bool) -> Any:
+    if (problem := _refusal.get()) is not None:
+        raise CheckpointError(problem)
+    return own.state_dict()
 
 
 def _plan_per_rank(walk: Walk, target: PerRank[Any], node: Node, path: str) -> None:

@@ -24,6 +24,7 @@ from h5ckpt._stores.bases import (
 )
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.opening import open_native
+from h5ckpt._stores.rank_values import ONE_PROCESS
 from h5ckpt._stores.sharded import ShardedStore, open_sharded
 from h5ckpt._stores.verifying import verify_own_bytes
 
@@ -75,7 +76,9 @@ class Copier:
             index = open_native(opened, verify=True)
             if index is None or index.spec.shards is None:
                 raise CheckpointError(f"{index_file.name} is not the index of a sharded checkpoint. Copy its files.")
-            with closing(open_sharded(index, index_file, verify=True, tolerant=False, rank=None).store) as store:
+            with closing(
+                open_sharded(index, index_file, verify=True, tolerant=False, viewer=ONE_PROCESS).store
+            ) as store:
                 assert isinstance(store, ShardedStore)
                 names = [store.rank_files.name(rank) for rank in range(store.rank_files.world_size)]
                 is_there = self._is_there(opened, destination.child(INDEX_NAME), replace)

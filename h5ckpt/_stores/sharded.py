@@ -16,18 +16,17 @@ import numpy as np
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
 from h5ckpt._format.blocks import View, box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.names import extra_path
-from h5ckpt._format.nodes import Node, Tagged, relocated, rewritten
 from h5ckpt._format.records import Record, parse_records
 from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.sources import Extent, FileReplaced, Source
+from h5ckpt._io.sources import Extent, Source
 from h5ckpt._runtime import forks, system
 from h5ckpt._stores.base import Checkpoint, Origin, Piece, Store, UnreadableRecord
 from h5ckpt._stores.bases import attach_bases
 from h5ckpt._stores.opening import open_native
+from h5ckpt._stores.rank_values import RankValues, Viewer
 
 MAX_OPEN_FILES = min(256, system.descriptor_limit() // 4)
 
@@ -99,6 +98,7 @@ class ChunkedStore(Store):
         self._in_a_row: dict[int, tuple[list[int], list[Chunk]] | None] = {}
         self._unconfirmed: set[Store] = set()
         self._whole: dict[int, tuple[int, int]] = {}  # the rank and record of each dataset inside a value
+        self._adopted: dict[tuple[int, int], int] = {}  # the first of each set of ties among those
 
     @abstractmethod
     def part(self, number: int) -> Checkpoint: ...
@@ -110,9 +110,11 @@ class ChunkedStore(Store):
 
     def adopt(self, rank: int, index: int, path: str) -> int:
         """Give a number to a record that lies whole in a rank's file."""
-        self._whole[len(self.records)] = rank, index
-        self.records.append(self.part(rank).store.records[index].linked_as(path, None))
-        return len(self.records) - 1
+        number, part = len(self.records), self.part(rank).store
+        self._whole[number] = rank, index
+        first = self._adopted.setdefault((rank, part.owner(index)), number)
+        self.records.append(part.records[index].linked_as(path, None if first == number else first))
+        return number
 
     def _table(self, index: int) -> np.ndarray:
         index = self.owner(index)
@@ -262,9 +264,7 @@ def _as_chunks(table: np.ndarray) -> list[Chunk]:
     return [Chunk(row[0], row[1], tuple(row[2 : 2 + rank]), tuple(row[2 + rank :])) for row in table.tolist()]
 
 
-def open_sharded(
-    index: Checkpoint, location: Location, *, verify: bool, tolerant: bool, rank: int | None
-) -> Checkpoint:
+def open_sharded(index: Checkpoint, location: Location, *, verify: bool, tolerant: bool, viewer: Viewer) -> Checkpoint:
     if not isinstance(location, Place):
         raise CheckpointError(f"{index.name} is the index of a sharded checkpoint. Pass its folder's path or URI.")
     folder, shards = location.parent(), index.spec.shards
@@ -286,11 +286,11 @@ def open_sharded(
         records = parse_records(shards["tensors"])
         store = ShardedStore(index.store, files, records, _read_tables(index.store, records, shards["chunk_counts"]))
         store.is_incremental = bool(index.spec.bases())
-        if store.is_incremental and rank is None and world_size <= MAX_OPEN_FILES // 2:
+        if store.is_incremental and viewer.rank is None and world_size <= MAX_OPEN_FILES // 2:
             for number in set(range(world_size)).difference(absent):
                 with suppress(*[CorruptCheckpointError] * (tolerant or not verify)):
                     files.get(number)  # which opens its bases, so that lazy tensors outlive those too
-        tree = _with_values(index.spec.tree, store, rank, tolerant)
+        tree = RankValues(store, files.world_size, viewer, tolerant).resolved(index.spec.tree)
     size = index.size + sum(sizes.get(files.name(number)) or 0 for number in range(world_size))
     spec = Spec(tree, store.records, index.spec.metadata, index.spec.checksums, shards)
     return Checkpoint(spec, store, size, "h5ckpt-sharded")
@@ -310,36 +310,3 @@ def _read_tables(index: Store, records: list[Record], counts: list[int]) -> list
     index.read([Piece(0, 0, cells.view(np.uint8).data)])
     parts = np.split(cells, np.cumsum(lengths)[:-1]) if records else []
     return [part.reshape(count, row_length(record)) for part, count, record in zip(parts, counts, records, strict=True)]
-
-
-def _with_values(tree: Node, store: ShardedStore, own_rank: int | None, tolerant: bool) -> Node:
-    """Put the values from the ranks' files into the index's tree."""
-
-    @functools.cache
-    def values_of(rank: int) -> dict[str, Node]:
-        root: Any = store.rank_files.get(rank).spec.tree
-        values = root["values"][root["keys"].index("values")]
-        return dict(zip(values["keys"], values["values"], strict=True))
-
-    def splice(node: Tagged) -> Node:
-        if node.get("type") != "rank_value":
-            return node
-        rank = node["rank"]
-        if type(node["path"]) is not str:
-            raise ValueError("a rank's value has no path")
-        if node.get("per_rank") and own_rank not in (None, rank):
-            return None
-        try:
-            values_of(rank)
-        except CorruptCheckpointError as error:
-            if tolerant and not isinstance(error, FileReplaced):  # it shows when that file is verified
-                return None
-            raise
-        value = values_of(rank).pop(node["name"])  # so that an index cannot multiply it
-        return relocated(
-            value,
-            lambda index, path: store.adopt(rank, index, extra_path(len(store.records)) if path is None else path),
-            node["path"],
-        )
-
-    return rewritten(tree, splice)

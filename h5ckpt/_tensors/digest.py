@@ -9,6 +9,7 @@ import functools
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -25,8 +26,8 @@ from h5ckpt._tree.payloads import Payload
 
 _HOST_PIECE_BYTES = 4 << 20
 _ROW_BYTES = 16 << 10
-# What a GPU takes at a time. The weighted words need twice as much again.
-ROUND_BYTES = 32 << 20
+# What a GPU takes at a time, and what if it has no room for that. The weighted words need twice as much again.
+ROUND_BYTES = 128 << 20, 4 << 20
 
 # A record, the first of its bytes, and how many there are.
 _Piece = tuple[int, int, int]
@@ -93,23 +94,23 @@ def _enqueue_row_sums(
     # Those that end within a row go together, so that few rounds need zeros behind them.
     sizes = dict(sorted(sizes.items(), key=lambda item: bool(item[1] % _ROW_BYTES)))
     with torch.inference_mode():
-        try:
-            return list(sizes), list(_row_sums(payloads, sizes, device))
-        except torch.OutOfMemoryError:  # the host gets the same sums, more slowly
-            return list(sizes), list(_row_sums(payloads, sizes, CPU))
+        for round_bytes in ROUND_BYTES:
+            with suppress(torch.OutOfMemoryError):
+                return list(sizes), list(_row_sums(payloads, sizes, device, round_bytes))
+        return list(sizes), list(_row_sums(payloads, sizes, CPU, ROUND_BYTES[-1]))  # the same sums, more slowly
 
 
 def _row_sums(
-    payloads: Mapping[int, TensorPayload], sizes: Mapping[int, int], device: torch.device
+    payloads: Mapping[int, TensorPayload], sizes: Mapping[int, int], device: torch.device, round_bytes: int
 ) -> Iterator[torch.Tensor]:
-    most_rows = min(sum(map(_rows, sizes.values())), ROUND_BYTES // _ROW_BYTES)
+    most_rows = min(sum(map(_rows, sizes.values())), round_bytes // _ROW_BYTES)
     scratch = torch.empty(most_rows * _ROW_BYTES, dtype=torch.uint8, device=device)
     words, weights = (
         scratch.view(torch.int32).view(most_rows, _ROW_BYTES // 4),
         _weights().to(device, non_blocking=True),
     )
     typed = {dtype: scratch.view(passes_for) for dtype, passes_for in FUSED_DTYPES.items()}
-    for batch in batches(((_rows(piece[2]), piece) for piece in _pieces(sizes, ROUND_BYTES)), most_rows):
+    for batch in batches(((_rows(piece[2]), piece) for piece in _pieces(sizes, round_bytes)), most_rows):
         if any(nbytes % _ROW_BYTES for _, _, nbytes in batch):
             scratch.zero_()
         fused: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))

@@ -40,7 +40,7 @@ class Form:
 
 
 class TensorPayload(Payload):
-    __slots__ = ("address", "form", "storage", "tensor", "whole")
+    __slots__ = ("address", "form", "storage", "tensor")
     form: Form
 
     def __init__(
@@ -48,7 +48,6 @@ class TensorPayload(Payload):
     ) -> None:
         # The storage is held too, since the caller may point the tensor at another while a copy is under way.
         self.tensor, self.form, self.storage = tensor, form, storage
-        self.whole: torch.Tensor | None = None  # the sharded tensor that it is a part of
         self.address = (address or tensor.data_ptr()) if form.is_verbatim and form.is_on_host else 0
 
     def is_on_device(self, start: int) -> bool:

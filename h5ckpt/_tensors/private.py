@@ -7,7 +7,7 @@ import ctypes
 import datetime
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any, TypeVar
@@ -95,11 +95,6 @@ def cuda_runtime_function(name: str) -> Callable[..., int] | None:
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Give the tensor inside a DTensor, and any other as it is."""
     return getattr(tensor, "_local_tensor", tensor)
-
-
-def parameters_and_buffers(module: torch.nn.Module) -> tuple[Any, Any]:
-    """Give a module's own, by name. The public methods may be overridden, and look at all to find one."""
-    return module._parameters, module._buffers
 
 
 def uncoalesced_parts(sparse: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -238,7 +233,7 @@ def submodules(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def tensor_slots(module: torch.nn.Module) -> Iterable[dict[str, Any]]:
+def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Give the dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers
 
@@ -274,12 +269,15 @@ def store_of(group: Any) -> Any:
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
-def connect_gloo(group: Any, timeout: datetime.timedelta) -> Any:
-    """Connect the ranks of `group` anew. Unlike `new_group`, this needs no other rank, and ends when it is dropped."""
-    dist = torch.distributed
-    store, rank = store_of(group), group.rank()
-    number = store.add(f"h5ckpt/connections of rank {rank}", 1)
-    return dist.ProcessGroupGloo(dist.PrefixStore(f"h5ckpt/{number}/", store), rank, group.size(), timeout)
+def new_gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, interface: str, address: str | None) -> Any:
+    """Listen on an interface, or else at an address, or else on loopback."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    where: dict[str, Any] = {"interface": interface} if interface else {"hostname": address or "127.0.0.1"}
+    if "lazy_init" in gloo.create_device.__doc__:  # before torch 2.8, each rank connects to every other at once
+        where["lazy_init"] = True
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [gloo.create_device(**where)], timeout, 1
+    return gloo(store, rank, size, options)
 
 
 def flatten_as_dcp(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

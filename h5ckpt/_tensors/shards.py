@@ -11,14 +11,40 @@ Corner = tuple[int, ...]
 
 
 def is_sharded(value: Any) -> bool:
-    """Tell whether a value follows torch.distributed.checkpoint's protocol for tensors in parts."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "__create_chunk_list__")
+    """Return whether a value is a `ShardedTensor`, or follows torch.distributed.checkpoint's protocol for parts."""
+    return isinstance(value, torch.Tensor) and (has_local_shards(value) or hasattr(value, "__get_tensor_shard__"))
+
+
+def has_local_shards(value: Any) -> bool:
+    """A `ShardedTensor` supports almost no operation, so it is only ever used through these."""
+    return hasattr(type(value), "local_shards")
+
+
+def is_meta(value: Any) -> bool:
+    """A `ShardedTensor` answers only if it has exactly one part here."""
+    return not has_local_shards(value) and getattr(value, "is_meta", False)
+
+
+def is_fully_sharded(tensor: Any) -> bool:
+    """Return whether it is certain that no other rank holds one of this rank's parts."""
+    if not hasattr(tensor, "device_mesh"):
+        return has_local_shards(tensor)
+    is_everywhere = tensor.device_mesh.size() == torch.distributed.get_world_size()
+    return is_everywhere and not any(placement.is_replicate() for placement in tensor.placements)
 
 
 def local_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
     """Give the parts held here, by their corners in the whole tensor. Empty parts are left out."""
     if not is_sharded(tensor):
         return {(0,) * tensor.dim(): tensor.detach() if tensor.requires_grad else tensor} if tensor.numel() else {}
+    if isinstance(getattr(tensor, "parts", None), dict):  # staged for DCP
+        return tensor.parts
+    if has_local_shards(tensor):
+        return {
+            tuple(own.metadata.shard_offsets): own.tensor.detach()
+            for own in tensor.local_shards()
+            if own.tensor.numel()
+        }
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
     if hasattr(tensor, "device_mesh") and tensor.device_mesh.get_coordinate() is None:

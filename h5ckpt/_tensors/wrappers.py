@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from h5ckpt._tensors import private
 from h5ckpt._tensors.comparing import is_same
 
 # Fabric's wrapper holds a module under both names, and gives the state dict of the second.
@@ -16,7 +18,7 @@ FABRIC_FORWARD, FABRIC_ORIGINAL = "_forward_module", "_original_module"
 _OPTIMIZER_WRAPPERS = ("_FabricOptimizer", "LightningOptimizer", "AcceleratedOptimizer")
 _ZERO_MODULE = "torch.distributed.optim"
 _OUTDATED = "h5ckpt_outdated"  # marks the parts of a consolidated state that a step has left behind
-_watched: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_watched: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # ZeRO's, since whose last step or load we have been here
 
 
 class NotConsolidated(Exception):
@@ -65,9 +67,6 @@ def optimizer_state(wrapped: Optimizer, whole: bool) -> Any:
     optimizer: Any = plain_optimizer(wrapped)
     if (local := local_optimizer(optimizer)) is None:
         return wrapped.state_dict()
-    if optimizer not in _watched:
-        _watched.add(optimizer)
-        optimizer.register_step_post_hook(_mark_outdated)
     if not whole or optimizer.world_size == 1:
         return _own_part(optimizer, local)
     if is_named(wrapped, "_FabricOptimizer"):  # which consolidates
@@ -76,7 +75,8 @@ def optimizer_state(wrapped: Optimizer, whole: bool) -> Any:
         state = wrapped.state_dict()
     except RuntimeError as error:
         raise NotConsolidated from error
-    if _is_outdated(optimizer._all_state_dicts, optimizer.rank, local):
+    if _is_outdated(optimizer, local):
+        _mark_outdated(optimizer)  # so that the next consolidation can be told from this one
         raise NotConsolidated
     return state
 
@@ -100,20 +100,26 @@ def _own_part(optimizer: Any, local: Optimizer) -> Any:
 
 
 def _mark_outdated(optimizer: Any, *_: object) -> None:
-    for part in optimizer._all_state_dicts:
-        part[_OUTDATED] = True
+    if hasattr(optimizer, "_all_state_dicts"):
+        _watched.add(optimizer)
+        for part in optimizer._all_state_dicts:
+            part[_OUTDATED] = True
 
 
-def _is_outdated(parts: list[Any], rank: int, local: Optimizer) -> bool:
+register_optimizer_step_post_hook(_mark_outdated)
+
+
+def _is_outdated(optimizer: Any, local: Optimizer) -> bool:
     """ZeRO keeps what it has consolidated for ever, however many steps follow."""
-    if not parts:
-        return False
-    own = local.state_dict()["state"]
-    if any(_OUTDATED in part and any(part["state"].values()) for part in parts):
+    parts, own = optimizer._all_state_dicts, local.state_dict()["state"]
+    if not parts or any(_OUTDATED in part and any(part["state"].values()) for part in parts):
+        return bool(parts)
+    others = [entry for rank, part in enumerate(parts) if rank != optimizer.rank for entry in part["state"].values()]
+    if 0 < _last_step(others) < _last_step(list(own.values())) or not is_same(parts[optimizer.rank]["state"], own):
         return True
-    # The rest tells of steps from before our hook. On the CPU, this rank's part is no copy, and so never differs.
-    others = [entry for number, part in enumerate(parts) if number != rank for entry in part["state"].values()]
-    return 0 < _last_step(others) < _last_step(list(own.values())) or not is_same(parts[rank]["state"], own)
+    # It may have stepped before this module was imported. On the CPU, this rank's part is no copy, and never differs.
+    has_copy = any(not tensor.is_cpu for tensor in private.tree_leaves(own) if isinstance(tensor, torch.Tensor))
+    return optimizer not in _watched and any(others) and not _last_step(others) and not has_copy
 
 
 def _last_step(entries: list[Any]) -> float:
@@ -129,4 +135,5 @@ def load_optimizer_state(optimizer: Any, state: Any) -> None:
     optimizer.load_state_dict(state)
     optimizer.state.clear()
     optimizer._all_state_dicts = []
+    _watched.add(optimizer)
     local.load_state_dict(local.state_dict())

@@ -148,6 +148,10 @@ class Decoder:
             return list(self._own_array(node["dataset"]).tolist())
         return self._children(node["items"], None)
 
+    def _variants(self, node: Tagged) -> list[Any]:
+        values: dict[int | None, Any] = {None: None} | dict(enumerate(self._items(node)))
+        return [values[number] for number in node["of_rank"]]
+
     def _hashables(self, nodes: list[Node]) -> list[Any]:
         if {dict, list}.isdisjoint(map(type, nodes)):
             return nodes
@@ -339,6 +343,7 @@ class Decoder:
         "bytearray": lambda self, node: bytearray(self._blob(node)),
         "list": lambda self, node: self._container(self._items(node), node),
         "per_rank": _items,
+        "variants": _variants,
         "tuple": lambda self, node: tuple(self._items(node)),
         "set": lambda self, node: set(self._hashables(node["items"])),
         "frozenset": lambda self, node: frozenset(self._hashables(node["items"])),

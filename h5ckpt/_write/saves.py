@@ -67,7 +67,6 @@ class SavePlan:
     orphan_checks: tuple[Callable[[], None], ...] = ()  # each raises if an orphan must not commit
     # The whole state's count of tensors and bytes, if this is one rank's share. All ranks choose their worker by it.
     state_size: tuple[int, int] | None = None
-    save_id: str = ""  # the same on all ranks
 
     @property
     def basis(self) -> Basis | None:

@@ -13,16 +13,16 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import h5ckpt
 from benchmarks.harness import Bench, remove, sync, warm
 from benchmarks.states import Training
-from h5ckpt._distributed.coordinator import Coordinator, Details, Summary
+from h5ckpt._distributed.coordinator import Coordinator, Details, Question, Summary
 from h5ckpt._distributed.encoding import Part
-from h5ckpt._distributed.merging import Outline
+from h5ckpt._distributed.outlines import Outline, Roles
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.records import Record
-from h5ckpt._format.spec import Spec
 from h5ckpt._io.files import locate_place
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._write import shard_index
+from h5ckpt._write.shard_index import ShardIndex
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter
 
 RANKS = 2
@@ -98,13 +98,11 @@ class _SimulatedRanks:
         names, self._folder = [f"layers.{number}.weight" for number in range(tensors)], locate_place(bench.folder)
         tree = dict_node({name: {"type": "tensor", "dataset": number} for number, name in enumerate(names)})
         records = {number: Record(name, "float32", (8 * ranks, 512), "cpu") for number, name in enumerate(names)}
-        self._spec, outline = Spec(tree, []), Outline(tree, records, frozenset(records))
-        self._details = [
-            pickle.dumps(
-                Details(None if rank else outline, {n: [Part((8 * rank, 0), (8, 512), tensors + n)] for n in records})
-            )
-            for rank in range(ranks)
+        self._outline = pickle.dumps(Outline(tree, records, frozenset(records), Roles()))
+        self._parts = [
+            pickle.dumps({n: [Part((8 * rank, 0), (8, 512), tensors + n)] for n in records}) for rank in range(ranks)
         ]
+        self._hashes = bytes(8 * tensors)
         self.first_save()
 
     def first_save(self) -> None:
@@ -112,15 +110,21 @@ class _SimulatedRanks:
         shard_index._unpacked.cache_clear()
         self.save()
 
+    def _details(self, rank: int, question: Question) -> Details:
+        outline = pickle.loads(self._outline) if question.wants_outline else None
+        parts = pickle.loads(self._parts[rank]) if question.wants_parts else None
+        return Details(outline, parts, self._hashes * question.wants_hashes)
+
     def save(self) -> None:
-        folder, ranks = self._folder, len(self._details)
-        said = [Summary(folder.basename, 0, rank, 0, pickle.dumps({}), self._assignment) for rank in range(ranks)]
-        said = [pickle.loads(pickle.dumps(summary)) for summary in said]
-        told = self._details if self._coordinator.questions(folder, said) else self._details[:1]
-        answers, merged = self._coordinator.answers(folder, None, said, list(map(pickle.loads, told)))
-        answer = pickle.loads(next(iter([pickle.dumps(answer) for answer in answers])))
+        folder, ranks, coordinator = self._folder, len(self._parts), self._coordinator
+        said = [Summary(folder.basename, 0, rank, 0, self._assignment) for rank in range(ranks)]
+        rounds = coordinator.rounds(folder, None, [pickle.loads(pickle.dumps(summary)) for summary in said])
+        replies = next(rounds)
+        while isinstance(replies[0], Question):
+            replies = rounds.send([self._details(*pair) for pair in enumerate(replies)])
+        answer = pickle.loads(next(iter([pickle.dumps(answer) for answer in replies])))
         self._assignment = answer.assigned.number if answer.assigned else self._assignment
-        index = pickle.loads(pickle.dumps(self._coordinator.index(merged, self._spec)))  # as for the helper
+        index = pickle.loads(pickle.dumps(ShardIndex(coordinator.tree, coordinator.packed_tensors, None, True)))
         request = SaveRequest(index.plan(answer.save_id, ranks, ()), folder.child("index.h5"))
         self._engine.submit(request, blocking=True)
 

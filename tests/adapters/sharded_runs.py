@@ -40,7 +40,6 @@ def join_as_a_launcher_would():
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, GROUP_RANK="0")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", ACCELERATE_USE_CPU="1", OMP_NUM_THREADS="1")
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", ".*differs between ranks")
     stock = AcceleratorState.__init__
 
     def with_fsdp_on_a_cpu(state, *args, fsdp_plugin=None, **kwargs):

@@ -102,6 +102,17 @@ def write_sharded_v1(rank, folder):
     h5ckpt.distributed.save({**state, "own": PerRank(10 * rank)}, folder)
 
 
+def variants_v1():
+    """As one process sees it."""
+    whole = pattern(torch.float32, 5, 7)
+    return {"same": whole, "table": [whole, whole + 1], "cursor": 100, "shape": [whole[:1], {"a": whole}], "late": 1}
+
+
+def write_variants_v1(rank, folder):
+    state = {name: own[rank] if isinstance(own, list) else own for name, own in variants_v1().items()}
+    h5ckpt.distributed.save({**state, "cursor": 101} if rank else {n: state[n] for n in state if n != "late"}, folder)
+
+
 def subclasses_v1():
     config, mirrored = Config(rate=0.5, history=History([1, 2])), Config(depth=3)
     config.note, mirrored.__dict__ = "an attribute", mirrored
@@ -198,6 +209,7 @@ FILES = {
     "v1-views.pt": (views_v1, {"args": _SMALL_BLOCKS}),
     "v1-pickled-storages.h5": (pickled_storages_v1, {}),
     "v1-weights.safetensors": (weights_v1, {}),
+    "v1-variants": (variants_v1, on_two_ranks(write_variants_v1)),
 }
 
 

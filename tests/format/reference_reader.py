@@ -118,6 +118,11 @@ def decode(node, datasets, rank_value=None):
             return node["name"]
         case "size":
             return tuple(inner(node["sizes"]))
+        case "variants":
+            first_ranks = {number: node["of_rank"].index(number) for number in node["of_rank"]}
+            values = inner(node["items"])
+            values += [rank_value(first_ranks[n], node["name"]) for n in range(len(values), max(first_ranks) + 1)]
+            return tuple(values[number] for number in node["of_rank"])
         case "rank_value":
             return rank_value(node["rank"], node["name"])
     if "keys" in node:

@@ -77,6 +77,12 @@ def test_the_spec_is_enough_to_read_a_sharded_folder():
     }
 
 
+def test_the_spec_is_enough_to_read_what_differed_between_ranks():
+    tree, expected = reference_reader.read_folder(golden.FOLDER / "v1-variants"), golden.variants_v1()
+    assert tree["cursor"] == (100, 101) and tree["late"] == 1
+    assert all(tree[name] == tuple(map(as_data, expected[name])) for name in ("table", "shape"))
+
+
 @pytest.mark.parametrize("name", ["v1-based.h5", "v1-run/step-3.h5", "v1-sharded-run/step-3"])
 def test_the_spec_is_enough_to_follow_references(name):
     path, expected = golden.FOLDER / name, golden.FILES[name][0]()

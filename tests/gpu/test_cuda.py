@@ -16,7 +16,8 @@ from torch import nn
 
 import h5ckpt
 from h5ckpt import distributed
-from h5ckpt._tensors import devices
+from h5ckpt._tensors import devices, digest
+from h5ckpt._tensors.payloads import tensor_payload
 from h5ckpt.distributed import PerRank
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -380,3 +381,32 @@ def test_repeated_snapshots_follow_tensors_that_move_and_change(path):
             assert_same(h5ckpt.load(path, "cpu"), state)
             if turn == 4:
                 torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.uint8], ids=str)
+def test_a_digest_sees_every_bit_and_position_whatever_lies_beside_it(dtype, monkeypatch):
+    def digests_of(*tensors):
+        payloads = {number: tensor_payload(tensor, dtype) for number, tensor in enumerate(tensors)}
+        found = digest.digests(payloads, {number: tensor.nbytes for number, tensor in enumerate(tensors)})
+        return [found[number] for number in payloads]
+
+    values = (torch.rand(301, 97) * 100 + 1).to(dtype)
+    flipped, swapped, negated = values.clone(), values.clone(), values.clone()
+    flipped.view(torch.uint8)[-1, -1] ^= 128
+    swapped[[0, 1]], negated[0, :4] = values[[1, 0]], -values[0, :4]
+    tensors = [tensor.cuda() for tensor in (values, flipped, swapped, negated, values[:300])]
+    expected = digests_of(*tensors)
+    assert len(set(expected)) == 5 and digests_of(tensors[0].t().contiguous().t(), tensors[4]) == expected[::4]
+    for rounds in ((16 << 10,), (48 << 10,)):
+        monkeypatch.setattr(digest, "ROUND_BYTES", rounds)
+        assert digests_of(*reversed(tensors)) == expected[::-1]
+    with torch.inference_mode():
+        on_host = digest._row_sums(
+            {0: tensor_payload(tensors[0], dtype)}, {0: values.nbytes}, torch.device("cpu"), 1 << 20
+        )
+        on_device = digest._row_sums(
+            {0: tensor_payload(tensors[0], dtype)}, {0: values.nbytes}, tensors[0].device, 1 << 20
+        )
+        (on_host,), (on_device,) = on_host, on_device
+    torch.cuda.synchronize()
+    assert torch.equal(on_host, on_device)

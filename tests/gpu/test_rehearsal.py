@@ -13,9 +13,7 @@ from helpers import MB, assert_same, weights
 
 import h5ckpt
 from h5ckpt._save import copying, overlap
-from h5ckpt._save.sampling import PendingSamples
 from h5ckpt._tensors import devices
-from h5ckpt._tensors.payloads import tensor_payload
 
 if "simulator.plugin" not in sys.modules:
     pytest.skip("runs in the process that test_on_the_simulator.py starts", allow_module_level=True)
@@ -87,16 +85,6 @@ def test_a_child_forked_while_copies_are_pending_frees_none_of_their_events():
         gc.collect()
         os._exit(0)
     fence.note_copied()
-    assert os.waitpid(child, 0)[1] == 0
-
-
-def test_a_child_frees_none_of_the_pinned_samples_of_a_sharded_save():
-    payload = tensor_payload(torch.ones(1000, device="cuda"), torch.float32)
-    samples = PendingSamples([None], {0: payload})
-    if not (child := os.fork()):
-        del samples
-        gc.collect()
-        os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 
 

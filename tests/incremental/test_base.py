@@ -206,7 +206,7 @@ def test_a_reference_that_was_edited_away_is_noticed():
 
 
 @pytest.mark.parametrize("worker", ["thread", "process"])
-def test_a_frozen_tensor_is_read_once_unless_torch_sees_a_change(worker):
+def test_a_frozen_tensor_is_saved_however_it_has_changed(worker):
     state = {"w": torch.ones(5000)}
     with h5ckpt.Saver(worker=worker) as saver:
 
@@ -217,7 +217,7 @@ def test_a_frozen_tensor_is_read_once_unless_torch_sees_a_change(worker):
         h5ckpt.save(state, "ones.h5")
         assert saved() == 1
         state["w"].data.fill_(2)
-        assert saved() == 1, "the user's word was taken, and the tensor was not read"
+        assert saved() == 2
         state["w"].add_(1)
         assert saved() == saved() == 3
         state["w"] = torch.full((5000,), 4.0)

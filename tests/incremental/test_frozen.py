@@ -1,4 +1,4 @@
-"""`frozen=True` saves the right values after any write but one through `.data` or NumPy."""
+"""`frozen=True` saves the right values after any kind of write."""
 
 import gc
 import weakref
@@ -9,7 +9,6 @@ from helpers import assert_same_tensors, run_ranks
 from torch import nn
 
 import h5ckpt
-from h5ckpt._save import frozen, watching
 
 
 def open_run(folder, **options):
@@ -110,12 +109,16 @@ def test_a_tensor_that_other_processes_may_write(tmp_path):
     check_saves(tmp_path, lambda: state, lambda: state["w"].data[3, 3].add_(1))  # which no counter here sees
 
 
-def test_a_tensor_that_a_replayed_graph_writes(tmp_path, monkeypatch):
-    state = {"teacher": torch.zeros(100, 100)}
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: state["teacher"].data.add_(1))
-    monkeypatch.setattr(watching, "_hooks", [])
-    monkeypatch.setattr(watching, "_has_replayed_graph", False)
-    check_saves(tmp_path, lambda: state, lambda: torch.cuda.CUDAGraph.replay(None))
+@pytest.mark.parametrize("how", ["data", "numpy", "swap"])
+def test_a_write_that_no_version_counter_sees(tmp_path, how):
+    state = {"average": torch.arange(10_000.0).view(100, 100)}
+    values = state["average"].numpy()
+    changes = {
+        "data": lambda: state["average"].data[7, 7].neg_(),
+        "numpy": lambda: values.__imul__(0.5),
+        "swap": lambda: values.__setitem__([1, 2], values[[2, 1]]),
+    }
+    check_saves(tmp_path, lambda: state, changes[how])
 
 
 def save_around_a_broadcast(rank, folder):
@@ -133,26 +136,18 @@ def test_a_tensor_that_a_collective_writes(tmp_path, size):
     assert run_ranks(size, save_around_a_broadcast, tmp_path) == [10_000] * size
 
 
-def test_a_frozen_backbone_is_not_read_beside_a_head_that_trains_and_is_not_kept_alive(tmp_path):
-    model = nn.Sequential(nn.Linear(100, 100).requires_grad_(False), nn.Linear(100, 100))
-    optimizer, before = torch.optim.AdamW(model.parameters(), fused=True), model[0].weight.clone()
-    with open_run(tmp_path) as run:
-        run.save(1, model).result()
-        model(torch.randn(100)).sum().backward()
-        optimizer.step()
-        model[0].weight.data.zero_()
-        run.save(2, model)
-        assert_same_tensors(run.load(2, "cpu"), {**model.state_dict(), "0.weight": before})
+def test_a_frozen_backbone_is_not_staged_beside_a_head_that_trains_and_is_not_kept_alive(tmp_path):
+    model = nn.Sequential(nn.Linear(1000, 1000).requires_grad_(False), nn.Linear(1000, 10))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with h5ckpt.Saver(worker="thread") as saver, open_run(tmp_path, saver=saver) as run:
+        for step in range(4):
+            (stager := saver._engine.resources.stager).drop_memory()
+            assert run.save(step, model).result().reused_bytes >= 4e6 * bool(step)
+            assert (sum(len(arena.view) for arena in stager._arenas) < 4e6) == bool(step)
+            assert_same_tensors(run.load(step, "cpu"), model.state_dict())
+            model(torch.randn(1000)).sum().backward()
+            optimizer.step()
         storage = weakref.ref(model[0].weight.untyped_storage())
         del model, optimizer
         gc.collect()
         assert storage() is None
-
-
-def test_the_heap_is_not_searched_at_every_save(tmp_path, monkeypatch):
-    weight, searches, start_watching = torch.ones(100, 100), [], frozen.start_watching
-    monkeypatch.setattr(frozen, "start_watching", lambda new: searches.append(1) or start_watching(new))
-    with open_run(tmp_path) as run:
-        for step in range(6):
-            run.save(step, {"kept": weight, "made anew": weight * step}).result()
-    assert len(searches) == 2

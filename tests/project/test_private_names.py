@@ -158,7 +158,10 @@ def test_optimizers():
 
 def with_a_group(rank):
     timeout, total = private.timeout_of(torch.distributed.group.WORLD), torch.ones(1)
-    private.connect_gloo(torch.distributed.group.WORLD, timeout).allreduce([total]).wait()
+    store = torch.distributed.PrefixStore("ours", private.store_of(torch.distributed.group.WORLD))
+    (gloo := private.new_gloo(store, rank, 2, timeout, "", None)).allreduce([total]).wait()
+    torch.distributed.barrier()
+    del gloo
     assert private.store_of(torch.distributed.group.WORLD).add(f"count of rank {rank}", 3) == 3
     return timeout, total.item()
 

@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import time
-import warnings
 
 import pytest
 import torch
@@ -12,30 +11,6 @@ import torch.distributed as dist
 from helpers import run_ranks
 
 import h5ckpt
-
-
-def save_a_value_that_differs(rank, folder, kind):
-    def value(of_rank):
-        return {"number": 100 + of_rank, "tensor": torch.full((4,), float(of_rank))}[kind]
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            h5ckpt.distributed.save({"cursor": value(rank)}, folder / "c")
-            messages = [str(warning.message) for warning in caught]
-        except h5ckpt.CheckpointError as error:
-            messages = [str(error)]
-    told = torch.tensor(sum("cursor" in message for message in messages))
-    dist.all_reduce(told)
-    if not told:
-        target = {"cursor": value(9)}
-        h5ckpt.distributed.load(target, folder / "c")
-        assert torch.equal(torch.as_tensor(target["cursor"]), torch.as_tensor(value(rank))), f"rank {rank} got {target}"
-
-
-@pytest.mark.parametrize("kind", ["number", "tensor"])
-def test_a_plain_value_that_differs_between_ranks_is_not_silently_merged(tmp_path, kind):
-    run_ranks(2, save_a_value_that_differs, tmp_path, kind)
 
 
 def save_after_a_failure_that_one_rank_collected(rank, folder):

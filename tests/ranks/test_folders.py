@@ -58,8 +58,6 @@ def save_and_reshard(rank, folder):
         distributed.save({"p": DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (4,)), [Partial()])}, folder)
     with pytest.raises(h5ckpt.CheckpointError, match="(?s)On rank 2.*'rows'" if rank != 2 else "'rows'"):
         distributed.load({"rows": torch.zeros(1) if rank == 2 else zeros["rows"]}, folder, strict=False)
-    with pytest.raises(h5ckpt.CheckpointError, match="PerRank"):
-        distributed.save({"odd": 1 if rank else {"a": torch.ones(1)}}, folder)
 
     distributed.save(
         {"big": [torch.ones(MB, dtype=torch.uint8) for _ in range(16)], "small": weights()},
@@ -258,10 +256,8 @@ def test_the_manager_on_two_ranks(tmp_path):
 
 def disagree(rank, folder):
     for save in (distributed.save, lambda *args: distributed.async_save(*args).result()):
-        with pytest.raises(h5ckpt.CheckpointError, match="'x' differs in structure"):
+        with pytest.raises(h5ckpt.CheckpointError, match="rank 0 has no 'x/0'"):
             save({"x": deque([PerRank(1)]) if rank else 1}, folder)
-    with pytest.raises(h5ckpt.CheckpointError, match="'w' differs in structure, shape or dtype"):
-        distributed.save({"w": torch.ones(rank + 1)}, folder)
     with pytest.raises(h5ckpt.CheckpointError, match="in different saves"):
         distributed.save({}, folder / str(rank))
     assert not folder.exists()

@@ -2,10 +2,8 @@
 
 import gc
 import os
-import warnings
 
 import h5py
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -63,67 +61,12 @@ def change_structures(rank, folder):
     assert len(assignments) == 2 * (1 - rank)
     assert "late" not in save(6)
     save(7, dim=1)
-    with pytest.raises(h5ckpt.CheckpointError, match="'other' differs in structure, shape or dtype"):
-        distributed.save({**weights(8), "other": weights(8)["other"][rank:]}, folder)
+    assert list(map(len, save(8, dim=1, ragged=torch.ones(3 + rank))["ragged"])) == [3, 4]
     save(9, dim=1)
 
 
 def test_an_unchanged_structure_is_not_planned_again_and_a_change_on_one_rank_is_noticed(tmp_path):
     run_ranks(2, change_structures, tmp_path)
-
-
-def told_by(save):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        save()
-    return [str(warning.message) for warning in caught]
-
-
-def come_to_differ(rank, folder):
-    state = {name: torch.zeros(1024, 1024) for name in ("first", "second")}
-    state["strided"], state["number"] = torch.zeros(900, 900, dtype=torch.bfloat16).t(), 0
-    assert told_by(lambda: distributed.save(state, folder)) == []
-    for name in state:
-        state[name] += rank + 1
-    told = told_by(lambda: distributed.save(state, folder, metadata={"metrics": {"loss": rank}}))
-    assert len(told) == 1 - rank and all(f"{name}'" in text for text in told for name in [*state, "metrics/loss"])
-    assert told_by(lambda: distributed.save(state, folder)) == []
-    assert all(torch.as_tensor(value).eq(1).all() for value in h5ckpt.load(folder, "cpu").values())
-
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(4))
-    gc.freeze()
-    model(torch.randn(8, 4) + rank).sum().backward()
-    assert told_by(lambda: distributed.save(h5ckpt.AppState(model), folder)) == []
-    if rank == 0:
-        assert_same(h5ckpt.load(folder)["model"]["running_mean"], model.module.running_mean)
-    model.module.weight.data += rank
-    assert len(told_by(lambda: distributed.save(h5ckpt.AppState(model), folder))) == 1 - rank
-
-
-def test_what_comes_to_differ_is_the_first_ranks_and_is_told_once(tmp_path):
-    run_ranks(2, come_to_differ, tmp_path)
-
-
-def differ_in_quiet_ways(rank, folder):
-    experts = torch.nn.Module()
-    experts.w1 = torch.nn.Parameter(torch.full((4,), float(rank)))
-    flags, array, own = torch.zeros(1000, dtype=torch.uint8), np.zeros(100_000), torch.full((4,), rank)
-    flags[1] = array[-10_000:] = rank
-    cases = {
-        "model/w1": {"model": experts},
-        "text": {"text": "x" * 100_000 + str(rank)},
-        "flags": {"flags": flags},
-        "array": {"array": array},
-        "strided": {"strided": array[::3]},
-        "tied": {"own": distributed.PerRank(own), "tied": own},
-    }
-    for path, state in cases.items():
-        told = told_by(lambda: distributed.save(state, folder, fsync=False))  # noqa: B023
-        assert [f"'{path}' differs" in text for text in told] == [True] * (1 - rank), path
-
-
-def test_a_difference_is_told_whatever_its_name_and_kind(tmp_path):
-    run_ranks(2, differ_in_quiet_ways, tmp_path)
 
 
 def save_stages_that_are_small_alone(rank, folder):

@@ -1,22 +1,26 @@
 """The one way in which ranks agree: small pickled messages, over gloo connections that are ours alone.
 
 The program's own group is never used. Our messages could mix with its collectives, and NCCL would synchronize the GPU.
+All messages go to or from rank 0, so other ranks connect to each other only to share what they have read.
 """
 
 import copy
+import datetime
 import pickle
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._ranks.connecting import connect
 from h5ckpt._runtime import forks, latch, signals
+from h5ckpt._runtime.threads import start_thread
 from h5ckpt._tensors import devices, private
 
 Value = TypeVar("Value")
@@ -28,6 +32,8 @@ _PACKET_BYTES = 1024
 _LENGTH_BYTES = 8
 _FAILURES_SHOWN = 8
 _TAGS_PER_LANE = 1 << 20  # for the buffers of a broadcast
+_HEARTBEAT_SECONDS = 2.0
+_NO_TIMEOUT = datetime.timedelta(days=365)
 
 
 class RankLost(CheckpointError):
@@ -58,25 +64,39 @@ class Failure(NamedTuple):
 class Ranks:
     """Every rank must make the same calls in the same order. Without a group, it stands for this process alone."""
 
-    def __init__(self, group: Group = None) -> None:
+    def __init__(self, group: Group = None, purpose: str = "calls") -> None:
         self.rank, self.size = (0, 1) if group is None else rank_and_size(group)
-        self.timeout_seconds = 0.0
+        self.timeout_seconds, self._patience = 0.0, list[datetime.timedelta]()
         self._gloo: list[Any] = []  # empty once closed; all lanes share the list
         self._tag, self._lock = 0, forks.PerProcess(threading.RLock)
         if self.size > 1:
             timeout = private.timeout_of(group) or dist.constants.default_pg_timeout
             self.timeout_seconds = timeout.total_seconds()
-            with self._noticing_loss():
-                self._gloo.append(private.connect_gloo(group, timeout))
             forks.leak_in_child(self)  # its destructor would join threads that a child does not have
+            try:
+                self._gloo.append(connect(group, purpose, timeout))
+                self.any_of()  # gloo connects two ranks at their first message
+            except TimeoutError as error:
+                raise RankLost(f"The ranks cannot agree, as a rank died or timed out ({error}).") from None
+            except RuntimeError as error:
+                if isinstance(error, CheckpointError) and not isinstance(error, RankLost):
+                    raise
+                raise RankLost(
+                    f"The ranks could not connect through gloo ({error.__context__ or error}). Set GLOO_SOCKET_IFNAME "
+                    "to a network interface that joins all hosts, and `ulimit -n` to over three files for each rank."
+                ) from None
 
-    def lane(self, tag: int) -> "Ranks":
-        """Give the same connections for another series of messages, which may overtake ours or lag behind them.
+    @property
+    def is_closed(self) -> bool:
+        return self.size > 1 and not self._gloo
 
-        `any_of` carries no tag, so only one lane may use it.
+    def lane(self, tag: int, is_patient: bool = False) -> "Ranks":
+        """Return the same connections for another series of messages, which may overtake ours or lag behind them.
+
+        A patient lane waits without a timeout, so it needs a `Heartbeat` beside it.
         """
         lane = copy.copy(self)
-        lane._tag, lane._lock = tag, forks.PerProcess(threading.RLock)
+        lane._tag, lane._lock, lane._patience = tag, forks.PerProcess(threading.RLock), [_NO_TIMEOUT] * is_patient
         forks.leak_in_child(lane)
         return lane
 
@@ -141,13 +161,8 @@ class Ranks:
         return answers[0]
 
     def any_of(self, *flags: bool) -> list[bool]:
-        """Tell of each flag whether any rank has it set, in one collective."""
-        if self.size == 1:
-            return list(flags)
-        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        with self.exclusively(), self._noticing_loss():
-            self._connection().allreduce([counts]).wait()
-        return [count > 0 for count in counts.tolist()]
+        """Return, for each flag, whether any rank has it set."""
+        return self.reduce_scatter(lambda: flags, lambda said: [list(map(any, zip(*said, strict=True)))] * self.size)
 
     @contextmanager
     def broadcasting(self, buffers: Iterable[tuple[int, Iterable[int], memoryview]]) -> Iterator[None]:
@@ -193,7 +208,7 @@ class Ranks:
         if packets:
             with self._noticing_loss():
                 for work in [getattr(self._connection(), method)([part], rank, self._tag) for rank, part in packets]:
-                    work.wait()
+                    work.wait(*self._patience)
 
     def _connection(self) -> Any:
         with suppress(IndexError):
@@ -225,24 +240,56 @@ def _as_tensor(raw: bytearray | memoryview) -> torch.Tensor:
 SOLO = Ranks()
 
 
-class ByGroup(Generic[Value]):
-    """Makes a value for each process group, and keeps it until `clear` or the end of that group."""
+class Heartbeat:
+    """Shows from a thread that this rank lives, until every rank has called `stop`.
 
-    def __init__(self, make: Callable[[Group], Value]) -> None:
+    If one stays silent for the group's timeout, gloo fails every wait on these connections, a patient lane's too.
+    """
+
+    def __init__(self, lane: Ranks) -> None:
+        self._lane, self._is_done, self._has_ended = lane, threading.Event(), threading.Event()
+        self._is_running = start_thread(self._beat, "h5ckpt-heartbeat")
+
+    def _beat(self) -> None:
+        pause = min(_HEARTBEAT_SECONDS, self._lane.timeout_seconds / 4)
+        try:
+            with suppress(RankLost):
+                while self._lane.any_of(not self._is_done.wait(pause))[0]:
+                    pass
+        finally:
+            self._has_ended.set()
+
+    def stop(self) -> None:
+        self._is_done.set()
+        self._has_ended.wait() if self._is_running else self._beat()
+
+
+class _Closable(Protocol):
+    @property
+    def is_closed(self) -> bool: ...
+
+
+Connected = TypeVar("Connected", bound=_Closable)
+
+
+class ByGroup(Generic[Connected]):
+    """Connects each process group once, and again after a loss. That lasts until `clear` or the end of the group."""
+
+    def __init__(self, make: Callable[[Group], Connected]) -> None:
         self._make = make
-        self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
+        self._values: weakref.WeakKeyDictionary[Any, Connected] = weakref.WeakKeyDictionary()
         self._locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def of(self, group: Group) -> Value:
+    def of(self, group: Group) -> Connected:
         """None stands for all ranks, or for this process if there is no process group."""
-        group = (group or dist.group.WORLD) if is_distributed() else None
-        if (key := group or self) not in self._values:
-            with self._locks.setdefault(key, threading.RLock()):  # two threads must not both connect
-                if key not in self._values:
-                    self._values[key] = self._make(group)
-        return self._values[key]
+        group = resolved(group)
+        key = group or self
+        with self._locks.setdefault(key, threading.RLock()):  # two threads must not both connect
+            if key not in self._values or self._values[key].is_closed:
+                self._values[key] = self._make(group)
+            return self._values[key]
 
-    def clear(self) -> list[Value]:
+    def clear(self) -> list[Connected]:
         """Forget the values, and give them."""
         values = list(self._values.values())
         self._values.clear()
@@ -255,6 +302,15 @@ ranks_of = ByGroup(Ranks).of
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def resolved(group: Group) -> Group:
+    """Return the group that is meant, or None for this process alone."""
+    if not is_distributed():
+        return None
+    if group is not None:
+        rank_and_size(group)  # a rank outside the group has a mere number in its place
+    return group or dist.group.WORLD
 
 
 def rank_and_size(group: Group = None) -> tuple[int, int]:
