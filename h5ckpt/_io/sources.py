@@ -34,7 +34,7 @@ def local_pace(cores: int) -> tuple[int, int, int]:
     call ends in a wait for the GIL.
     """
     threads = min(16, max(2, cores))
-    return threads, min(8 << 20, _ALL_JOBS_BYTES // threads), 2 << 20 if threads < 8 else 4 << 20
+    return threads, min(8 << 20, _ALL_JOBS_BYTES // threads), (2 if threads < 8 else 4 if threads < 16 else 16) << 20
 
 
 class Source(ABC):
