@@ -5,6 +5,7 @@ import errno
 import gc
 import itertools
 import logging
+import math
 import os
 import random
 import shutil
@@ -22,12 +23,19 @@ import torch
 from run_soaking import KINDS, Save, random_rules, tapped
 
 import h5ckpt
+from h5ckpt._io.files import locate_place
+from h5ckpt._io.locations import write_small_file
+from h5ckpt._io.temporaries import process_tag
+from h5ckpt._runs.lease import LEASE_FILE
 
 # How often each is chosen.
 OPERATIONS = {
     "save": 25,
     "save again": 4,
-    "roll back": 1,
+    "roll back": 2,
+    "diverge": 2,
+    "go back to finite": 2,
+    "second job": 1,
     "delete": 3,
     "resume": 15,
     "look": 22,
@@ -87,7 +95,7 @@ class Storage(NamedTuple):
 @contextmanager
 def local_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
     def tap(name: str, path: str, arguments: Any, make: Callable[[], Any]) -> Any:
-        if (fault := weather.strikes(name, path)) is None:
+        if LEASE_FILE in path or (fault := weather.strikes(name, path)) is None:
             return make()
         if fault.loses_reply and name in CHANGES:
             make()
@@ -95,7 +103,9 @@ def local_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
         raise OSError(code, os.strerror(code), path)
 
     def files(run: str) -> dict[str, Any]:
-        paths = [os.path.join(folder, name) for folder, _, names in os.walk(run) for name in names]
+        paths = [
+            os.path.join(folder, name) for folder, _, names in os.walk(run) for name in names if LEASE_FILE not in name
+        ]
         return {path[len(run) + 1 :]: ((status := stat(path)).st_ino, status.st_ctime_ns) for path in paths}
 
     stat = os.stat
@@ -115,7 +125,7 @@ def s3_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
 
     def application(request: dict[str, Any], respond: Callable[..., Any]) -> Any:
         method = request["REQUEST_METHOD"]
-        if (fault := weather.strikes(method, request["PATH_INFO"])) is None:
+        if LEASE_FILE in request["PATH_INFO"] or (fault := weather.strikes(method, request["PATH_INFO"])) is None:
             return store(request, respond)
         if fault.loses_reply and method in CHANGES:
             list(store(request, lambda *_: None))
@@ -145,16 +155,22 @@ def s3_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
         )
 
 
-def kept_by(rules: dict[str, Any], steps: dict[int, Save], newest: int) -> set[int]:
-    """The rules of docs/managing.md, written out apart from the library's."""
+def diverged_among(steps: dict[int, Save]) -> set[int]:
+    first_finite = min((step for step, save in steps.items() if save.is_finite), default=math.inf)
+    return {step for step, save in steps.items() if step > first_finite and not save.is_finite}
+
+
+def kept_by(rules: dict[str, Any], steps: dict[int, Save]) -> set[int]:
+    """The rules of docs/runs.md, written out apart from the library's."""
     if not any(rules.values()):
         return set(steps)
-    judged = sorted(step for step in steps if step <= newest)
-    best_count = (*rules["keep_best"], 1)[2] if rules["keep_best"] else 0
+    every, best_count = rules["keep_every"], (*rules["keep_best"], 1)[2] if rules["keep_best"] else 0
+    milestones = {step // every: step for step in sorted(steps, reverse=True) if not 0 < step < every} if every else {}
     return {
-        *(step for step in steps if step > newest or (rules["keep_every"] and step % rules["keep_every"] == 0)),
-        *judged[-(rules["keep_last"] or 1) :],
-        *sorted(judged, key=lambda step: steps[step].loss)[:best_count],
+        *milestones.values(),
+        *sorted(steps)[-(rules["keep_last"] or 1) :],
+        *sorted(steps, key=lambda step: steps[step].loss)[:best_count],
+        max(steps.keys() - diverged_among(steps)),
     }
 
 
@@ -164,7 +180,10 @@ class Run:
     def __init__(self, storage: Storage, seed: str, kind: str, weather: Weather, tally: Counter[str]) -> None:
         self.storage, self.weather, self.tally, self.chance = storage, weather, tally, random.Random(seed)
         self.folder, self.rules, self.kind = f"{storage.root}/{seed}", random_rules(self.chance), kind
-        self.steps: dict[int, Save] = {}
+        self.steps: dict[int, Save] = {}  # with the abandoned ones
+        self.abandoned: set[int] = set()
+        self.rollback: int | None = None  # where the job has gone back to, until a save records that
+        self.is_finite = True
         self.files: dict[str, Any] = {}
         self.serials, self.cursor = itertools.count(), 0
         self.calls: dict[str, int] = {}  # how many each operation made when it last ran undisturbed
@@ -205,41 +224,78 @@ class Run:
         self.cursor += 1
         self.save_again()
 
+    @property
+    def live(self) -> dict[int, Save]:
+        return {step: save for step, save in self.steps.items() if step not in self.abandoned}
+
     def roll_back(self) -> None:
         self.cursor = max(0, self.cursor - 3)
         self.save_again()
 
+    def diverge(self) -> None:
+        self.is_finite = False
+        self.save()
+
+    def go_back_to_finite(self) -> None:
+        found, wanted = self.manager.load_latest("cpu", finite=True), self.live.keys() - diverged_among(self.live)
+        assert (found and found[0]) == max(wanted, default=None), f"went back to {found}, of {self.live}"
+        self.cursor, self.is_finite = found[0] if found else 0, True
+        self.save()
+
+    def second_job(self) -> None:
+        """Another process holds the run for a moment. This job must then change nothing."""
+        self.restart()
+        self.weather.is_on, file = False, locate_place(self.folder, self.storage.options).child(LEASE_FILE)
+        write_small_file(file, process_tag().replace(f"-{os.getpid()}", f"-{os.getppid()}").encode(), fsync=False)
+        try:
+            self.manager.save(self.cursor + 1, None)
+        except h5ckpt.CheckpointError as error:
+            assert "another job" in str(error)
+        else:
+            raise AssertionError("a second job has saved")
+        file.remove()
+        self.expected = self.steps
+
     def save_again(self) -> None:
-        step, save = self.cursor, Save(next(self.serials), self.chance.random())
-        self.attempted, after = {step: save}, {**self.steps, step: save}
+        step, save = self.cursor, Save(next(self.serials), self.chance.random(), self.is_finite)
+        self.attempted = {step: save}
+        self.rollback = step if self.rollback is None else min(step, self.rollback)
         saving, finished = self.manager.save(step, save.state(), {"loss": save.loss}), threading.Event()
         saving.add_done_callback(lambda _: finished.set())  # after the manager's own, which tidies up after a failure
         finished.wait()
         saving.result()
-        kept = kept_by(self.rules, after, step)
-        self.steps[step], self.may_go, self.expected = save, after.keys() - kept, {step: after[step] for step in kept}
+        self.note_commit(step, save)
+        self.may_go = self.live.keys() - kept_by(self.rules, self.live)
+        self.expected = {step: save for step, save in self.steps.items() if step not in self.may_go}
+
+    def note_commit(self, step: int, save: Save) -> None:
+        assert self.rollback is not None
+        self.abandoned.update(old for old in self.steps if old > self.rollback)
+        self.abandoned.discard(step)
+        self.steps[step], self.rollback = save, None
 
     def delete(self) -> None:
-        if self.steps:
-            self.may_go = {step := self.chance.choice(sorted(self.steps))}
+        # Only later saves record a rollback, so removing the last of those would undo it.
+        if choices := sorted(self.steps.keys() - {max(self.live, default=0)} if self.abandoned else self.steps):
+            self.may_go = {step := self.chance.choice(choices)}
             self.manager.delete(step)
             self.expected = {other: save for other, save in self.steps.items() if other != step}
 
     def resume(self) -> None:
         found = self.manager.load_latest("cpu")
-        assert (found and found[0]) == max(self.steps, default=None), f"resumed from {found}, of {list(self.steps)}"
+        assert (found and found[0]) == max(self.live, default=None), f"resumed from {found}, of {list(self.live)}"
         assert found is None or self.steps[found[0]].is_in(found[1]), "resumed with wrong values"
 
     def look(self) -> None:
-        assert self.manager.steps() == sorted(self.steps), "the listing is wrong"
+        assert self.manager.steps() == sorted(self.live), f"the listing is not {sorted(self.live)}"
 
     def best(self) -> None:
-        best = min(self.steps, key=lambda step: self.steps[step].loss, default=None)
+        best = min(self.live, key=lambda step: self.steps[step].loss, default=None)
         assert not self.rules["keep_best"] or self.manager.best_step() == best, "the best step is wrong"
         assert best is None or self.manager.metrics(best) == {"loss": self.steps[best].loss}, "the metrics are wrong"
 
     def restart(self) -> None:
-        old, self.manager = self.manager, self.new_manager()
+        old, self.manager, self.rollback = self.manager, self.new_manager(), None
         old.close()
 
     def check(self, is_disturbed: bool) -> None:
@@ -260,7 +316,10 @@ class Run:
             found[step] = candidates[0]
         assert not (lost := self.steps.keys() - found.keys() - self.may_go), f"steps {lost} are lost"
         assert is_disturbed or self.expected in (None, found), f"kept {sorted(found)}, not {self.expected}"
-        self.steps = found
+        for step, save in self.attempted.items():
+            if found.get(step) is save and self.steps.get(step) is not save:  # it was committed, though it raised
+                self.note_commit(step, save)
+        self.steps, self.abandoned = found, self.abandoned & found.keys()
 
     def finish(self) -> None:
         """Once the storage works again, one save must clear away all that the failures have left."""
@@ -268,8 +327,10 @@ class Run:
         self.rules, newest = {"keep_last": 1}, max([self.cursor, *self.steps]) + 100
         with self.new_manager() as manager:
             manager.save(newest, None)
+            for step in self.abandoned:
+                manager.delete(step)
         # A temporary file that could not be removed stays while its process lives, and holds up the rest.
-        left = [name for name in self.storage.files(self.folder) if not name.startswith(f"step-{newest}")]
+        left = [name for name in self.storage.files(self.folder) if not name.startswith((f"step-{newest}", LEASE_FILE))]
         assert not left or any(name.endswith("-tmp") for name in left), f"{left} are left"
         self.storage.clear(self.folder)
 
@@ -278,7 +339,7 @@ def soak(store: str, operations: int, seed: int, directory: str | None = None) -
     weather, tally = Weather(), Counter[str]()
     with {"local": local_storage, "s3": s3_storage}[store](weather, directory) as storage, warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)  # nothing is ever damaged, so nothing may be called so
-        warnings.filterwarnings("ignore", "Saving step")
+        warnings.filterwarnings("ignore", r"Step \d+ of .* has diverged")
         per_run = min(OPERATIONS_PER_RUN, -(-operations // len(KINDS)))
         for number, kind in zip(range(-(-operations // per_run)), itertools.cycle(KINDS)):
             run = Run(storage, f"{seed}-{number}", kind, weather, tally)

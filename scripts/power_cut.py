@@ -43,7 +43,7 @@ class Recorder:
 
     def tap(self, name: str, path: str, arguments: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         result, now = make(), self.moments[-1]
-        if path.endswith("-pending"):  # a marker counts only while its writer lives
+        if path.endswith("-pending") or ".h5ckpt-job" in path:  # these count only while their writer lives
             return result
         if name in ("pwrite", "ftruncate"):
             assert path.endswith("-tmp"), f"{path} is written in place"

@@ -28,11 +28,16 @@ class Save(NamedTuple):
 
     serial: int
     loss: float
+    is_finite: bool = True
 
     def state(self) -> dict[str, Any]:
         periods = 1, 2, 5, 10**9  # so that shared files come and go
         tensors = [torch.arange(100) + 1000 * (self.serial // period) + period for period in periods]
-        return {"serial": self.serial, "tensors": tensors}
+        return {
+            "serial": self.serial,
+            "tensors": tensors,
+            "weight": torch.full((9,), 1 if self.is_finite else torch.nan),
+        }
 
     def is_in(self, loaded: Any) -> bool:
         pairs = zip(loaded["tensors"], self.state()["tensors"], strict=True)

@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export, write_plan
 from h5ckpt._cli.model_folders import export_folder, root_of_model, wrapper_prefix
 from h5ckpt._cli.output import counted, say, shows_progress
+from h5ckpt._cli.runs import latest_step
 from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.nodes import bare, datasets_in, has_cycle, select, tagged_in
@@ -24,7 +26,8 @@ from h5ckpt._save.bases import basis_for
 from h5ckpt._save.options import SaveArgs, SaveOptions
 from h5ckpt._save.restreaming import plan_of_copy
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._stores.rank_values import EVERY_RANK, ONE_PROCESS
+from h5ckpt._stores.folders import member_for
+from h5ckpt._stores.rank_values import EVERY_RANK, ONE_PROCESS, Viewer
 from h5ckpt._tensors.raw import DTYPE_NAMES, TORCH_DTYPES
 
 _FORMATS = {Named.HDF5: "h5ckpt", Named.SAFETENSORS: "safetensors", Named.TORCH: "torch"}
@@ -36,6 +39,16 @@ _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 
 
 def run(options: Namespace) -> int:
+    if (step := latest_step(locate_place(options.source, options.storage_options))) is not None:
+        say(f"{step.place.name}: the latest step")
+        options.source = step.place.name
+    if options.root:
+        member, options.root = member_for(locate_place(options.source, options.storage_options), options.root)
+        options.source = member.name
+    return convert(options, lambda viewer: open_argument(options.source, options, viewer=viewer))
+
+
+def convert(options: Namespace, open_source: Callable[[Viewer], Checkpoint]) -> int:
     destination = locate_place(options.destination, options.storage_options)
     suffix = os.path.splitext(options.destination)[1].lower()
     named = _FORMATS.get(named_as(options.destination))
@@ -60,7 +73,7 @@ def run(options: Namespace) -> int:
     settings = SaveOptions(options.compression, SaveArgs(dtype=dtype), progress=shows_progress())
     basis = basis_for(destination, options.base, settings, options.storage_options)
     is_thinning = target == "h5ckpt" and destination.is_folder()
-    source = open_argument(options.source, options, viewer=EVERY_RANK if is_thinning else ONE_PROCESS)
+    source = open_source(EVERY_RANK if is_thinning else ONE_PROCESS)
     tree = _selected(source, options.select)
     root = root_of_model(tree) if is_folder and options.root is None else options.root or ""
     tree = select(tree, root, source.name)
@@ -87,11 +100,14 @@ def run(options: Namespace) -> int:
         say(f"{destination.name}: {source.format}, {count}, {size_text(nbytes)}, was {size_text(source.size)}")
         return 0
     plan = plan_of_copy(source, tree, settings)
+    if _is_in_place(destination, options) and source.spec.run is not None:  # it keeps its place in its run
+        plan.spec.run = source.spec.run
+        plan.note_nonfinite()
     if is_folder:
         export_folder(plan, destination, mode, options, None if dtype is None else DTYPE_NAMES[dtype])
         return 0
     if target == "h5ckpt":
-        nbytes = write_plan(replace(plan, basis=basis), destination, mode)
+        nbytes = write_plan(replace(plan, basis=basis), destination, mode).nbytes
     else:
         nbytes = export(plan, source.name, target, destination, mode, allow_pickle=options.allow_pickle)
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")

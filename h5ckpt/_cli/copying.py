@@ -4,21 +4,25 @@ import os
 from argparse import Namespace
 
 from h5ckpt._cli.output import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
-from h5ckpt._cli.runs import run_at, was_pruned
+from h5ckpt._cli.runs import folder_of_run, history_of, latest_step, run_at, was_pruned
 from h5ckpt._errors import CheckpointError, listed, size_text
-from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, SHARED_FILE
+from h5ckpt._format.shards import OWN_FILES, RANK_FILE, SHARED_FILE
 from h5ckpt._io.files import locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load.identify import Format, identify
 from h5ckpt._load.opening import open_identified
-from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.steps import STEP_NAME, Step, named_step
+from h5ckpt._load.verifying import verify_data
+from h5ckpt._runs.folder import Listing
+from h5ckpt._runs.framework_steps import ACCELERATE_FOLDER, TRAINER_FOLDER
+from h5ckpt._runs.history import last_of
+from h5ckpt._runs.steps import STEP_NAME, Step
 from h5ckpt._stores.copying import Copier, DestinationTaken
+from h5ckpt._stores.folders import layout_of
 from h5ckpt._stores.verifying import verify_store
 
-_ONLY_OURS = "Make one file of it with `h5ckpt convert`, or copy it with another tool and run `h5ckpt verify`."
+_OTHER_TOOL = "Copy it with another tool, and run `h5ckpt verify`."
 # How often a run is listed, if its trainer keeps pruning the newest step before that is copied.
 _MOST_LISTINGS = 3
 
@@ -32,12 +36,14 @@ def run(options: Namespace) -> int:
 
     def verify_foreign(file: Source) -> bool:
         if (kind := identify(file)) in (Format.DCP, Format.INDEX):
-            raise CheckpointError(f"{source.name} is only the index of a checkpoint. {_ONLY_OURS}")
+            raise CheckpointError(f"{source.name} is only the index of a checkpoint. Name its folder.")
         opened = open_identified(source, file, kind, verify=True, allow_pickle=False, tolerant=True, may_be_lost=True)
         verify_store(opened.store)
         return False  # their checksums leave much out
 
-    copier = Copier(progress=shows_progress(), keeps_rights=True, verify_foreign=verify_foreign)
+    copier = Copier(
+        progress=shows_progress(), keeps_rights=True, verify_foreign=verify_foreign, verify_member=verify_data
+    )
     if (listing := run_at(source)) is None:
         return _copy(copier, source, _name_for(source, destination, options.destination), options) or 0
     if not listing.steps:
@@ -46,8 +52,10 @@ def run(options: Namespace) -> int:
         raise ValueError(f"{destination.name} is {source.name} itself. Name another place.")
     if destination.exists() and not destination.is_folder():
         raise CheckpointError(f"{destination.name} is a file, and {source.name} is a run. Name a folder.")
-    if INDEX_NAME in destination.entries():
+    if layout_of(destination.entries()):
         raise CheckpointError(f"{destination.name} is one checkpoint, and {source.name} is a run. Name another folder.")
+    if not options.force:
+        _refuse_another_run(source, listing, destination)
     destination.make_folder(True, source.rights_of_copy())
     status = _RunCopy(copier, source, destination, options).carry_out(listing)
     others = listing.entries.keys() - {step.place.basename for step in listing.steps.values()}
@@ -56,10 +64,21 @@ def run(options: Namespace) -> int:
     return status
 
 
+def _refuse_another_run(source: Place, listing: Listing, destination: Place) -> None:
+    if (theirs := run_at(destination)) is not None:
+        last, other = (
+            last_of(history_of(*run, is_strict=False).stamps) for run in ((source, listing), (destination, theirs))
+        )
+        if last and other and not last.shares_run_with(other):
+            raise CheckpointError(
+                f"{destination.name} is another run than {source.name}, so nothing was copied. Name a new folder."
+            )
+
+
 class _RunCopy:
     def __init__(self, copier: Copier, source: Place, destination: Place, options: Namespace) -> None:
         self._copier, self._source, self._destination, self._options = copier, source, destination, options
-        self._theirs = RunFolder(destination).steps()
+        self._theirs = _steps_in(destination)
         self._statuses: dict[int, int | None] = {}  # None for a step that was pruned meanwhile
         self._taken: set[int] = set()
 
@@ -75,10 +94,10 @@ class _RunCopy:
             for step in reversed(steps.values()):  # a copy that is cut off has the newest
                 self._copy(step)
             if steps and self._statuses[newest := max(steps)] is not None:
-                if (later := max(self._theirs, default=newest)) > newest:
+                if (latest := latest_step(self._destination)) and (later := latest.number) > newest:
                     complain(f"warning: {self._destination.name} also has step {later}, which a resume would take")
                 return max(status or 0 for status in self._statuses.values())
-            steps = RunFolder(self._source).steps()
+            steps = _steps_in(self._source)
         raise CheckpointError(
             f"The newest step of {self._source.name} was removed before it could be copied. "
             "Copy again when the run saves less often, or have it keep more steps."
@@ -91,7 +110,7 @@ class _RunCopy:
     def _copy(self, step: Step) -> None:
         if step.number in self._statuses:
             return
-        copy = named_step(self._destination, step.number, step.is_folder)
+        copy = type(step)(step.number, self._destination.child(step.place.basename))
         theirs = self._theirs.get(step.number, copy)
         try:
             if theirs.is_folder != copy.is_folder and not copy.is_committed():
@@ -103,20 +122,25 @@ class _RunCopy:
             self._taken.add(step.number)
 
 
+def _steps_in(run: Place) -> dict[int, Step]:
+    return {} if (folder := folder_of_run(run)) is None else folder.steps()
+
+
 def _name_for(source: Place, destination: Place, as_typed: str) -> Place:
-    """As with `cp`, a folder is copied into. One that is a sharded checkpoint, or its beginning, is copied over."""
-    is_sharded = source.is_folder()
-    if is_sharded and not source.child(INDEX_NAME).exists():
-        raise CheckpointError(f"{source.name} is neither a run nor a finished sharded checkpoint. {_ONLY_OURS}")
+    """As with `cp`, a folder is copied into. One that is a checkpoint, or its beginning, is copied over."""
+    is_folder = source.is_folder()
+    if is_folder and layout_of(source.entries()) is None:
+        raise CheckpointError(f"{source.name} is neither a run nor a finished checkpoint of one. {_OTHER_TOOL}")
     if RANK_FILE.fullmatch(source.basename):
         raise CheckpointError(f"{source.name} is only one rank's part of a sharded checkpoint. Name its folder.")
     names = destination.entries() if destination.is_folder() else None
-    is_a_step = STEP_NAME.fullmatch(destination.basename) or any(map(OWN_FILES.fullmatch, names or ()))
-    if (names is not None or as_typed.endswith(("/", os.sep))) and not (is_sharded and is_a_step):
+    is_a_step = any(name.fullmatch(destination.basename) for name in (STEP_NAME, TRAINER_FOLDER, ACCELERATE_FOLDER))
+    is_a_step = is_a_step or any(map(OWN_FILES.fullmatch, names or ())) or layout_of(names or ()) is not None
+    if (names is not None or as_typed.endswith(("/", os.sep))) and not (is_folder and is_a_step):
         name = source.basename
         return destination.child(source.resolved().basename if name in (os.curdir, os.pardir) else name)
-    if is_sharded and names is None and destination.exists():
-        raise CheckpointError(f"{destination.name} is a file, and {source.name} is sharded. Name a folder.")
+    if is_folder and names is None and destination.exists():
+        raise CheckpointError(f"{destination.name} is a file, and {source.name} is a folder. Name a folder.")
     return destination
 
 

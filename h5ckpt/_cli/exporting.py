@@ -25,15 +25,15 @@ from h5ckpt._stores.base import Checkpoint
 from h5ckpt._tensors.decoding import TorchDecoder
 from h5ckpt._tree.payloads import PayloadStore, StoredPayload
 from h5ckpt._write.files import FileWriter
-from h5ckpt._write.plan import Control, Destination, Plan, Tuning
+from h5ckpt._write.plan import Control, Destination, Plan, Tuning, Written
 from h5ckpt._write.safetensors import as_safetensors
 
 
 def export(plan: Plan, source: str, target: str, destination: Place, mode: WriteMode, *, allow_pickle: bool) -> int:
     """Write "torch" or "safetensors", and give the size of the file."""
     if target == "torch":
-        return write_plan(_for_torch(_view_of(plan, source), destination.name, allow_pickle), destination, mode)
-    return write_plan(safetensors_parts(plan, source, None)[0], destination, mode)
+        return write_plan(_for_torch(_view_of(plan, source), destination.name, allow_pickle), destination, mode).nbytes
+    return write_plan(safetensors_parts(plan, source, None)[0], destination, mode).nbytes
 
 
 def safetensors_parts(plan: Plan, source: str, most_bytes: int | None) -> list[Plan]:
@@ -52,9 +52,9 @@ def _view_of(plan: Plan, source: str) -> Checkpoint:
     return Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
 
 
-def write_plan(plan: Plan, destination: Place, mode: WriteMode) -> int:
+def write_plan(plan: Plan, destination: Place, mode: WriteMode) -> Written:
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
-        return FileWriter().write(plan, Destination(destination, mode, Tuning()), _Counting(advance)).nbytes
+        return FileWriter().write(plan, Destination(destination, mode, Tuning()), _Counting(advance))
 
 
 class _Counting(Control):

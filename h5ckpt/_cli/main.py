@@ -83,6 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     diff = command("diff", "comparing", "show what differs between two checkpoints", "Exits 0 if nothing, else 1.")
     diff.add_argument("first", metavar="A")
     diff.add_argument("second", metavar="B")
+    diff.add_argument("glob", metavar="GLOB", nargs="?", help="compare only matching paths, and what is below them")
+    diff.add_argument("--sort", action="store_true", help="put the tensors with the largest relative change first")
 
     copy = command(
         "copy", "copying", "copy a file, a step or a run, verified and all or nothing", "Exits 1 if any is damaged."
@@ -92,35 +94,51 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--force", action="store_true", help="overwrite a checkpoint that differs")
 
     convert = command("convert", "converting", "write a checkpoint, or part of it, in another format")
-    convert.add_argument("source", metavar="SRC")
+    convert.add_argument("source", metavar="SRC", help="a checkpoint, or a run for its latest step")
     convert.add_argument("destination", metavar="DST")
-    convert.add_argument(
+    _add_output_options(convert)
+
+    average = command("average", "averaging", "write the mean of checkpoints", "Counters are those of the last.")
+    average.add_argument("sources", metavar="SOURCE", nargs="+")
+    average.add_argument("--output", dest="destination", metavar="DST", required=True)
+    _add_output_options(average)
+
+    prune = command("prune", "pruning", "remove the steps of a run that no rule keeps, and the abandoned ones")
+    prune.add_argument("run", metavar="RUN")
+    prune.add_argument("--keep-last", type=_positive, metavar="N", required=True, help="keep the N latest steps")
+    prune.add_argument("--keep-every", type=_positive, metavar="N", help="and the first at or after each multiple of N")
+    prune.add_argument("--keep-best", nargs="+", metavar="WORD", help="and the best, as in `loss min` or `loss min 3`")
+    prune.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    return parser
+
+
+def _add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--to",
         choices=["h5ckpt", "torch", "safetensors"],
         help="the format to write; by default the one that DST's suffixes name, and otherwise h5ckpt",
     )
-    convert.add_argument(
+    parser.add_argument(
         "--max-shard-size",
         type=_size,
         metavar="SIZE",
         help="make DST a folder for from_pretrained, with safetensors shards of at most this size, such as 5GB",
     )
-    convert.add_argument("--select", action="append", metavar="GLOB", help="keep only matching paths; may be repeated")
-    convert.add_argument("--root", metavar="PATH", help="make this branch the top level, as in --root model")
-    convert.add_argument(
+    parser.add_argument("--select", action="append", metavar="GLOB", help="keep only matching paths; may be repeated")
+    parser.add_argument("--root", metavar="PATH", help="make this branch the top level, as in --root model")
+    parser.add_argument(
         "--rename",
         action="append",
         type=_prefixes,
         metavar="OLD=NEW",
         help="change a prefix of the paths; may be repeated",
     )
-    convert.add_argument("--dtype", help="cast floating-point tensors, as in --dtype bfloat16")
-    convert.add_argument("--compression", choices=["zstd"], help="compress an h5ckpt file")
-    convert.add_argument(
+    parser.add_argument("--dtype", help="cast floating-point tensors, as in --dtype bfloat16")
+    parser.add_argument("--compression", choices=["zstd"], help="compress an h5ckpt file")
+    parser.add_argument(
         "--base", metavar="FILE", help="refer to this h5ckpt file, beside DST, for tensors that it holds"
     )
-    convert.add_argument("--force", action="store_true", help="overwrite DST")
-    return parser
+    parser.add_argument("--force", action="store_true", help="overwrite DST")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -65,14 +65,14 @@ def export_folder(plan: Plan, folder: Place, mode: WriteMode, options: Namespace
     for name in old:
         if "-of-" not in name and (name not in files or sides):  # or old and new files could be read as one model
             folder.child(name).remove()
-    nbytes = sum(write_plan(part, folder.child(name), mode) for name, part in list(files.items())[1:])
+    nbytes = sum(write_plan(part, folder.child(name), mode).nbytes for name, part in list(files.items())[1:])
     for name, file in sides.items():
         if file.identity != folder.child(name).identity:
             with closing(file.open()) as opened:
                 data = bytes(opened.read(0, opened.size))
             data = _with_dtype(data, dtype) if name == _CONFIG else data
             write_small_file(folder.child(name), data, fsync=True, rights=file.rights_of_copy())
-    nbytes += write_plan(parts[0], folder.child(next(iter(files))), mode)
+    nbytes += write_plan(parts[0], folder.child(next(iter(files))), mode).nbytes
     if len(parts) > 1:
         write_small_file(folder.child(f"{whole}.index.json"), _index_of(files), fsync=True, rights=mode.rights)
     for name in old - files.keys() - {f"{whole}.index.json"}:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,10 +53,16 @@ def statistics(store: Store, index: int, advance: Advance) -> dict[str, Any] | N
     return {**found, "nan": nans, "inf": infinities}
 
 
-def difference(first: tuple[Store, int], second: tuple[Store, int], advance: Advance) -> tuple[int, float | None]:
-    """Give how many elements of two equally shaped tensors differ, and the largest difference if they are numbers."""
+class Difference(NamedTuple):
+    elements: int  # how many differ
+    largest: float | None  # None unless they are numbers
+    relative: float  # the norm of the difference, over that of the first tensor's finite values
+
+
+def difference(first: tuple[Store, int], second: tuple[Store, int], advance: Advance, with_norms: bool) -> Difference:
+    """Compare two tensors of one shape."""
     numeric = all(_is_numeric(store.records[index].dtype) for store, index in (first, second))
-    count, largest = 0, 0.0
+    count, largest, norm, norm_of_change = 0, 0.0, 0.0, 0.0
     for ours, theirs in zip(_steps(*first), _steps(*second), strict=True):
         advance(ours.nbytes)
         if ours.dtype is theirs.dtype:  # by bits, so that NaN equals itself and large integers are exact
@@ -70,13 +76,15 @@ def difference(first: tuple[Store, int], second: tuple[Store, int], advance: Adv
             unequal = (wide[0] != wide[1]) & ~(wide[0].isnan() & wide[1].isnan())
         else:
             unequal = torch.ones(len(ours), dtype=torch.bool)
+        if numeric and with_norms:
+            norm = math.hypot(norm, float(_widened(ours).abs().nan_to_num(0, 0).norm()))
         if unequal.any():
             count += int(unequal.sum())
             if numeric:
-                gap = float(
-                    (_widened(ours)[unequal] - _widened(theirs)[unequal]).abs().nan_to_num(math.inf, math.inf).max()
-                )
+                gaps = (_widened(ours)[unequal] - _widened(theirs)[unequal]).abs().nan_to_num(math.inf, math.inf)
+                gap, norm_of_change = float(gaps.max()), math.hypot(norm_of_change, float(gaps.norm()))
                 if ours.dtype is theirs.dtype is torch.int64 and gap < 1 << 53:  # float64 rounds these
                     gap = float((ours - theirs).abs().max())
                 largest = max(largest, gap)
-    return count, largest if numeric else None
+    relative = norm_of_change / norm if norm else math.inf if norm_of_change else 0.0
+    return Difference(count, largest if numeric else None, relative)

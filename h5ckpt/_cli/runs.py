@@ -8,16 +8,20 @@ from typing import Any
 
 from h5ckpt._cli.entries import json_value
 from h5ckpt._cli.output import TROUBLE, complain, counted, say
-from h5ckpt._errors import CheckpointError, NewerFormatError, malformed, size_text
+from h5ckpt._errors import CheckpointError, NewerFormatError, listed, malformed, size_text
 from h5ckpt._format.nodes import children
 from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._runs.folder import Listing, RunFolder
+from h5ckpt._runs.framework_steps import BEST, TRAINER_FOLDER, FrameworkStep, accelerate_naming, trainer_naming
+from h5ckpt._runs.retention import KEEP_ALL, Retention
+from h5ckpt._runs.run import History, Run
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Step, read_spec
 from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.folders import TRAINER, files_in
 from h5ckpt._stores.rank_values import Viewer
 
 _STEPS_AT_ONCE = 16  # in a store, where each takes several requests
@@ -25,22 +29,50 @@ _STEPS_AT_ONCE = 16  # in a store, where each takes several requests
 Row = dict[str, Any]
 
 
-def run_at(place: Place) -> Listing | None:
-    """Give the steps of a run, or None for anything else."""
-    names = place.entries() if place.is_folder() else {}
-    if INDEX_NAME in names or not any(map(STEP_NAME.fullmatch, names)):
+def folder_of_run(place: Place, retention: Retention = KEEP_ALL) -> RunFolder | None:
+    """Return the run of a manager, a Trainer or an accelerator, or None for anything else."""
+    entries = place.entries() if place.is_folder() else {}
+    if INDEX_NAME in entries:
         return None
-    listing = RunFolder(place).settled_listing()
+    if any(map(STEP_NAME.fullmatch, entries)):
+        return RunFolder(place, retention)
+    for naming in (trainer_naming, accelerate_naming):
+        if any(naming(place, name, size is None) for name, size in entries.items()):
+            return RunFolder(place, retention, naming=naming)
+    return None
+
+
+def run_at(place: Place) -> Listing | None:
+    if (folder := folder_of_run(place)) is None:
+        return None
+    listing = folder.settled_listing()
     known = {step.place.basename for step in (*listing.steps.values(), *listing.unfinished.values())}
     for name in sorted(set(filter(STEP_NAME.fullmatch, listing.entries)) - known):
         complain(f"warning: {place.child(name).name} is named like a step, but is not taken for one. Name it alone.")
     return listing
 
 
+def history_of(place: Place, listing: Listing, is_strict: bool = True) -> History:
+    return Run(RunFolder(place)).history(listing.steps, is_strict=is_strict)
+
+
+def latest_step(place: Place) -> Step | None:
+    """Return the step of a run that was saved last, or None if this is no run."""
+    if (listing := run_at(place)) is None:
+        return None
+    if not (steps := history_of(place, listing).steps):
+        raise CheckpointError(f"{place.name} has no finished step. `h5ckpt ls` shows what it holds.")
+    return steps[max(steps)]
+
+
 def was_pruned(place: Place, error: Exception) -> bool:
     """Tell whether an error is only that a live run removed a checkpoint after it was listed."""
     with suppress(OSError):
         if isinstance(error, FileNotFoundError | CheckpointError):
+            if TRAINER_FOLDER.fullmatch(place.basename):
+                return not place.child(TRAINER.commit_file).exists()
+            if TRAINER_FOLDER.fullmatch(place.parent().basename):
+                return was_pruned(place.parent(), error)
             is_half_removed = STEP_NAME.fullmatch(place.basename) and place.is_folder()
             return (
                 not place.child(INDEX_NAME).exists()
@@ -62,6 +94,7 @@ def list_run(run: Place, listing: Listing, options: Namespace) -> int:
         threads,
     )
     rows = [row for _, row in sorted(found.items()) if row is not None]
+    _note_history(rows, run, listing)
     shared_bytes = sum(size or 0 for name, size in listing.entries.items() if SHARED_FILE.fullmatch(name))
     nbytes = shared_bytes + sum(row["own_bytes"] or 0 for row in rows)
     if options.json:
@@ -73,17 +106,34 @@ def list_run(run: Place, listing: Listing, options: Namespace) -> int:
     return TROUBLE if any(row["state"] == "unreadable" for row in rows) else 0
 
 
+def _note_history(rows: list[Row], run: Place, listing: Listing) -> None:
+    history, whole = history_of(run, listing, is_strict=False), {row["step"] for row in rows if row["state"] == "whole"}
+    diverged: dict[int, list[str]] = {}
+    # An abandoned step is compared with all before it, which is where a user looks for the cause of a rollback.
+    for steps in (listing.steps, history.steps) if history.abandoned else (history.steps,):
+        with suppress(FileNotFoundError):  # pruned meanwhile
+            readable = {number: step for number, step in steps.items() if number in whole}
+            found = Run(RunFolder(run)).diverged(history._replace(steps=readable))
+            diverged.update((number, found.get(number, [])) for number in readable)
+    for row in rows:
+        row.update(abandoned=row["step"] in history.abandoned, diverged=diverged.get(row["step"], []))
+
+
 def _row(step: Step, listing: Listing) -> Row | None:
     """Give None for a step that was pruned meanwhile."""
     row: Row = {"step": step.number, "path": step.place.name, "sharded": step.is_folder, "state": "whole"}
     row.update(dict.fromkeys(["problem", "time", "metrics", "own_bytes", "shared_bytes"]))
     try:
-        sizes = step.place.entries() if step.is_folder else {"": listing.entries[step.place.basename]}
+        sizes = files_in(step.place) if step.is_folder else {"": listing.entries[step.place.basename]}
         row["own_bytes"] = sum(size or 0 for size in sizes.values())
         if step.number not in listing.steps:
             return {**row, "state": "unfinished"}
         time = datetime.datetime.fromtimestamp(step.commit_file.modified()).astimezone()
         row["time"] = time.isoformat(timespec="seconds")
+        if isinstance(step, FrameworkStep):
+            step.check_whole(contents := step.contents())
+            metrics = {name: value for name, value in (contents.metrics or {}).items() if name != BEST}
+            return {**row, "sharded": INDEX_NAME in sizes, "metrics": metrics}
         spec = read_spec(step.commit_file, tolerant=True)
         with malformed(step.place.name, "the metadata"):
             row["metrics"] = json_value(dict(children(spec.metadata) or ()).get("metrics"))
@@ -111,11 +161,15 @@ def _print_table(rows: list[Row]) -> None:
         notes = " ".join(
             f"{key}={value:.6g}" if type(value) is float else f"{key}={value}" for key, value in metrics.items()
         )
-        table.append([str(row["step"]), (row["time"] or "-")[:19].replace("T", " "), *sizes, row["state"], notes])
+        marks = [name for name in ("diverged", "abandoned") if row[name]]
+        state = ", ".join(marks) if marks and row["state"] == "whole" else row["state"]
+        table.append([str(row["step"]), (row["time"] or "-")[:19].replace("T", " "), *sizes, state, notes])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         cells = zip(line, "><>><<", widths, strict=True)
         say("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
     for row in rows:
+        if row["diverged"]:
+            say(f"step {row['step']} has NaN or inf in {listed(row['diverged'], 3)}")
         if row["problem"]:
             complain(row["problem"])

@@ -19,7 +19,7 @@ from h5ckpt._stores.base import Checkpoint, Store
 from h5ckpt._stores.sharded import ShardedStore
 from h5ckpt._tree.datasets import Datasets, Storage
 from h5ckpt._tree.payloads import StoredPayload
-from h5ckpt._write.plan import Plan, Reference
+from h5ckpt._write.plan import Plan, Reference, Written
 from h5ckpt._write.shard_commit import remove_uncommitted
 from h5ckpt._write.shard_index import ShardIndex, packed
 
@@ -44,9 +44,12 @@ class _File:
         )
         return self.datasets.add(record, StoredPayload(store, index), storage.codec)
 
-    def write(self, tree: Node, metadata: Node, way_to_run: str = "") -> int:
-        plan = Plan.of(tree, self.datasets, metadata).with_references(self.references, way_to_run)
-        return write_plan(plan, self.place, self._mode)
+    def write(self, tree: Node, metadata: Node, run: dict[str, Any] | None, way_to_run: str = "") -> Written:
+        plan = Plan.of(tree, self.datasets, metadata)
+        if run is not None:
+            plan.spec.run = run
+            plan.note_nonfinite()
+        return write_plan(plan.with_references(self.references, way_to_run), self.place, self._mode)
 
 
 def thin(source: Checkpoint, tree: Node, place: Place, mode: WriteMode, compress: bool) -> int:
@@ -55,7 +58,8 @@ def thin(source: Checkpoint, tree: Node, place: Place, mode: WriteMode, compress
         if isinstance(store, ShardedStore):
             return _thin_sharded(source, store, tree, mode, compress)
         file = _File(place, mode, compress)
-        return file.write(relocated(tree, lambda index, path: file.add(store, index, path)), source.spec.metadata)
+        tree = relocated(tree, lambda index, path: file.add(store, index, path))
+        return file.write(tree, source.spec.metadata, source.spec.run).nbytes
 
 
 def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, mode: WriteMode, compress: bool) -> int:
@@ -98,13 +102,16 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, mode: Wri
         return own_values_node(name, path or "", world_size)
 
     tree = relocated(rewritten(tree, set_per_rank_aside), add_tensor, "", add_per_rank)
-    index = ShardIndex(tree, packed(wholes), source.spec.metadata, True, (source.spec.shards or {}).get("nested", True))
+    is_nested, run = (source.spec.shards or {}).get("nested", True), source.spec.run
+    index, nonfinite = ShardIndex(tree, packed(wholes), source.spec.metadata, True, is_nested, run), set[str]()
     bases, nbytes = {reference.file for file in files for reference in file.references.values()}, 0
     try:
         for rank, file in enumerate(files):
             parts = dict_node({"tensors": dict_node(tensors[rank]), "values": dict_node(values[rank])})
-            nbytes += file.write(parts, rank_file_mark(save_id, rank), "../")
-        return nbytes + write_plan(index.plan(save_id, world_size, bases), folder.child(INDEX_NAME), mode)
+            written = file.write(parts, rank_file_mark(save_id, rank), run, "../")
+            nbytes, nonfinite = nbytes + written.nbytes, nonfinite | written.nonfinite
+        plan = index.plan(save_id, world_size, bases, None if run is None else nonfinite)
+        return nbytes + write_plan(plan, folder.child(INDEX_NAME), mode).nbytes
     finally:  # the old files go, or after a failure the new ones
         old_names = map(store.rank_files.name, range(world_size))
         remove_uncommitted(folder, [*old_names, *(file.place.basename for file in files)])

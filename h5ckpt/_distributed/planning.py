@@ -144,7 +144,9 @@ class ShardPlanner:
             index = (
                 None
                 if ranks.rank
-                else ShardIndex(coordinator.tree, coordinator.packed_tensors, spec.metadata, spec.checksums)
+                else ShardIndex(
+                    coordinator.tree, coordinator.packed_tensors, spec.metadata, spec.checksums, run=request.run
+                )
             )
             commit = WriteIndex(
                 folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds, is_folder_shared
@@ -157,6 +159,8 @@ class ShardPlanner:
         variants = {name: tree.leaves[number] for name, number in answer.variants.items()}
         own = whole.select(_tree_of_rank(whole, assigned.share, {**local.values, **variants}))
         own.spec.metadata = rank_file_mark(answer.save_id, ranks.rank)
+        if request.run is not None:
+            own.note_nonfinite()
         if (basis := request.basis) is not None:
             earlier = (
                 basis.folder.child(name).child(rank_file_name(found, ranks.rank)) for name, found in answer.earlier
@@ -165,7 +169,7 @@ class ShardPlanner:
         return SavePlan(
             folder,
             Output(folder.child(rank_file_name(answer.save_id, ranks.rank)), own),
-            resources.mode(options),
+            resources.mode(options, request.is_new),
             resources.tuning,
             (commit,),
             replaces=None if ranks.rank else folder.child(INDEX_NAME),

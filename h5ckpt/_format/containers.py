@@ -41,6 +41,7 @@ class Frame(ABC):
     offsets: dict[int, int]  # where the bytes of each record go; a tied record that is listed gets a copy
     head_offsets: list[int]  # where each part of the head starts, in order
     checksums: "BlockTable | None" = None  # for the writer to fill in before it asks for the head
+    nonfinite: bytearray | None = None  # likewise, a character for each record
     margins: Margins | None = None
     read_again: Collection[int] = ()  # the records that `tail` reads
 
@@ -113,6 +114,9 @@ class Hdf5Frame(Frame):
         self.reserved = Reserved(spec_capacity(len(self._spec_text)))
         self.table = BlockTable(spec)
         self.checksums = self.table if spec.checksums else None
+        self._records = spec.records
+        if isinstance(spec.nonfinite, str):
+            self.nonfinite = bytearray(spec.nonfinite.encode())
 
     def lay_out(self, plan_layout: PlanLayout) -> None:
         self._layout = layout = plan_layout(self.reserved)
@@ -122,6 +126,10 @@ class Hdf5Frame(Frame):
 
     def head(self) -> list[Part]:
         layout, text, table = self._layout, self._spec_text, self.table.to_bytes()
+        if self.nonfinite is not None:
+            notes = bytes(self.nonfinite[at if own.link is None else own.link] for at, own in enumerate(self._records))
+            before, member, after = text.partition(b'"nonfinite":"')
+            text = before + member + notes + after[len(notes) :]
         seal = Seal(
             file_size=layout.size,
             spec_offset=layout.spec_offset,

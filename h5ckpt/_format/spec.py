@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, NewerFormatError, listed, malformed
+from h5ckpt._format.finite import NOT_FINITE, UNKNOWN
 from h5ckpt._format.names import RESERVED_GROUP
 from h5ckpt._format.nodes import Node, tagged_in
 from h5ckpt._format.records import Record, parse_records
@@ -28,6 +29,18 @@ class Spec:
     checksums: bool = True
     shards: dict[str, Any] | None = None  # only in the index of a sharded checkpoint
     torch: dict[str, Any] | None = None  # only in a torch-compatible file
+    run: dict[str, Any] | None = None  # only in a step: its place in the history of its run
+    # Only in the files of a run. A character of `finite` for each record; in an index, the paths that are not finite.
+    nonfinite: str | list[str] | None = None
+
+    def nonfinite_paths(self) -> frozenset[str]:
+        if isinstance(self.nonfinite, list):
+            return frozenset(path for path in self.nonfinite if path != UNKNOWN)
+        notes = zip(self.records, self.nonfinite or "", strict=False)
+        return frozenset(record.path for record, note in notes if note == NOT_FINITE)
+
+    def note_of(self, index: int) -> str:
+        return self.nonfinite[index] if isinstance(self.nonfinite, str) else UNKNOWN
 
     @property
     def has_whole_objects(self) -> bool:
@@ -57,6 +70,8 @@ class Spec:
             "version": FORMAT_VERSION,
             "requires": sorted(features if self.shards is None else {*features, "shards"}),
             "checksums": self.checksums,
+            **({} if self.run is None else {"run": self.run}),
+            **({} if self.nonfinite is None else {"nonfinite": self.nonfinite}),
             "metadata": self.metadata,
             "tree": self.tree,
             "datasets": [record.to_json() for record in self.records],
@@ -145,6 +160,18 @@ def parse_spec(spec: bytes, file: str) -> Spec:
         if any(record.base for record in records) and not (document["checksums"] and "base" in document["requires"]):
             raise ValueError("it has a base, but does not say so or has no checksums")
         shards = document["shards"] if "shards" in document["requires"] else None
-        return Spec(
-            document["tree"], records, document["metadata"], document["checksums"], shards, document.get("torch")
-        )
+        notes = document.get("nonfinite")
+        if not (
+            notes is None
+            or (type(notes) is str and len(notes) == len(records))
+            or (shards and type(notes) is list and set(map(type, notes)) <= {str})
+        ):
+            raise ValueError("its notes of NaN and inf do not match its datasets")
+        fields = document["metadata"], document["checksums"], shards, document.get("torch"), document.get("run"), notes
+        return Spec(document["tree"], records, *fields)
+
+
+def parse_run(spec: bytes, file: str) -> Any:
+    """Return only the member "run". Writers put it before the tree, which is slow to parse."""
+    with malformed(file, "the spec"):
+        return json.loads(spec.partition(b',"metadata":')[0] + b"}").get("run") if b',"metadata":' in spec else None

@@ -25,7 +25,6 @@ from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_into
-from h5ckpt._load.opening import STATE_FILE
 from h5ckpt._ranks import ranks_of
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.pending import log_save
@@ -44,6 +43,7 @@ from h5ckpt._tensors.offloading import with_offloaded_values
 from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer
 from h5ckpt._write.folder_commit import RemoveReplaced, RenameFolder
 
+STATE_FILE = "state.h5"
 _STOCK_FILE = "random_states_0.pkl"
 _LARGE_STATES = "optimizer*.bin", "custom_checkpoint_*.pkl"
 # A sharded save removes these from its folder, or the accelerator's own `load_state` would take the older state.

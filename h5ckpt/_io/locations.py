@@ -3,7 +3,7 @@
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import closing
 from typing import IO, Any
 
@@ -67,6 +67,11 @@ class Place(Location):
     @abstractmethod
     def basename(self) -> str: ...
 
+    @property
+    def identity_on_server(self) -> Hashable:
+        """Like `identity`, but without the host that a URI names."""
+        return self.identity
+
     def make_folder(self, sync: bool, rights: Rights | None = None) -> None:
         """Where there are real folders. One that exists keeps its rights. A failure is left for the save to report."""
 
@@ -116,6 +121,11 @@ class Place(Location):
     @abstractmethod
     def remove(self) -> None:
         """Remove this file, or this folder if it is empty. A missing one is no error."""
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        """Remove these files of this folder."""
+        for name in names:
+            self.child(name).remove()
 
     def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
         """Remove what dead writers left in this folder on their way to a matching name."""

@@ -28,6 +28,7 @@ class WriteMode:
     writer: str = "auto"
     fsync: bool = True
     rights: Rights | None = None  # for a new file, from what it comes from. One that replaces another keeps that one's.
+    is_new: bool = False  # then a request that lands late, from a job that has died, must not replace a later file
 
 
 class Sink(ABC):

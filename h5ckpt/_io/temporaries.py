@@ -32,6 +32,10 @@ def process_tag() -> str:
     return f"{_host()}-{os.getpid()}"
 
 
+def is_on_this_host(tag: str) -> bool:
+    return tag.partition("-")[0] == _host()
+
+
 def is_dead(tag: str) -> bool:
     """Return False if that cannot be known, as of a process on another host."""
     host, _, pid = tag.partition("-")

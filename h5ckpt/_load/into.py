@@ -12,7 +12,7 @@ from h5ckpt._errors import malformed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, Path, Tagged, relocated, select, tagged_in
 from h5ckpt._format.renaming import Rename, check_rename, renamed
-from h5ckpt._io.locations import Location
+from h5ckpt._io.locations import Location, Place
 from h5ckpt._load.executing import execute
 from h5ckpt._load.memory import TargetMemory
 from h5ckpt._load.opening import open_checkpoint
@@ -25,6 +25,7 @@ from h5ckpt._load.walking import Walker
 from h5ckpt._ranks import SOLO, Ranks
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._stores.base import Checkpoint
+from h5ckpt._stores.folders import member_for
 from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
 from h5ckpt._tree.payloads import PayloadStore
 
@@ -55,6 +56,8 @@ class LoadOptions:
 
     def fill(self, target: Any, location: Location, verify: bool = True) -> IncompatibleKeys:
         ranks, plans = self._ranks, list[FillPlan]()
+        if self.key and isinstance(location, Place):
+            location, self.key = member_for(location, self.key)
         read_once = reads_once(ranks, self.read_once, location)
         opened: list[Checkpoint] = []
 

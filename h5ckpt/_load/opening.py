@@ -21,12 +21,11 @@ from h5ckpt._io.sources import Source
 from h5ckpt._load.identify import Format, identify
 from h5ckpt._stores.base import Checkpoint
 from h5ckpt._stores.bases import attach_bases
+from h5ckpt._stores.folders import ACCELERATE, ONE_STATE_FILE, latest_of
 from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
 from h5ckpt._stores.opening import is_intact, open_native
 from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
 from h5ckpt._stores.sharded import open_sharded
-
-STATE_FILE = "state.h5"  # the one file in a folder of `h5ckpt.accelerate.save_state`
 
 
 @contextmanager
@@ -66,10 +65,10 @@ def _main_file(folder: Place) -> Place:
     names = sorted(folder.entries())
     if INDEX_NAME in names or folder.child(INDEX_NAME).exists():  # a listing can lag on NFS
         return folder.child(INDEX_NAME)
+    if ONE_STATE_FILE.commit_file in names and latest_of(folder, [ONE_STATE_FILE, ACCELERATE]) is ONE_STATE_FILE:
+        return folder.child(ONE_STATE_FILE.commit_file)
     if (name := dcp.METADATA_NAME if dcp.METADATA_NAME in names else weights_among(names, folder.name)) is not None:
         return folder.child(name)
-    if STATE_FILE in names:
-        return folder.child(STATE_FILE)
     if any(name.startswith("step-") for name in names):
         remedy = "Use CheckpointManager(folder).load_latest(), or name one step."
     elif any(name.endswith(".distcp") for name in names):

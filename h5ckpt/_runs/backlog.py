@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.retention import Retention
 
 
@@ -13,7 +14,10 @@ class LocalStep:
     is_sharded: bool
     score: float | None
     holder: int = 0  # the rank whose disk has the file that commits it
-    is_inherited: bool = False  # from an earlier job, so it must not replace a durable step
+    is_inherited: bool = False  # from an earlier job, so it replaces only an earlier save of its step
+    stamp: Stamp | None = None
+    is_milestone: bool = False
+    has_diverged: bool = False
 
 
 class Backlog:
@@ -22,10 +26,14 @@ class Backlog:
         self._waiting: list[LocalStep] = []  # in the order of their commits
         self.latest: list[int] = []  # the numbers of the last few commits, durable or not
         self._best: list[tuple[float, int]] = []
+        self._last_finite: int | None = None
+        self.last_saved: LocalStep | None = None  # by this job
         self.copying: LocalStep | None = None
 
     def add(self, step: LocalStep, is_durable: bool = False) -> None:
         self.forget(step.number)
+        self.last_saved = self.last_saved if step.is_inherited else step
+        self._last_finite = self._last_finite if step.has_diverged else step.number
         self.latest = [*self.latest, step.number][-(self._retention.last or 1) :]
         if step.score is not None:
             later = [entry for entry in self._best if entry[1] > step.number]  # pruning does not count these either
@@ -44,9 +52,13 @@ class Backlog:
 
     def _must_be_copied(self, step: LocalStep) -> bool:
         retention = self._retention
-        if retention.keeps_all or retention.is_milestone(step.number) or (step.score, step.number) in self._best:
+        if retention.keeps_all or step.is_milestone or (step.score, step.number) in self._best:
             return True
-        # A resume takes the highest step, even if a lower one was saved after it.
+        if retention.best is not None and not self._best:  # the metric may be misspelt, and this step the best
+            return True
+        if step.number == self._last_finite != self.newest:
+            return True
+        # The furthest step that a rollback has left behind is kept, for whoever wants to look into it.
         return step.number > (self.newest or 0) and all(step.number >= other.number for other in self._waiting)
 
     @property

@@ -1,7 +1,7 @@
 """What has been read of a run's steps, so that pruning need not open each of them at every save."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._runs.steps import PASSING_ERRORS, Contents, Step
@@ -13,6 +13,8 @@ class _Entry:
     contents: Contents | None  # None for a step that is gone or damaged
     is_whole: bool = True  # as far as is known
     checked_with: Hashable = None  # the state of its other files when `is_whole` was found out
+    finite: dict[str, bool | None] = field(default_factory=dict)  # of the tensors asked about; None if it lacks one
+    is_all_read: bool = False
 
 
 class Catalog:
@@ -33,8 +35,35 @@ class Catalog:
     def note_damage(self, step: Step, version: Hashable) -> None:
         self._failed_loads[step.number] = version
 
-    def has_failed_to_load(self, number: int) -> bool:
-        return number in self._failed_loads
+    def failed_loads(self) -> dict[int, Hashable]:
+        return self._failed_loads.copy()
+
+    def diverged_among(self, steps: Iterable[Step], reads: bool = False) -> dict[int, list[str]]:
+        """Return the tensors of each step that hold NaN or inf, and were finite in an earlier one of these.
+
+        Steps without notes count as finite, unless it `reads` them.
+        """
+        entries = [(step, self._entries[step.number]) for step in steps if self.contents(step) is not None]
+        nonfinite = {step.number: self.nonfinite(step, reads) for step, _ in entries}
+        suspects, were_finite, diverged = set[str]().union(*nonfinite.values()), set[str](), {}
+        for step, entry in entries:
+            if found := nonfinite[step.number] & were_finite:
+                diverged[step.number] = sorted(found)
+            wanted = suspects - nonfinite[step.number] - were_finite
+            if step is not entries[-1][0] and (unknown := wanted - entry.finite.keys()):
+                entry.finite.update(dict.fromkeys(unknown) | _finiteness(step, unknown))
+            were_finite.update(path for path in wanted if entry.finite.get(path))
+        return diverged
+
+    def nonfinite(self, step: Step, reads: bool) -> frozenset[str]:
+        if self.contents(step) is None:
+            return frozenset()
+        entry = self._entries[step.number]
+        assert entry.contents is not None
+        if reads and not entry.contents.is_noted and not entry.is_all_read and step.is_readable:
+            entry.finite.update(_finiteness(step, None))
+            entry.is_all_read = True
+        return entry.contents.nonfinite.union(path for path, is_finite in entry.finite.items() if is_finite is False)
 
     def forget(self, number: int) -> None:
         self._entries.pop(number, None)
@@ -67,6 +96,8 @@ class Catalog:
     def _read(self, step: Step, version: Hashable) -> _Entry:
         try:
             contents = None if version is None else step.contents()
+        except FileNotFoundError:  # pruned meanwhile
+            contents = version = None
         except PASSING_ERRORS:
             raise
         except CheckpointError:
@@ -115,6 +146,15 @@ class Review:
         name = self._steps[number].place.name
         logger.warning("%s cannot be read just now, so it is neither counted nor pruned: %s", name, error)
         self.in_doubt.add(number)
+
+
+def _finiteness(step: Step, paths: Collection[str] | None) -> dict[str, bool]:
+    try:
+        return step.finiteness(paths)
+    except PASSING_ERRORS:
+        raise
+    except CheckpointError:  # a damaged step shows nothing
+        return {}
 
 
 def _state_of_other_files(step: Step, entry: _Entry) -> tuple[Hashable, ...]:

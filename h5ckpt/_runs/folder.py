@@ -2,6 +2,7 @@
 
 import re
 import time
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -11,13 +12,15 @@ from h5ckpt._errors import CheckpointError, listed, logger, size_text, warn
 from h5ckpt._format.shards import SHARED_FILE
 from h5ckpt._io.locations import Place
 from h5ckpt._runs.catalog import Catalog, Review
+from h5ckpt._runs.history import Stamp
+from h5ckpt._runs.lease import LEASE_FILE
 from h5ckpt._runs.pool import SharedPool
 from h5ckpt._runs.retention import KEEP_ALL, Retention, Verdict
-from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Contents, Metrics, Naming, Step, manager_naming, named_step
+from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Contents, Naming, Step, manager_naming, named_step
 
 # The folder is listed again after one save for each so many steps in it.
 _STEPS_PER_LISTING = 64
-_OWN_FILES = re.compile(f"{STEP_NAME.pattern}|{SHARED_FILE.pattern}")
+_OWN_FILES = re.compile(f"{STEP_NAME.pattern}|{SHARED_FILE.pattern}|{re.escape(LEASE_FILE)}")
 
 
 class Listing(NamedTuple):
@@ -43,7 +46,7 @@ class RunFolder:
         prefers_folders: bool = False,
         fsync: bool = True,
     ) -> None:
-        self.place, self.retention, self.catalog = place, retention, Catalog()
+        self.place, self.retention, self.catalog, self._readers_catalog = place, retention, Catalog(), Catalog()
         self.pool = SharedPool(place, fsync)
         self._naming, self._prefers_folders, self._fsync = naming, prefers_folders, fsync
         # In order, as of the last listing and commit. Other threads read it, so it is replaced rather than changed.
@@ -51,6 +54,7 @@ class RunFolder:
         self._undecided: set[int] = set()  # all but the old milestones, which stay whatever comes later
         self._pins: list[Step] = []
         self._announced: set[int] = set()
+        self._emptied: set[int] = set()  # pruned folders, which some stores go on listing
         self._saves_since_listing = 0
 
     def listing(self, trusted: Mapping[int, Step] | None = None) -> Listing:
@@ -59,6 +63,8 @@ class RunFolder:
         found = filter(None, (self._naming(self.place, name, size is None) for name, size in entries.items()))
         steps, unfinished = {}, {}
         for step in sorted(found, key=lambda step: (step.number, step.is_folder == self._prefers_folders)):
+            if trusted and step.is_folder and step.number in self._emptied:
+                continue
             if not step.is_folder or type(trusted.get(step.number)) is type(step) or step.is_committed():
                 steps[step.number] = step
             else:
@@ -98,9 +104,14 @@ class RunFolder:
             step.remove_leftovers()
         return listing
 
+    def judge_only(self, steps: Mapping[int, Step]) -> None:
+        """Have `expendable` choose among these, in place of a listing."""
+        self.known, self._undecided = dict(steps), set(steps)
+
     def pin(self, step: Step) -> None:
         """Keep a step from being pruned, finished or not, until `unpin`. Any thread may call these."""
         self._pins.append(step)
+        self._emptied.discard(step.number)
 
     def unpin(self, step: Step) -> None:
         self._pins.remove(step)
@@ -114,6 +125,7 @@ class RunFolder:
         """Pass the contents if they are known without reading them. A rank that does not prune reads nothing."""
         is_in_order = step.number > next(reversed(self.known), -1)
         known = {**self.known, step.number: step}
+        self._emptied.discard(step.number)
         self.known = known if is_in_order else dict(sorted(known.items()))
         self._undecided.update([step.number] if is_in_order else known)
         if self.retention.keeps_all or not will_judge or not step.is_readable:
@@ -122,28 +134,19 @@ class RunFolder:
         with suppress(OSError, CheckpointError):  # then it is read when it matters
             self.catalog.note_commit(step, contents)
 
-    def best_step(self) -> int | None:
-        """Raises if a step cannot be read just now, as that may be the best."""
-        scores, steps = {}, self.steps()
-        for number, step in steps.items():
-            with suppress(FileNotFoundError):  # pruned meanwhile
-                self.catalog.refresh(step, with_other_files=False)
-                if (score := self.retention.score(self._metrics(step) or {})) is not None:
-                    scores[number] = score
-        for number in sorted(scores, key=scores.__getitem__):
-            self.catalog.refresh(steps[number], with_other_files=True)
-            if self.catalog.contents(steps[number]) is not None:
-                return number
-        return None
+    def catalog_for(self, steps: Mapping[int, Step]) -> Catalog:
+        """Return what these steps hold now. They may be copies in another folder, so pruning has its own catalog."""
+        for number, version in self.catalog.failed_loads().items():
+            if number in steps and steps[number].version() == version:
+                self._readers_catalog.note_damage(steps[number], version)
+        for step in steps.values():
+            self._readers_catalog.refresh(step, with_other_files=False)
+        return self._readers_catalog
 
-    def _metrics(self, step: Step) -> Metrics | None:
-        contents = self.catalog.contents(step)
-        return None if contents is None else contents.metrics
-
-    def prune(self, newest: int) -> None:
+    def prune(self, newest: int, stamp: Stamp | None = None, spared: Collection[int] = ()) -> None:
         """Remove the steps that no rule keeps, and the shared files that no step needs. A failure is only logged.
 
-        Steps after `newest`, which a rollback leaves, and steps that are unreadable or damaged neither count nor go.
+        Steps after `newest`, those that its stamp abandons, and unreadable or damaged ones neither count nor go.
         """
         try:
             self._saves_since_listing += 1
@@ -151,7 +154,8 @@ class RunFolder:
             for number, step in self._list_again().unfinished.items() if lists else ():
                 if number < newest and not self._is_pinned(number):
                     step.discard_unfinished()
-            self._remove([self.known[number] for number in self._expendable(newest)], "pruned")
+            expendable = (number for number in self.expendable(newest, stamp) if number not in spared)
+            self.remove([self.known[number] for number in expendable], "pruned")
         except PASSING_ERRORS as error:
             logger.warning("%s: step %d is saved, but pruning failed: %s", self.place.name, newest, error)
         if not self._saves_since_listing and self.pool.has_files:
@@ -162,7 +166,7 @@ class RunFolder:
         try:
             listing = self._list_again()
             found = (step for step in (*listing.steps.values(), *listing.unfinished.values()) if step.number <= up_to)
-            self._remove(
+            self.remove(
                 [step for step in found if step.number not in kept and not self._is_pinned(step.number)], "pruned"
             )
         except PASSING_ERRORS as error:
@@ -175,13 +179,13 @@ class RunFolder:
 
     def delete(self, steps: Iterable[Step]) -> None:
         """Remove these steps whatever the rules say, and then the shared files that only they needed."""
-        self._remove(list(steps), "deleted")
+        self.remove(list(steps), "deleted")
         self.collect()
 
     def _is_pinned(self, number: int) -> bool:
         return any(step.number == number for step in self._pins[:])
 
-    def _remove(self, steps: list[Step], verb: str) -> None:
+    def remove(self, steps: list[Step], verb: str) -> None:
         began_at, nbytes, gone = time.perf_counter(), 0, set()
         try:
             for step in steps:
@@ -192,20 +196,40 @@ class RunFolder:
             if gone:
                 self.known = {number: step for number, step in self.known.items() if number not in gone}
                 self._undecided -= gone
+                self._emptied |= gone
                 which = "step" + "s" * (len(gone) > 1) + " " + ", ".join(map(str, sorted(gone)))
                 seconds = time.perf_counter() - began_at
                 logger.info("%s: %s %s, %s, in %.2f s", self.place.name, verb, which, size_text(nbytes), seconds)
 
-    def _expendable(self, newest: int) -> list[int]:
+    def expendable(self, newest: int, stamp: Stamp | None) -> list[int]:
         """Judge by the catalog, look again at each step that the verdict rests on, and repeat until it stands."""
         if self.retention.keeps_all:
             self._undecided.clear()
             return []
+        if stamp is not None and not stamp.id:  # its job does not know which steps are abandoned
+            return []
         numbers = sorted(number for number in self._undecided if number <= newest)
         review = Review(self.catalog, self.known)
-        verdict = self.retention.judge(numbers, review.contents)
+        known = list(self.known)
+
+        def contents_of(number: int) -> Contents | None:
+            found = review.contents(number)
+            if found and stamp and stamp.abandons(number, found.stamp):
+                return contents_of(number) if review.look_again([], [number]) else None  # it may have been saved over
+            return found
+
+        def is_any_in(span: range) -> bool:
+            return any(map(contents_of, known[bisect_left(known, span.start) : bisect_left(known, span.stop)]))
+
+        def judge() -> Verdict:
+            latest = next(filter(None, map(contents_of, reversed(numbers))), None)
+            live = list(filter(contents_of, numbers)) if latest and latest.nonfinite else []
+            finite = set(live).difference(self.catalog.diverged_among(map(self.known.__getitem__, live)))
+            return self.retention.judge(numbers, contents_of, is_any_in, max(finite, default=None))
+
+        verdict = judge()
         while review.look_again(verdict.kept, verdict.expendable):
-            verdict = self.retention.judge(numbers, review.contents)
+            verdict = judge()
         self._undecided.difference_update(set(verdict.old_milestones) - review.in_doubt)
         self._announce_unranked(verdict)
         return [number for number in verdict.expendable if not self._is_pinned(number)]

@@ -7,10 +7,11 @@ import secrets
 import weakref
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import xxhash
 
-from h5ckpt._errors import CheckpointError, listed, warn
+from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place, write_small_file
@@ -19,9 +20,10 @@ from h5ckpt._io.rights import PRIVATE_FOLDER
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size, resolved
 from h5ckpt._runs.backlog import Backlog, LocalStep
 from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.history import abandoned_among, is_later
 from h5ckpt._runs.mirror import Mirror
-from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, read_spec
-from h5ckpt._runs.uploading import Uploader, Uploads
+from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Contents, Step, read_spec
+from h5ckpt._runs.uploading import Uploader, Uploads, copied_serials
 from h5ckpt._runtime import forks, signals
 from h5ckpt._save import futures
 
@@ -42,7 +44,7 @@ class LocalTier:
         if f"{directory.identity}/".startswith(f"{durable.place.identity}/"):
             raise ValueError(f"local_directory, {directory.name}, lies in the run's own folder. Name a faster disk.")
         self._directory, self._durable, self._sharded, self._fsync = directory, durable, sharded, fsync
-        self._prefix = f"run-{xxhash.xxh32_hexdigest(ascii(durable.place.identity).encode())}-"
+        self._prefix = f"run-{xxhash.xxh32_hexdigest(ascii(durable.place.identity_on_server).encode())}-"
         self._folder: RunFolder | None = None
         self.mirror: Mirror | None = None
         self.is_shared = True  # by all ranks
@@ -61,14 +63,14 @@ class LocalTier:
                 return found[0].decode()
         if not create:
             return None
-        write_small_file(file, f"{(run_id := secrets.token_hex(6))}\n".encode(), self._fsync)
         earlier = (self._directory.child(name) for name in self._directory.entries() if name.startswith(self._prefix))
-        if holding := [folder.name for folder in earlier if folder.entries()]:
-            warn(
-                f"{self._durable.place.name} starts as a new run, so the steps in {listed(holding, 3)}, of an earlier "
-                "run there, are not resumed. If its storage is not mounted, stop the job. Otherwise remove them, or "
-                "take them over with `h5ckpt copy`."
+        if holding := [folder.name for folder in earlier if any(map(STEP_NAME.fullmatch, folder.entries()))]:
+            raise CheckpointError(
+                f"{self._durable.place.name} would start as a new run, though {listed(holding, 3)} holds steps of one "
+                "that was there. If its storage is not mounted, mount it. Otherwise remove that folder to start from "
+                f"zero, or go on with `h5ckpt copy {holding[0]} {self._durable.place.name}` and then remove it."
             )
+        write_small_file(file, f"{(run_id := secrets.token_hex(6))}\n".encode(), self._fsync)
         return run_id
 
     def _named(self, run_id: str | None) -> RunFolder | None:
@@ -107,7 +109,7 @@ class LocalTier:
             uploads = Uploads(folder.place, self._durable.place, self._durable.retention, self._fsync)
             own_ranks = Ranks(resolved(group), "uploads") if ranks.size > 1 else Ranks()
             uploader = Uploader(uploads) if self.is_first_of_host else None
-            self.mirror = Mirror(folder, self._durable.place.name, backlog, own_ranks, uploader)
+            self.mirror = Mirror(folder, self._durable, backlog, own_ranks, uploader)
             _open_mirrors.add(self.mirror)
             self.mirror.start()
         assert self._folder is not None
@@ -125,23 +127,66 @@ class LocalTier:
         folder.take_over()  # on every rank, or its helper would take these steps for those of a restarted job
         if not self.is_first_of_host:
             return []
-        found = []
+        removed, found = self._removed_among(folder), []
         for number, step in folder.known.items():
             try:
-                score = self._durable.retention.score(step.contents().metrics or {})
+                contents = step.contents()
             except PASSING_ERRORS:
                 raise
             except CheckpointError:  # its copy will say what is wrong
-                score = None
-            found.append(LocalStep(number, step.is_folder, score, rank, is_inherited=True))
+                contents = Contents({})
+            if number not in removed:
+                found.append(replace(self._for_backlog(step, contents, folder), holder=rank, is_inherited=True))
         return found
+
+    def _for_backlog(self, step: Step, contents: Contents, folder: RunFolder) -> LocalStep:
+        def is_live(other: Step) -> bool:
+            with suppress(*PASSING_ERRORS):
+                return not (contents.stamp and contents.stamp.abandons(other.number, other.stamp()))
+            return False
+
+        def is_any_in(span: range) -> bool:
+            """Durable steps count only for a run that was never rolled back, as reading them could stall a save."""
+            is_durable = any(number in span for number in self._durable.known)
+            is_straight = contents.stamp is None or not contents.stamp.rollbacks
+            return (is_straight and is_durable) or any(
+                is_live(own) for own in folder.known.values() if own.number in span
+            )
+
+        retention, has_diverged = self._durable.retention, False
+        with suppress(*PASSING_ERRORS):
+            if contents.nonfinite:
+                earlier = {number: own for number, own in folder.known.items() if number <= step.number}
+                has_diverged = step.number in folder.catalog_for(earlier).diverged_among(earlier.values())
+        score, is_milestone = retention.score(contents.metrics or {}), retention.is_milestone(step.number, is_any_in)
+        return LocalStep(step.number, step.is_folder, score, 0, False, contents.stamp, is_milestone, has_diverged)
+
+    def _removed_among(self, folder: RunFolder) -> dict[int, Step]:
+        """Return the local steps that were durable, and have since been removed there. They must not come back."""
+        copied, removed = set(copied_serials(folder.place)), {}
+        for number, step in folder.steps().items() if copied else ():
+            with suppress(*PASSING_ERRORS):
+                if (stamp := step.stamp()) and stamp.serial in copied and self._durable.find(number) is None:
+                    removed[number] = step
+        return removed
 
     def _backlog_of(self, by_rank: list[list[LocalStep]]) -> Backlog:
         """An older step that the durable place lacks was skipped or pruned, unless a rule says that it stays."""
         backlog, durable = Backlog(self._durable.retention), self._durable.known
         steps = {step.number: step for found in reversed(by_rank) for step in found}
-        for number in sorted({*steps, *list(durable)[-1:]}):
-            backlog.add(steps.get(number) or LocalStep(number, self._sharded, None), is_durable=number in durable)
+        for number in list(durable)[-1:]:
+            steps.setdefault(number, LocalStep(number, self._sharded, None, is_inherited=True))
+        stamps = {number: step.stamp for number, step in steps.items()}
+        is_newer = set[int]()
+        for number in steps.keys() & durable.keys():
+            with suppress(*PASSING_ERRORS):
+                if is_later(stamps[number], theirs := durable[number].stamp()):
+                    is_newer.add(number)
+                else:
+                    stamps[number] = theirs
+        abandoned = abandoned_among(stamps)
+        for number in sorted(steps, key=lambda number: (number not in abandoned, number)):
+            backlog.add(steps[number], is_durable=number in durable and number not in is_newer)
         return backlog
 
     def finish_if_exiting(self) -> None:
@@ -149,12 +194,12 @@ class LocalTier:
         if futures.exiting.is_set and self.mirror is not None:
             self.mirror.finish_before_exit()
 
-    def note_commit(self, step: Step, metrics: Metrics) -> None:
+    def note_commit(self, step: Step, contents: Contents) -> None:
         assert self.mirror is not None and self._folder is not None
         with self.mirror.lock:
             self._folder.note_commit(step)
             self._saved_here = {step.number, *self._saved_here.intersection(self._folder.known)}
-            self.mirror.note_commit(LocalStep(step.number, step.is_folder, self._durable.retention.score(metrics)))
+            self.mirror.note_commit(self._for_backlog(step, contents, self._folder))
 
     def note_failure(self, error: BaseException) -> None:
         """Another rank's error arrives as text."""
@@ -163,16 +208,27 @@ class LocalTier:
 
     def steps(self) -> dict[int, Step]:
         """Give the local steps that every rank can read."""
-        return self.folder.steps() if self.is_shared and self.folder is not None else {}
+        if not self.is_shared or self.folder is None:
+            return {}
+        steps, removed = self.folder.steps(), self._removed_among(self.folder)
+        return {number: step for number, step in steps.items() if number not in removed}
+
+    def flush(self) -> None:
+        if self.mirror is not None:
+            self.mirror.flush()
 
     def settle(self) -> None:
         """Call before reading. A step that is spread over several hosts' disks can be read only once it is durable."""
         if self.mirror is not None and not self.is_shared:
             self.mirror.flush()
 
-    def _can_stand_for(self, local: Step, durable: Step | None) -> bool:
+    def can_stand_for(self, local: Step, durable: Step | None) -> bool:
         """Tell whether a local step is the save that counts, rather than another of the same number."""
-        return durable is None or local.number in self._saved_here or _is_same_save(local, durable)
+        if durable is None or local.number in self._saved_here or _is_same_save(local, durable):
+            return True
+        with suppress(*PASSING_ERRORS):
+            return is_later(local.stamp(), durable.stamp())
+        return False
 
     def place_of(self, step: Step) -> Place:
         """Give this rank's place for a step that rank 0 has found. Rank files of other hosts are fetched."""
@@ -185,9 +241,9 @@ class LocalTier:
 
     def nearest_copy(self, local: Step | None, durable: Step | None) -> Step | None:
         """Give what `place_of` turns into a read from the local folder, if that can serve any of the step."""
-        if local is not None and self._can_stand_for(local, durable) and (durable is None or _has_all_files(local)):
+        if local is not None and self.can_stand_for(local, durable) and (durable is None or _has_all_files(local)):
             return local
-        if self.is_shared and (local is None or not self._can_stand_for(local, durable)):
+        if self.is_shared and (local is None or not self.can_stand_for(local, durable)):
             return None
         return durable if durable is not None and durable.is_folder and self.folder is not None else None
 

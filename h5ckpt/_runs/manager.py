@@ -7,7 +7,7 @@ import numbers
 import operator
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
@@ -17,18 +17,21 @@ from typing_extensions import Unpack
 
 from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._errors import CheckpointError, check_count, warn, warn_once
+from h5ckpt._format.finite import UNKNOWN
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size
-from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.local_tier import RUN_ID_FILE, LocalTier
+from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.history import Stamp
+from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.pending import PendingStep, log_save
 from h5ckpt._runs.pool import check_comparable
 from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
+from h5ckpt._runs.run import Run
 from h5ckpt._runs.schedule import Schedule
-from h5ckpt._runs.steps import PASSING_ERRORS, Metrics, Step, named_step
+from h5ckpt._runs.steps import PASSING_ERRORS, Contents, Metrics, Step, named_step
 from h5ckpt._runtime import pending, signals
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.formats import REFERENCES, refusal, refuse_torch_compatible
@@ -39,13 +42,14 @@ from h5ckpt._save.saver import Saver, engine_of
 from h5ckpt._state.per_rank import refusing_per_rank
 from h5ckpt._tensors.private import tree_map
 from h5ckpt._tree.encoding import require_within_limits
+from h5ckpt._write.plan import Written
 
 
 class CheckpointManager:
     """Keeps a folder of `step-<number>.h5` files, saved in the background. Leaving a `with` block closes it.
 
     A step is kept if any rule keeps it, and all are kept if there is no rule. Steps are pruned only after a
-    later one is committed.
+    later one is committed. If the run diverges, its last finite step is kept too.
 
     Args:
         directory: A path or an fsspec URI.
@@ -54,7 +58,7 @@ class CheckpointManager:
         save_every_seconds: Make `should_save` true once so long has passed since the last save began.
         max_failures: How many saves in a row may fail with a warning before one raises.
         keep_last: Keep this many of the latest steps.
-        keep_every: Keep steps that are multiples of this.
+        keep_every: Keep the first step at or after each multiple of this.
         keep_best: Keep the step with the best metric, as in `("loss", "min")`, or the best few: `("loss", "min", 3)`.
         sharded: Save each step as a folder with `h5ckpt.distributed`. Every rank must then make every call.
         group: With `sharded`, the ranks that take part. By default, all.
@@ -103,15 +107,17 @@ class CheckpointManager:
         elif incremental and self._options.torch_compatible:
             raise refusal(place.name, REFERENCES)
         self._folder = RunFolder(place, retention, prefers_folders=sharded, fsync=self._options.fsync)
-        self._folder.take_over()
+        if not sharded or rank_and_size(group)[0] == 0:
+            self._folder.take_over()
         self._tier: LocalTier | None = None
         self._engine, self._owns_engine = (Engine(), True) if saver is None else (engine_of(saver), False)
         if local_directory is not None and not self._engine.is_mock:
             self._tier = LocalTier(locate_place(local_directory), self._folder, sharded, self._options.fsync)
+        self._run = Run(self._folder, self._tier)
+        self._went_back_to: int | None = None  # by `load_latest(finite=True)`, until the next save
         self._pending: list[Step] = []
         self._has_saved = False
         self._resumed: Any = None  # the target of `load_latest`, until saving is prepared for
-        self._announced_later: set[int] = set()
         self._agreed_stop: bool | None = None  # by the last `should_save`, until `should_stop` gives it
         self._watch = PreemptionWatch() if handle_preemption else None
 
@@ -128,9 +134,12 @@ class CheckpointManager:
             number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
             best, folder = self._folder.retention.best, self._folder.place.name
             if best is not None and scores and not isinstance(scores.get(best[0]), int | float):
-                problem = f"a step has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}."
+                problem = f"a step has no number for {best[0]!r}, the metric of keep_best, among {list(scores)}. "
+                problem += "Nothing is pruned until some step has one."
                 warn_once(folder, problem)
-            self._warn_of_later_step(number)
+            takes_lease = not self._engine.is_mock
+            stamp = None if planning.rank else self._run.stamp(number, self._went_back_to, takes_lease)
+            self._went_back_to = None
         metadata = {**(self._options.metadata or {}), "step": number, "metrics": scores}
         options = dataclasses.replace(self._options, metadata=metadata)
         self._schedule.restart_clock()
@@ -145,12 +154,16 @@ class CheckpointManager:
             signals.held(),
             refusing_per_rank(problem if is_one_of_many else None),
         ):  # once the step is pinned, its save must reach the engine
-            future = self._submit(named_step(run.place, number, self._sharded), run, obj, options, not planning.rank)
+            future = self._submit(named_step(run.place, number, self._sharded), run, obj, options, stamp)
         if self._tier is not None:
             self._tier.finish_if_exiting()
         return future
 
-    def _submit(self, new: Step, run: RunFolder, obj: Any, options: SaveOptions, is_first: bool) -> Future[SaveResult]:
+    def _submit(
+        self, new: Step, run: RunFolder, obj: Any, options: SaveOptions, stamp: Stamp | None
+    ) -> Future[SaveResult]:
+        """Only the first rank has a stamp."""
+        is_first = stamp is not None
         tier, is_mock, number, metadata = self._tier, self._engine.is_mock, new.number, options.metadata
         tidies = is_first and not is_mock and tier is None
         if self._incremental and not self._has_saved:  # what a killed save has left may take the room for this one
@@ -158,14 +171,15 @@ class CheckpointManager:
         self._has_saved, saving = True, PendingStep(run, new, self._pending[:], self._incremental, tidies)
         self._pending.append(new)
 
-        def after_commit(result: SaveResult) -> None:
+        def after_commit(result: SaveResult, written: Written) -> None:
+            contents = Contents(metadata, stamp=stamp, nonfinite=written.nonfinite - {UNKNOWN}, is_noted=True)
             self._failures, saving.is_committed = 0, True
             if tier is None and not is_mock:
-                saving.note_commit(metadata, result)
+                saving.note_commit(contents, result)
             elif tier is not None:
                 if is_first:
                     log_save(run.place, f"step {number}", result)
-                tier.note_commit(new, metadata["metrics"])
+                tier.note_commit(new, contents)
 
         def at_end() -> None:
             self._pending.remove(new)
@@ -176,6 +190,7 @@ class CheckpointManager:
             request = sharded_request(obj, new.place, options, self._engine, self._group, saving.basis, is_shared)
         else:
             request = SaveRequest(obj, new.place, options, saving.basis)
+        request = dataclasses.replace(request, run=stamp._asdict() if stamp else {}, is_new=number not in run.known)
         tolerates = functools.partial(self._note_failure, number) if self._max_failures or tier else None
         return self._engine.submit(request, hooks=SaveHooks(after_commit, tolerates, at_end, saving.orphan_check))
 
@@ -210,26 +225,6 @@ class CheckpointManager:
         if state is not None and not self._has_saved and (self._sharded or rank == 0):
             self._engine.prepare(state, world_size=world_size if self._sharded else None)
 
-    def _warn_of_later_step(self, number: int) -> None:
-        ahead, folders = self._pending[:], [self._folder, *(self._tier.known_folders if self._tier else ())]
-
-        def is_sound(step: Step) -> bool:
-            return not any(folder.catalog.has_failed_to_load(step.number) for folder in folders)
-
-        highest = (next(filter(is_sound, reversed(folder.known.values())), None) for folder in folders)
-        later = max([*ahead, *filter(None, highest)], key=lambda step: step.number, default=None)
-        if later is None or later.number <= number or later.number in self._announced_later:
-            return
-        self._announced_later.add(later.number)
-        with suppress(OSError):
-            if later not in ahead and not later.is_committed():
-                return
-        warn(
-            f"Saving step {number} in {self._folder.place.name}, which also has step {later.number}: a resume would "
-            f"take step {later.number}. If that belongs to an abandoned run, remove the later steps with "
-            "manager.delete(step), or use a new folder."
-        )
-
     @property
     def _ranks(self) -> Ranks:
         return self._engine.ranks(self._group).in_call if self._sharded else SOLO
@@ -242,19 +237,18 @@ class CheckpointManager:
 
     def _wait_until_durable(self) -> None:
         self._wait()
-        if self._tier is not None and self._tier.mirror is not None:
-            self._tier.mirror.flush()
+        if self._tier is not None:
+            self._tier.flush()
 
     def _start_tier(self) -> None:
         if self._tier is not None:
             self._tier.start(self._engine.ranks(self._group).in_planning if self._sharded else SOLO, self._group)
 
-    def _listing(self) -> Listing:
+    def _wait_to_resume(self) -> None:
         self._wait()
         for save in pending.concerning(self._folder.place.identity):
             if save.unseen_failure is not None:
                 warn(f"{save.name} was not saved, so an earlier step is resumed: {save.failure}")
-        return self._folder.settled_listing()
 
     def _step(self, step: int) -> Step:
         self._wait()
@@ -266,16 +260,18 @@ class CheckpointManager:
             raise FileNotFoundError(errno.ENOENT, problem, self._folder.place.name)
         return found
 
-    def steps(self, durable: bool = False) -> list[int]:
-        """Give the saved steps in order. Like every method that reads, this waits for pending saves.
+    def steps(self, durable: bool = False, finite: bool = False) -> list[int]:
+        """Return the steps in order, but for abandoned ones. Like every method that reads, it waits for pending saves.
 
-        With `durable`, leave out those that are only in `local_directory` as yet.
+        Args:
+            durable: Leave out those that are only in `local_directory` as yet.
+            finite: Leave out those that have diverged: a tensor holds NaN or inf that was finite earlier in the run.
         """
-        if durable or self._tier is None:
-            self._wait(for_copies=False)
-            return list(self._folder.steps())
-        self._wait()
-        return sorted({*self._tier.steps(), *self._folder.steps()})
+        self._wait(for_copies=not durable)
+        history = self._run.history(self._folder.steps(), with_local=not durable)
+        history.require_exact()
+        diverged = self._run.diverged(history, reads=True) if finite else {}
+        return [number for number in history.steps if number not in diverged]
 
     def path(self, step: int) -> str:
         """Give the path or URI of a saved step. It lies in `local_directory` only until the step is durable."""
@@ -297,7 +293,7 @@ class CheckpointManager:
         if self._folder.retention.best is None:
             raise RuntimeError("best_step() needs a metric, as in CheckpointManager(..., keep_best=('loss', 'min'))")
         self._wait_until_durable()
-        return self._folder.best_step()
+        return self._run.best_step(self._run.history(self._folder.steps()))
 
     def delete(self, step: int) -> None:
         """Remove a step whatever the rules say, and the shared files that only it needed."""
@@ -308,11 +304,6 @@ class CheckpointManager:
                 self._wait_until_durable()
             if ranks.rank == 0:
                 self._step(number)
-            if ranks.rank == 0 and self._tier is None and self._folder.place.child(RUN_ID_FILE).exists():
-                warn(
-                    f"{self._folder.place.name} was saved through a local folder, which may still hold step {number}. "
-                    "The next job there would bring it back. To remove both copies, pass the same local_directory."
-                )
 
         def remove_durable() -> None:
             both = (named_step(self._folder.place, number, sharded) for sharded in (False, True))
@@ -327,20 +318,25 @@ class CheckpointManager:
     def load(self, step: int, map_location: MapLocation = None, *, into: Any = None, **options: Any) -> Any:
         """Load a step as `h5ckpt.load` does, or fill and return `into` as `load_into` or `distributed.load` does."""
         ranks = self._ranks if self._sharded and into is not None else None  # without a target, a rank may load alone
-        return Resuming(self._folder, self._tier, ranks, map_location, into, options).named(lambda: self._step(step))
+        return Resuming(self._run, ranks, map_location, into, options).named(lambda: self._step(step))
 
     def load_latest(
-        self, map_location: MapLocation = None, *, into: Any = None, **options: Any
+        self, map_location: MapLocation = None, *, into: Any = None, finite: bool = False, **options: Any
     ) -> tuple[int, Any] | None:
-        """Load and verify the newest sound step, as `(step, obj)`. Takes the options of `load`.
+        """Load and verify the sound step that was saved last, as `(step, obj)`. Takes the options of `load`.
 
-        Warns of each damaged step that it passes over. Gives None only if there is no step; if all are damaged,
-        raises, so that a run never starts from zero unnoticed.
+        Warns of each damaged step that it passes over. Returns None only if there is no sign of a run, so that one
+        never starts from zero unnoticed.
+
+        Args:
+            finite: Go back to the last step that has not diverged. The next save abandons the steps after it.
         """
         ranks, self._resumed = self._ranks if self._sharded else None, into
         if self._tier is not None and (self._sharded or self._tier.inherits_steps):
             self._start_tier()
-        return Resuming(self._folder, self._tier, ranks, map_location, into, options).latest(self._listing)
+        found = Resuming(self._run, ranks, map_location, into, options).latest(self._wait_to_resume, finite)
+        self._went_back_to = found[0] if found and finite else None
+        return found
 
     def should_stop(self) -> bool:
         """Tell whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
@@ -355,6 +351,7 @@ class CheckpointManager:
         """Finish the pending saves and their copies, and raise a failure that nobody has collected."""
         self._resumed = None
         with ExitStack() as stack:
+            stack.callback(self._run.release)
             if self._watch is not None:
                 stack.callback(self._watch.close)
             if self._tier is not None:

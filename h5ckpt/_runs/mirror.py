@@ -26,7 +26,7 @@ from h5ckpt._write.helper import portable_error
 
 _ROUND_SECONDS = 2.0
 FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
-_SLOW_COPY_SECONDS = 600.0
+_SLOW_COPY_SECONDS, _QUIET_WAIT_SECONDS = 600.0, 10.0
 # While a caller waits, it hears of a failure once so many tries in a row have failed.
 _TRIES_WHILE_AWAITED = 3
 
@@ -58,13 +58,13 @@ class Mirror:
     """Only the first rank of each host has an `uploader`. It also prunes that host's local folder."""
 
     def __init__(
-        self, local: RunFolder, durable_name: str, backlog: Backlog, ranks: Ranks, uploader: Uploader | None
+        self, local: RunFolder, durable: RunFolder, backlog: Backlog, ranks: Ranks, uploader: Uploader | None
     ) -> None:
-        self._local, self._durable_name, self._backlog = local, durable_name, backlog
+        self._local, self._durable, self._durable_name, self._backlog = local, durable, durable.place.name, backlog
         self._ranks, self._uploader = ranks, uploader
         self.lock = threading.RLock()  # for the backlog, the local folder's steps, and all below
         self._wake, self._waiters = threading.Event(), list[_Waiter]()
-        self._is_running = self._is_closed = False
+        self._is_running = self._is_closed = self.has_copied = False
         self._pid = os.getpid()
         self._left_undone: str | None = None  # by `close`
         self._commits, self._committed_at = 0, dict[int, int]()  # by step, those that rank 0 has yet to hear of
@@ -122,7 +122,10 @@ class Mirror:
                 self._wake.set()
             else:
                 self._resolve([waiter], None)
-        waiter.wait()
+        if not waiter.wait(_QUIET_WAIT_SECONDS):  # a job that is being pre-empted has little more than this
+            if self._ranks.rank == 0:
+                logger.warning("%s", self._not_durable("They are still being copied, and this call waits for that."))
+            waiter.wait()
         if problem := waiter.problem or (self._loss if needs_newest else None):
             raise CheckpointError(problem)
 
@@ -201,7 +204,7 @@ class Mirror:
             if is_first:
                 seconds = time.perf_counter() - began_at
                 logger.info("%s: copied step %d, in %.2f s", self._durable_name, step.number, seconds)
-            self._together(is_first, "prune", step, self._backlog.newest)
+            self._together(is_first, "prune", step, self._backlog.last_saved, self._durable.catalog.failed_loads())
         except RankLost:
             raise
         except Exception as error:
@@ -209,6 +212,7 @@ class Mirror:
         else:
             with self.lock:
                 self._backlog.note_durable(step)
+                self.has_copied = True
                 self._failure, self._failures, self._awaited_failures = None, 0, 0
         finally:
             self._backlog.copying = None

@@ -34,14 +34,15 @@ class PendingStep:
                 folder.pool.begin_save(self.basis)
         folder.pin(step)
 
-    def note_commit(self, metadata: dict[str, object], result: SaveResult) -> None:
+    def note_commit(self, contents: Contents, result: SaveResult) -> None:
+        """`contents` lack the names of other files."""
         if self.basis is not None:
             self._folder.pool.end_save(self.basis)
         is_one_file = not self.step.is_folder and self.basis is None
-        self._folder.note_commit(self.step, Contents(metadata) if is_one_file else None, will_judge=self._tidies)
+        self._folder.note_commit(self.step, contents if is_one_file else None, will_judge=self._tidies)
         if self._tidies:
             log_save(self._folder.place, f"step {self.step.number}", result)
-            self._folder.prune(self.step.number)
+            self._folder.prune(self.step.number, contents.stamp)
 
     def end(self) -> None:
         self._folder.unpin(self.step)

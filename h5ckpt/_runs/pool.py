@@ -11,6 +11,7 @@ from h5ckpt._errors import CheckpointError, NewerFormatError, logger, size_text
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
 from h5ckpt._io.locations import Place
+from h5ckpt._runs.lease import LEASE_FILE
 from h5ckpt._runs.steps import PASSING_ERRORS, is_link, is_temporary, read_spec
 from h5ckpt._runtime import pending
 from h5ckpt._write.plan import Basis
@@ -121,7 +122,7 @@ class SharedPool:
         for name in filter(is_temporary, entries):
             try:
                 if (
-                    not name.startswith(".shared-")
+                    not name.startswith((".shared-", f".{LEASE_FILE}"))
                     and time.time() - folder.child(name).modified() < _WRITER_IDLE_SECONDS
                 ):
                     return True

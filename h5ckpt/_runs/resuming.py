@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -11,19 +11,23 @@ import torch
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
 from h5ckpt._format.records import parse_records
-from h5ckpt._format.shards import OWN_FILES
+from h5ckpt._format.shards import OWN_FILES, SHARED_FILE
 from h5ckpt._io.locations import Place
 from h5ckpt._load.api import load_on_ranks
 from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._ranks import SOLO, Ranks, rank_and_size
-from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.local_tier import LocalTier
+from h5ckpt._runs.folder import Listing
+from h5ckpt._runs.run import Run
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary, read_spec
 from h5ckpt._stores.verifying import verify_store
 
-_LIKE_A_STEP = re.compile(r"step[-_=]?[0-9]+", re.IGNORECASE)
+_LIKE_A_CHECKPOINT = re.compile(
+    r"^(global_)?(step|checkpoint|ckpt|epoch|iter)[-_=]?[0-9]+(?!.*\.(png|jpe?g|json|txt|log|csv)$)"
+    r"|\.(h5|pth?|ckpt|pth\.tar|safetensors)$",
+    re.IGNORECASE,
+)
 
 
 class Candidate(NamedTuple):
@@ -34,6 +38,7 @@ class Candidate(NamedTuple):
     is_local: bool = False
     has_durable_copy: bool = False
     has_local_spare: bool = False  # which is tried if this one is damaged
+    diverged: Sequence[str] = ()  # the paths of its tensors that have
 
     @property
     def key(self) -> tuple[int, bool]:
@@ -52,14 +57,13 @@ class Resuming:
 
     def __init__(
         self,
-        folder: RunFolder,
-        tier: LocalTier | None,
+        run: Run,
         ranks: Ranks | None,
         map_location: MapLocation,
         target: Any,
         options: dict[str, Any],
     ) -> None:
-        self._began_at, self._folder, self._tier = time.perf_counter(), folder, tier
+        self._began_at, self._run, self._folder, self._tier = time.perf_counter(), run, run.folder, run.tier
         self._map_location, self._target = map_location, target
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
@@ -121,20 +125,26 @@ class Resuming:
             warn(f"{place.name} lacks {listed(keys.missing_keys)}, so the target keeps what it had there.")
         return self._target
 
-    def latest(self, list_folder: Callable[[], Listing]) -> tuple[int, Any] | None:
+    def latest(self, wait: Callable[[], None], finite: bool) -> tuple[int, Any] | None:
         is_lazy_load = self._into is None and is_lazy(self._map_location)
         self._verify = self._verify or not is_lazy_load
         reasons: dict[tuple[int, bool], str] = {}
-        while (found := self._on_first(lambda: self._newest(list_folder(), reasons))) is not None:
+        self._ranks.all(wait)
+        while (found := self._on_first(lambda: self._newest(reasons, finite))) is not None:
             step, place = found.step, self._place_of(found)
+            self._refuse_if_on_one_host(found)
             # In a lazy load, damage would show only when a tensor is used, too late to go back a step.
             loaded, failure = self._attempt(place, verifies_first=is_lazy_load)
             if failure is None:
                 self._refuse_mixture(place)
-                self._warn_if_on_one_host(found)
+                if found.diverged:
+                    warn(
+                        f"Step {step.number} of {self._folder.place.name} has diverged: {listed(found.diverged, 3)} "
+                        "holds NaN or inf. To go back to the last step before that, call load_latest(finite=True)."
+                    )
                 self._log("resumed from", step)
                 return step.number, loaded
-            now = self._on_first(lambda: self._newest(list_folder(), reasons, up_to=step.number))  # noqa: B023
+            now = self._on_first(lambda: self._newest(reasons, finite, up_to=step.number))  # noqa: B023
             if now is None or (now.key, now.version) != (found.key, found.version):
                 continue  # it was pruned or saved again while it was being read
             if not (failure.is_damaged or (failure.is_unreadable and found.has_durable_copy)):
@@ -158,38 +168,54 @@ class Resuming:
         logger.info("%s: no step to resume from", self._folder.place.name)
         return None
 
-    def _warn_if_on_one_host(self, found: Candidate) -> None:
+    def _refuse_if_on_one_host(self, found: Candidate) -> None:
         if found.is_local and not found.has_durable_copy and self._ranks is SOLO and rank_and_size()[1] > 1:
-            warn(
-                f"Step {found.step.number} is only in {found.step.place.name}, so ranks on other hosts resume from an "
-                "older step. Pass sharded=True for all ranks to agree, or load on one rank and broadcast the state."
+            assert self._tier is not None
+            self._tier.start(SOLO, None)
+            self._tier.flush()
+            raise CheckpointError(
+                f"Step {found.step.number} was only in {found.step.place.name}, so ranks on other hosts may have "
+                f"resumed from an older step. It is now in {self._folder.place.name} too, so start the job again. "
+                "With sharded=True, all ranks agree on a step."
             )
 
     def _on_first(self, task: Callable[[], Any]) -> Any:
-        """Each rank runs the task, which waits for its own saves, and all go by what the first one finds."""
-        return self._ranks.all(task)[0]
+        """Only the first rank asks the storage, and all go by what it finds."""
+        return self._ranks.all(lambda: None if self._ranks.rank else task())[0]
 
-    def _newest(
-        self, listing: Listing, failed: Collection[tuple[int, bool]], up_to: int | None = None
-    ) -> Candidate | None:
-        """Give the copy to try next. Of equal steps, the local one comes first."""
-        steps, tier = {**_of_the_wrong_kind(self._folder.place, listing), **listing.steps}, self._tier
-        local = {} if tier is None or self._ranks.rank else tier.steps()
-        for number in sorted((number for number in {*steps, *local} if up_to is None or number <= up_to), reverse=True):
-            durable = steps.get(number)
-            is_open = tier is not None and not self._ranks.rank and (number, True) not in failed
-            if is_open and tier and (near := tier.nearest_copy(local.get(number), durable)) is not None:
-                return Candidate(near, near.version(), is_local=True, has_durable_copy=durable is not None)
-            spare = local.get(number) if is_open else None
-            if tier and spare and not (durable and tier.may_replace_damaged(spare, durable)):
-                spare = None
-            if durable is not None and (number, False) not in failed:
-                return self._durable_candidate(durable, listing, up_to)._replace(has_local_spare=spare is not None)
-            if spare is not None:
-                return Candidate(spare, spare.version(), is_local=True)
-        if not steps and not local and up_to is None:
-            _warn_of_lookalikes(self._folder.place, listing)
+    def _newest(self, failed: Collection[tuple[int, bool]], finite: bool, up_to: int | None = None) -> Candidate | None:
+        """Return the copy to try next. Abandoned steps are passed over, and with `finite` those that have diverged."""
+        listing = self._folder.settled_listing()
+        steps = {**_of_the_wrong_kind(self._folder.place, listing), **listing.steps}
+        history = self._run.history(steps)
+        if not history.stamps and up_to is None:
+            _refuse_other_checkpoints(self._folder.place, listing)
+        for number in reversed(history.steps):
+            if number != max(history.steps):
+                history.require_exact()
+            if (up_to is None or number <= up_to) and (found := self._copy_of(number, steps, listing, failed, up_to)):
+                diverged = self._run.divergence_of(number, history, reads=finite)
+                if not (finite and diverged):
+                    return found._replace(diverged=diverged)
         return None
+
+    def _copy_of(
+        self,
+        number: int,
+        steps: dict[int, Step],
+        listing: Listing,
+        failed: Collection[tuple[int, bool]],
+        up_to: int | None,
+    ) -> Candidate | None:
+        """Of equal copies, the local one comes first."""
+        durable, tier = steps.get(number), None if (number, True) in failed else self._tier
+        local = None if tier is None else tier.steps().get(number)
+        if tier and (near := tier.nearest_copy(local, durable)) is not None:
+            return Candidate(near, near.version(), is_local=True, has_durable_copy=durable is not None)
+        spare = local if tier and local and durable and tier.may_replace_damaged(local, durable) else None
+        if durable is not None and (number, False) not in failed:
+            return self._durable_candidate(durable, listing, up_to)._replace(has_local_spare=spare is not None)
+        return None if spare is None else Candidate(spare, spare.version(), is_local=True)
 
     def _durable_candidate(self, step: Step, listing: Listing, up_to: int | None) -> Candidate:
         if step.number not in listing.steps and up_to is None:
@@ -248,15 +274,19 @@ def _of_the_wrong_kind(run: Place, listing: Listing) -> dict[int, Step]:
     }
 
 
-def _warn_of_lookalikes(run: Place, listing: Listing) -> None:
-    """A folder that holds only what an unfinished save has left is no surprise."""
+def _refuse_other_checkpoints(run: Place, listing: Listing) -> None:
+    """A run must not start from zero beside them. A folder with only what an unfinished save has left is none."""
     ours = {
         step.place.basename
         for step in listing.unfinished.values()
         if all(OWN_FILES.fullmatch(name) or is_temporary(name) for name in step.place.entries())
     }
-    if names := sorted(filter(_LIKE_A_STEP.match, listing.entries.keys() - ours)):
-        warn(
-            f"{run.name} has no step to resume from, but holds {listed(names, 5)}. A step is a file step-7.h5, or a "
-            "folder step-7 with an index.h5. To resume from another checkpoint, `h5ckpt convert` it to such a file."
+    names = (
+        name for name in listing.entries.keys() - ours if not name.startswith(".") and not SHARED_FILE.fullmatch(name)
+    )
+    if found := sorted(filter(_LIKE_A_CHECKPOINT.search, names)):
+        raise CheckpointError(
+            f"{run.name} has no step to resume from, but holds {listed(found, 5)}. To go on from such a checkpoint, "
+            f"run `h5ckpt convert {run.child(found[-1]).name} {run.child('step-N.h5').name}`, with its step for N. "
+            "To start from zero, move those away, or name another folder."
         )

@@ -6,20 +6,28 @@ Everything here raises `OSError` for what cannot be read just now, and `Checkpoi
 import os
 import re
 import stat
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
+from h5ckpt._format.blocks import checksum
+from h5ckpt._format.finite import MAY_NOT_BE_FINITE, UNKNOWN, is_finite
+from h5ckpt._format.records import parse_records
+from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, rank_file_name
-from h5ckpt._format.spec import Spec
+from h5ckpt._format.spec import MAX_SPEC_BYTES, Spec, parse_run
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place, is_plain_name
 from h5ckpt._io.sources import FileReplaced
 from h5ckpt._load.arrays import decode_plain
+from h5ckpt._load.opening import open_checkpoint
+from h5ckpt._runs.history import Stamp
+from h5ckpt._stores.base import Piece, Store
 from h5ckpt._stores.bases import attach_bases, open_base
 from h5ckpt._stores.opening import open_native
+from h5ckpt._stores.rank_values import EVERY_RANK
 
 STEP_NAME = re.compile(r"step-(?P<number>0|[1-9][0-9]*)(?P<suffix>\.h5)?")
 # Catch these before `CheckpointError`: they say nothing about the state of a file.
@@ -34,6 +42,9 @@ class Contents(NamedTuple):
     metadata: Mapping[str, Any]
     rank_files: tuple[str, ...] = ()  # names in the step's own folder
     shared_files: tuple[str, ...] = ()  # names in the run's folder
+    stamp: Stamp | None = None
+    nonfinite: frozenset[str] = frozenset()  # the paths of the tensors that are noted to hold NaN or inf
+    is_noted: bool = False  # whether all the others are known to be finite
 
     @property
     def metrics(self) -> dict[str, Any] | None:
@@ -64,7 +75,39 @@ class Step:
         metadata = decode_plain(spec.metadata, self.place.name)
         with malformed(self.commit_file.name, "the index"):
             shared_files = tuple(sorted(filter(is_plain_name, spec.bases())))
-            return Contents(metadata if isinstance(metadata, dict) else {}, _rank_files(spec), shared_files)
+            is_noted = spec.nonfinite is not None and UNKNOWN not in spec.nonfinite
+            fields = _rank_files(spec), shared_files, Stamp.from_json(spec.run), spec.nonfinite_paths(), is_noted
+            return Contents(metadata if isinstance(metadata, dict) else {}, *fields)
+
+    def stamp(self) -> Stamp | None:
+        """Quicker than `contents`. A step that is damaged has none."""
+        with closing(self.commit_file.open()) as source:
+            try:
+                seal = find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
+                if (
+                    seal is not None
+                    and seal.spec_size <= MAX_SPEC_BYTES
+                    and checksum(raw := source.read(seal.spec_offset, seal.spec_size)) == seal.spec_checksum
+                ):
+                    return Stamp.from_json(parse_run(raw, source.name))
+                return Stamp.from_json(read_spec(self.commit_file, tolerant=True).run)
+            except PASSING_ERRORS:
+                raise
+            except CheckpointError:
+                return None
+
+    def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
+        """Return whether each of these tensors, or of all, is finite. They are read only if the step has no notes."""
+        spec = read_spec(self.commit_file, tolerant=True)
+        if spec.nonfinite is not None and UNKNOWN not in spec.nonfinite:
+            nonfinite, records = (
+                spec.nonfinite_paths(),
+                spec.records if spec.shards is None else parse_records(spec.shards["tensors"]),
+            )
+            return {own.path: own.path not in nonfinite for own in records if paths is None or own.path in paths}
+        with closing(open_checkpoint(self.place, viewer=EVERY_RANK).store) as store:
+            wanted = {index: own for index, own in enumerate(store.records) if paths is None or own.path in paths}
+            return {own.path: _is_all_finite(store, index) for index, own in wanted.items()}
 
     def own_files(self, contents: Contents) -> list[Place]:
         """Give the files that belong to this step alone, with the commit file last."""
@@ -132,8 +175,7 @@ class ShardedStep(Step):
             self._remove_rank_files(entries)
 
     def _remove_rank_files(self, entries: Mapping[str, int | None]) -> None:
-        for name in filter(OWN_FILES.fullmatch, entries.keys() - {INDEX_NAME}):
-            self.place.child(name).remove()
+        self.place.remove_files(list(filter(OWN_FILES.fullmatch, entries.keys() - {INDEX_NAME})))
         self.place.remove()
 
 
@@ -179,6 +221,15 @@ def _rank_files(spec: Spec) -> tuple[str, ...]:
     if not RANK_FILE.fullmatch(rank_file_name(save_id, 0)) or not 1 <= world_size <= 1 << 20:
         raise ValueError("it names no rank files")
     return tuple(rank_file_name(save_id, rank) for rank in range(world_size))
+
+
+def _is_all_finite(store: Store, index: int) -> bool:
+    record = store.records[index]
+    for start, stop in record.grid.cut(0, record.nbytes, store.job_bytes) if record.dtype in MAY_NOT_BE_FINITE else ():
+        store.read([Piece(index, start, raw := memoryview(bytearray(stop - start)))])
+        if not is_finite(record.dtype, raw):
+            return False
+    return True
 
 
 def _size_of(file: Place) -> int:

@@ -6,16 +6,17 @@ import pickle
 import socket
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, logger
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._io.locations import Place
+from h5ckpt._io.locations import Place, write_small_file
 from h5ckpt._io.sources import Source
 from h5ckpt._runs.backlog import LocalStep
 from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.history import is_later
 from h5ckpt._runs.retention import Retention
 from h5ckpt._runs.steps import named_step
 from h5ckpt._stores.copying import Copier, DestinationTaken
@@ -25,6 +26,14 @@ from h5ckpt._write.shard_commit import files_of_saves, remove_uncommitted
 
 # Copying gives way to training and its data loaders, but is not starved by them.
 _NICENESS = 5
+# In the local folder: the serials of the saves that have been durable. One that is no longer was removed on purpose.
+_COPIED_FILE, _COPIES_REMEMBERED = ".h5ckpt-copied", 1000
+
+
+def copied_serials(local: Place) -> list[int]:
+    with suppress(FileNotFoundError), closing(local.child(_COPIED_FILE).open()) as source:
+        return [int(word) for word in source.read(0, source.size).split() if word.isdigit()]
+    return []
 
 
 class UnusableStep(CheckpointError):
@@ -75,15 +84,25 @@ class Uploads:
     def commit(self, step: LocalStep, lacking: Sequence[str]) -> None:
         """`lacking` are the rank files that no host has. They may have been copied before their host was lost."""
         local, durable = self._places(step)
+        replace = not step.is_inherited
+        with suppress(FileNotFoundError):
+            replace = replace or is_later(step.stamp, named_step(self.durable, step.number, step.is_sharded).stamp())
         if not step.is_sharded:
-            return self._copier.copy(local, durable, replace=not step.is_inherited)
-        if lost := [name for name in lacking if not durable.child(name).exists()]:
+            self._copier.copy(local, durable, replace=replace)
+        elif lost := [name for name in lacking if not durable.child(name).exists()]:
             raise UnusableStep(f"no host has {lost[0]}.")
-        self._copier.copy_index(local.child(INDEX_NAME), durable.child(INDEX_NAME), replace=not step.is_inherited)
-        remove_uncommitted(durable, files_of_saves(durable))
+        else:
+            self._copier.copy_index(local.child(INDEX_NAME), durable.child(INDEX_NAME), replace=replace)
+            remove_uncommitted(durable, files_of_saves(durable))
+        if step.stamp is not None:
+            with suppress(OSError):  # the local disk may be full
+                serials = [*copied_serials(self.local), step.stamp.serial][-_COPIES_REMEMBERED:]
+                write_small_file(self.local.child(_COPIED_FILE), " ".join(map(str, serials)).encode(), self._fsync)
 
-    def prune(self, step: LocalStep, last_saved: int | None) -> None:
-        """After a rollback, a step that is copied late must not push out those that were saved after it."""
+    def prune(self, step: LocalStep, last_saved: LocalStep | None, failed_loads: Mapping[int, Hashable]) -> None:
+        """Only a job that has saved prunes. A step that is copied late must not push out those saved after it."""
+        if last_saved is None:
+            return
         if self._folder is None:
             folder = RunFolder(self.durable, self._retention, prefers_folders=step.is_sharded, fsync=self._fsync)
             try:
@@ -93,8 +112,11 @@ class Uploads:
                     "%s: step %d is copied, but pruning failed: %s", self.durable.name, step.number, error
                 )
             self._folder = folder
+        for number, version in failed_loads.items():
+            if (damaged := self._folder.known.get(number)) is not None and damaged.version() == version:
+                self._folder.catalog.note_damage(damaged, version)
         self._folder.note_commit(named_step(self.durable, step.number, step.is_sharded))
-        self._folder.prune(step.number if last_saved is None else min(step.number, last_saved))
+        self._folder.prune(min(step.number, last_saved.number), last_saved.stamp)
 
 
 class Uploader:

@@ -14,7 +14,7 @@ def no_progress(nbytes: int) -> None:
 
 
 @contextmanager
-def progress_bar(shown: bool, label: str, total_bytes: int) -> Iterator[Advance]:
+def progress_bar(shown: bool, label: str, total: int, unit: str = "B") -> Iterator[Advance]:
     """Give a function, safe to call from any thread, that counts finished bytes."""
     if not shown:
         yield no_progress
@@ -22,7 +22,7 @@ def progress_bar(shown: bool, label: str, total_bytes: int) -> Iterator[Advance]
     from tqdm import tqdm
 
     lock = threading.Lock()
-    with tqdm(desc=escaped(label), total=total_bytes, unit="B", unit_scale=True) as bar:
+    with tqdm(desc=escaped(label), total=total, unit=unit, unit_scale=unit == "B") as bar:
 
         def advance(nbytes: int) -> None:
             with lock:

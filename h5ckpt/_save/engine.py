@@ -131,7 +131,10 @@ class Engine:
             hooks: For an owner that needs more than `then`.
         """
         with signals.held():
-            hooks, state = hooks or (SaveHooks() if then is None else SaveHooks(then)), self._states.get()
+            hooks, state = (
+                hooks or (SaveHooks() if then is None else SaveHooks(lambda result, _: then(result))),
+                self._states.get(),
+            )
             is_reported = not blocking and not request.is_part
             # The program may read, close or rename a file object in its next line, and no event would tell us.
             blocking = blocking or not isinstance(request.location, Place)

@@ -17,7 +17,7 @@ from h5ckpt._save.gds import Gds
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.result import SaveResult
 from h5ckpt._save.staging import Stager
-from h5ckpt._write.plan import Basis, Plan, Tuning
+from h5ckpt._write.plan import Basis, Plan, Tuning, Written
 from h5ckpt._write.saves import Output, SavePlan
 from h5ckpt._write.workers import Workers
 
@@ -34,22 +34,22 @@ class SaverResources:
     encoder: PlanEncoder = field(default_factory=PlanEncoder)
     frozen: FrozenTensors = field(default_factory=FrozenTensors)
 
-    def mode(self, options: SaveOptions) -> WriteMode:
-        return WriteMode("auto" if self.gds else self.writer, options.fsync)
+    def mode(self, options: SaveOptions, is_new: bool = False) -> WriteMode:
+        return WriteMode("auto" if self.gds else self.writer, options.fsync, is_new=is_new)
 
 
 @dataclass(frozen=True)
 class SaveHooks:
     """What the owner of a save does around it. Each runs before the future resolves."""
 
-    after_commit: Callable[[SaveResult], None] = lambda result: None
+    after_commit: Callable[[SaveResult, Written], None] = lambda result, written: None
     tolerates: Callable[[Exception], bool] | None = None  # a failure, so that only the future holds it
     at_end: Callable[[], None] = lambda: None  # whatever became of the save, even if its call raised
     orphan_check: Callable[[], None] | None = None  # is pickled to the helper, and raises if an orphan must not commit
 
 
 def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:
-    location, plan, mode = request.location, request.state, resources.mode(request.options)
+    location, plan, mode = request.location, request.state, resources.mode(request.options, request.is_new)
     if not isinstance(plan, Plan):
         plan = signals.interruptibly(
             lambda: plan_of_file(
@@ -58,6 +58,9 @@ def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:
         )
     location.sink(mode)  # so that a wrong destination shows in the call
     plan.basis = request.basis
+    if request.run is not None:
+        plan.spec.run = request.run
+        plan.note_nonfinite()
     replaces = location if isinstance(location, Place) else None
     return SavePlan(location, Output(location, plan), mode, resources.tuning, replaces=replaces)
 
@@ -76,4 +79,6 @@ class SaveRequest:
     parts: Sequence[SaveFuture[SaveResult]] = ()  # those that this one commits
     # The names that it writes in a folder. If that exists already, the program may use its other files meanwhile.
     members: Sequence[str] = ()
+    run: dict[str, Any] | None = None  # for a step, its place in the history of its run
+    is_new: bool = False  # no checkpoint is known to be there
     is_staged: bool = False  # by its caller, so the helper may write even a blocking save

@@ -141,7 +141,7 @@ class RunningSave(Task, SaveControl):
         )
         logger.debug("saved %s", result)
         self.pending.release()
-        self._hooks.after_commit(result)
+        self._hooks.after_commit(result, written)
         return result
 
     def _execute(self) -> Written:

@@ -1,11 +1,12 @@
 """Copies a checkpoint with all the files that it needs, and the one that commits it last. Needs no torch."""
 
-from collections.abc import Hashable, Iterator
+import errno
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
 
 from h5ckpt._errors import CheckpointError, NewerFormatError
 from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
-from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
+from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, SHARED_FILE
 from h5ckpt._io.copying import Verify, copy_file, digests_of
 from h5ckpt._io.locations import Place
 from h5ckpt._io.rights import Rights
@@ -22,6 +23,7 @@ from h5ckpt._stores.bases import (
     places_of_base,
     refuse_to_ruin_dependents,
 )
+from h5ckpt._stores.folders import below, checkpoints_in, files_in, is_checkpoint, layout_of, matching, require_whole
 from h5ckpt._stores.native import NativeStore
 from h5ckpt._stores.opening import open_native
 from h5ckpt._stores.rank_values import ONE_PROCESS
@@ -42,6 +44,7 @@ class Copier:
         check: Raises to stop a copy. Any thread may call it.
         keeps_rights: Whether new copies get the rights of their sources, rather than those of any new file there.
         verify_foreign: For files in other formats. Without it, they are only compared with their copies.
+        verify_member: The same for those in a folder.
     """
 
     def __init__(
@@ -52,23 +55,66 @@ class Copier:
         keeps_rights: bool = False,
         check: Check = lambda: None,
         verify_foreign: Verify = lambda source: False,
+        verify_member: Callable[[Place], None] = lambda member: None,
     ) -> None:
+        self._verify_member = verify_member
         self._fsync, self._progress, self._check, self._verify_foreign = fsync, progress, check, verify_foreign
         self._sound_bases: dict[Hashable, Hashable] = {}  # the version of each that was verified at a destination
         self._keeps_rights, self.copied_bytes = keeps_rights, 0
 
     def copy(self, source: Place, destination: Place, *, replace: bool = False) -> None:
-        """Copy a file, or a sharded folder. Its bases go beside the copy, under their own names."""
+        """Copy a file, or a folder with all that it holds. Its bases go beside the copy, under their own names."""
         try:
             opened = source.open()
         except IsADirectoryError:
-            return self._copy_sharded(source, destination, replace)
+            return self._copy_folder(source, destination, replace)
         with closing(opened):
             is_there = self._is_there(opened, destination, replace)
             bases = self._copy_bases(opened, source, destination)
             if not is_there:
                 refuse_to_ruin_dependents(destination, lambda: _holdings_of(opened))
                 self._write(opened, destination, bases)
+
+    def _copy_folder(self, source: Place, destination: Place, replace: bool) -> None:
+        """The destination is no checkpoint from before its first file changes until its last is in place."""
+        names = files_in(source)
+        if (layout := layout_of(names)) is None:
+            raise FileNotFoundError(errno.ENOENT, "No finished checkpoint", source.name)
+        require_whole(source)
+        theirs = files_in(destination) if destination.is_folder() else {}
+        others = [name for name in names if INDEX_NAME not in names or not OWN_FILES.fullmatch(name)]
+        wanted = [name for name in others if not self._has_copy(below(source, name), below(destination, name), replace)]
+        old_layout = layout_of(theirs)
+        stale = [name for name in matching(theirs, old_layout.owned if old_layout else ()) if name not in names]
+        stale = [name for name in stale if INDEX_NAME not in names or not OWN_FILES.fullmatch(name)]
+        if stale and not replace:
+            raise DestinationTaken(f"{destination.name} exists, and holds {stale[0]} of another checkpoint.")
+        if old_layout is not None and (stale or any(name in theirs for name in wanted)):
+            for member in checkpoints_in(source):  # a damaged one must not take the place of a sound one
+                self._verify_member(member)
+            destination.child(old_layout.commit_file).remove()
+            wanted += [old_layout.commit_file] if old_layout.commit_file in others else []
+            destination.remove_files([name for name in stale if name != old_layout.commit_file])
+        destination.make_folder(self._fsync, source.rights_of_copy() if self._keeps_rights else None)
+        for name in dict.fromkeys(wanted):
+            if name != layout.commit_file:
+                self._copy_member(below(source, name), below(destination, name))
+        if INDEX_NAME in names:
+            self._copy_sharded(source, destination, replace)
+        if layout.commit_file in wanted:
+            self._copy_member(source.child(layout.commit_file), destination.child(layout.commit_file))
+
+    def _has_copy(self, source: Place, destination: Place, replace: bool) -> bool:
+        with closing(source.open()) as opened:
+            return self._is_there(opened, destination, replace)
+
+    def _copy_member(self, source: Place, destination: Place) -> None:
+        with closing(source.open()) as opened:
+            is_ours = _seal_of(opened) is not None
+        if not is_ours and is_checkpoint(source):
+            self._verify_member(source)
+        with closing(source.open()) as opened:
+            self._write(opened, destination, self._copy_bases(opened, source, destination), is_member=not is_ours)
 
     def _copy_sharded(self, source: Place, destination: Place, replace: bool) -> None:
         index_file = source.child(INDEX_NAME)
@@ -128,7 +174,9 @@ class Copier:
         verify_own_bytes(checkpoint.store)
         return checkpoint.spec.checksums
 
-    def _write(self, source: Source, destination: Place, needed: dict[Place, Hashable]) -> None:
+    def _write(
+        self, source: Source, destination: Place, needed: dict[Place, Hashable], is_member: bool = False
+    ) -> None:
         """A manager at the destination removes the files that no committed step needs, so look at them again."""
 
         def check_before_commit() -> None:
@@ -147,8 +195,10 @@ class Copier:
 
             self._check()
             rights = Rights.of(source.path) if self._keeps_rights and source.path else None
-            mode = WriteMode(fsync=self._fsync, rights=rights and rights.for_a_copy())
-            copy_file(source, destination, self._verify, count, check_before_commit, mode)
+            mode = WriteMode(fsync=self._fsync, rights=rights and rights.for_a_copy(), is_new=True)
+            copy_file(
+                source, destination, (lambda _: False) if is_member else self._verify, count, check_before_commit, mode
+            )
         self.copied_bytes += source.size
 
     def _copy_bases(self, opened: Source, source: Place, destination: Place) -> dict[Place, Hashable]:

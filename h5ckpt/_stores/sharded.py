@@ -292,7 +292,7 @@ def open_sharded(index: Checkpoint, location: Location, *, verify: bool, toleran
                     files.get(number)  # which opens its bases, so that lazy tensors outlive those too
         tree = RankValues(store, files.world_size, viewer, tolerant).resolved(index.spec.tree)
     size = index.size + sum(sizes.get(files.name(number)) or 0 for number in range(world_size))
-    spec = Spec(tree, store.records, index.spec.metadata, index.spec.checksums, shards)
+    spec = Spec(tree, store.records, index.spec.metadata, index.spec.checksums, shards, run=index.spec.run)
     return Checkpoint(spec, store, size, "h5ckpt-sharded")
 
 

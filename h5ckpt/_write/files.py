@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from h5ckpt._format.finite import UNKNOWN
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._io.sinks import MockSink, Sink
 from h5ckpt._stores.base import Fingerprint
@@ -49,7 +50,8 @@ class FileWriter:
                 refuse_to_ruin_dependents(destination.location, writer.holdings)
             syncing_at = time.perf_counter()
             sink.commit(nbytes, check_before_commit)
-        written = Written(nbytes, syncing_at - writing_at, time.perf_counter() - syncing_at)
+        nonfinite = writer.nonfinite_paths() | ({UNKNOWN} if UNKNOWN in (plan.spec.nonfinite or "") else set())
+        written = Written(nbytes, syncing_at - writing_at, time.perf_counter() - syncing_at, nonfinite=nonfinite)
         if sharing is None:
             return written
         frozen = {index: reference for index, reference in sharing.references.items() if index in plan.frozen}
@@ -57,12 +59,12 @@ class FileWriter:
 
     def _write_shared(
         self, plan: Plan, place: Place, destination: Destination, control: Control
-    ) -> Mapping[int, Fingerprint]:
+    ) -> Mapping[int, tuple[Fingerprint, str]]:
         rights = destination.location.rights() or destination.mode.rights
         destination = destination._replace(mode=replace(destination.mode, rights=rights))
         with self._written(plan, place, destination, _OnlyChecking(control)) as (writer, sink, nbytes):
             sink.commit(nbytes, control.check)
-        return {index: writer.fingerprint(index) for index in plan.payloads}
+        return {index: (writer.fingerprint(index), writer.note_of(index)) for index in plan.payloads}
 
     @contextmanager
     def _written(

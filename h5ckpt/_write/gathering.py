@@ -1,6 +1,6 @@
 """Brings the bytes of a plan's payloads within reach, to be written or only hashed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -14,6 +14,7 @@ from h5ckpt._stores.base import Piece, Span
 from h5ckpt._write.plan import Control, Plan, Tuning
 
 HASH_BATCH_BYTES = 8 << 20
+Look = Callable[[int, memoryview], None]  # is shown each block of a record as it is hashed
 
 
 class Gatherer:
@@ -49,13 +50,13 @@ class Gatherer:
         with self.packed([Span(index, start, stop)], stop - start) as (piece,):
             return bytes(piece.out)
 
-    def checksums(self, indices: Sequence[int]) -> dict[int, list[int]]:
+    def checksums(self, indices: Sequence[int], look: Look) -> dict[int, list[int]]:
         """Give the checksum of each block of these records."""
         records = self._plan.spec.records
-        found = self.checksums_of(spans_of(records, indices, HASH_BATCH_BYTES))
+        found = self.checksums_of(spans_of(records, indices, HASH_BATCH_BYTES), look)
         return {index: [found[index, number] for number in range(records[index].grid.count)] for index in indices}
 
-    def checksums_of(self, spans: Iterable[Span]) -> dict[tuple[int, int], int]:
+    def checksums_of(self, spans: Iterable[Span], look: Look = lambda index, block: None) -> dict[tuple[int, int], int]:
         """Give checksums by record and block number. Host memory is hashed where it lies."""
         records, payloads = self._plan.spec.records, self._plan.payloads
         found: dict[tuple[int, int], int] = {}
@@ -63,6 +64,7 @@ class Gatherer:
         def note(index: int, start: int, raw: memoryview) -> None:
             for number, _, block in blocks_of(records[index], Piece(index, start, raw)):
                 found[index, number] = checksum(block)
+                look(index, block)
 
         def work(batch: list[Span]) -> None:
             self._control.check()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from h5ckpt._format import virtual
 from h5ckpt._format.codecs import Codec
 from h5ckpt._format.containers import HDF5, Container
+from h5ckpt._format.finite import FINITE, UNKNOWN
 from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec
 from h5ckpt._format.virtual import Virtual
@@ -31,6 +32,7 @@ class Reference(NamedTuple):
     file: str
     path: str
     fingerprint: Fingerprint
+    note: str = UNKNOWN  # of whether they are finite
 
 
 class Basis(NamedTuple):
@@ -76,16 +78,23 @@ class Plan:
         selected.device_buffers = self.device_buffers
         return selected
 
+    def note_nonfinite(self) -> None:
+        """Have the writer note which records hold NaN or inf."""
+        self.spec.nonfinite = FINITE * len(self.spec.records)
+
     def with_references(self, references: Mapping[int, Reference], way_there: str) -> "Plan":
         """Give the plan in which these records have no bytes of their own. `way_there` leads to their bases' folder."""
         records, virtuals = self.spec.records.copy(), list(self.virtuals)
-        for index, (file, path, fingerprint) in references.items():
+        for index, (file, path, fingerprint, _) in references.items():
             records[index] = replace(records[index], block=fingerprint.block, compression=None, base=(file, path))
             whole = (0,) * len(records[index].hdf5_shape), records[index].hdf5_shape
             virtuals.append(virtual.Virtual(records[index], [virtual.Mapping(way_there + file, path, *whole)]))
+        notes = self.spec.nonfinite
+        if isinstance(notes, str):
+            notes = "".join(references[index].note if index in references else own for index, own in enumerate(notes))
         return replace(
             self,
-            spec=replace(self.spec, records=records),
+            spec=replace(self.spec, records=records, nonfinite=notes),
             payloads={index: payload for index, payload in self.payloads.items() if index not in references},
             codecs={index: codec for index, codec in self.codecs.items() if index not in references},
             virtuals=sorted(virtuals, key=lambda found: found.record.path),
@@ -121,6 +130,7 @@ class Written(NamedTuple):
     reused_bytes: int = 0
     bases: frozenset[str] = frozenset()
     frozen: Mapping[int, Reference] = {}  # those of the frozen records that other files hold
+    nonfinite: frozenset[str] = frozenset()  # the paths of the records that hold NaN or inf, and perhaps `UNKNOWN`
 
 
 class Control:

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from itertools import dropwhile
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger
+from h5ckpt._format.finite import UNKNOWN
 from h5ckpt._format.shards import FAILURE_MARKER, INDEX_NAME, OWN_FILES, RANK_FILE, failure_marker_name, rank_file_name
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.locations import Place, write_small_file
@@ -58,29 +59,33 @@ class WriteIndex(Commit):
                 reused_bytes=sum(report.reused_bytes for report in reports),
             )
         bases = set[str]().union(*(report.bases for report in reports or ()))
+        nonfinite = set[str]().union(*(report.nonfinite for report in reports or ()))
         if save.mode.writer == "mock":
-            write(self._index_output(bases))
+            write(self._index_output(bases, nonfinite))
             return written
         if self.sees_all_files:
             deadline = deadline if reports is None else time.monotonic() + LAG_SECONDS
             self.wait_for_ranks(deadline, control.check_before_commit)
         elif reports is None:
             raise CheckpointError(f"{self.folder.name} was not saved: a rank died, and its files are on another host.")
-        if reports is None and basis is not None:
-            bases = set[str]().union(*(_spec_of(self.folder.child(name)).bases() for name in self._rank_files()))
-            if lost := [name for name in sorted(bases) if not basis.folder.child(name).exists()]:
+        if reports is None and (basis is not None or self.index.run is not None):
+            for spec in (_spec_of(self.folder.child(name)) for name in self._rank_files()):
+                bases |= spec.bases()
+                nonfinite |= spec.nonfinite_paths() | {UNKNOWN}.intersection(spec.nonfinite or "")
+            if lost := [name for name in sorted(bases) if basis and not basis.folder.child(name).exists()]:
                 raise CheckpointError(f"{self.folder.name} was not saved: {listed(lost, 3)} was removed. Save again.")
         older = self.older_files
         if control.is_orphan:  # a restarted job may be writing here, so only the files of the replaced index can go
             replaced = committed_save(self.folder)
             older = [name for name in older if replaced is not None and replaced in name]
-        nbytes = write(self._index_output(bases)).nbytes
+        nbytes = write(self._index_output(bases, nonfinite)).nbytes
         remove_uncommitted(self.folder, older)
         return written._replace(nbytes=written.nbytes + nbytes)
 
-    def _index_output(self, bases: set[str]) -> Output:
+    def _index_output(self, bases: set[str], nonfinite: set[str]) -> Output:
         assert self.index is not None
-        return Output(self.folder.child(INDEX_NAME), self.index.plan(self.save_id, self.world_size, bases))
+        plan = self.index.plan(self.save_id, self.world_size, bases, None if self.index.run is None else nonfinite)
+        return Output(self.folder.child(INDEX_NAME), plan)
 
     def _rank_files(self) -> list[str]:
         return [rank_file_name(self.save_id, rank) for rank in range(self.world_size)]
@@ -141,9 +146,7 @@ def remove_uncommitted(folder: Place, names: Sequence[str]) -> None:
     try:
         has_index = bool(names) and folder.child(INDEX_NAME).exists()
         current = (_spec_of(folder.child(INDEX_NAME)).shards or {}).get("save") if has_index else None
-        for name in names:
-            if current is None or current not in name:
-                folder.child(name).remove()
+        folder.remove_files([name for name in names if current is None or current not in name])
         folder.remove_abandoned(OWN_FILES)
     except (OSError, CheckpointError) as error:  # a failure here must not fail a save
         logger.warning("%s: could not remove %s: %s", folder.name, listed(names, 3), error)

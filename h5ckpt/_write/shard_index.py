@@ -2,8 +2,10 @@
 
 import functools
 import pickle
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Sequence, Set
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -23,16 +25,28 @@ class ShardIndex(NamedTuple):
     metadata: Node
     checksums: bool
     nested: bool = True
+    run: dict[str, Any] | None = None
 
-    def plan(self, save_id: str, world_size: int, bases: Iterable[str]) -> Plan:
+    def plan(self, save_id: str, world_size: int, bases: Iterable[str], nonfinite: Set[str] | None = None) -> Plan:
+        """`nonfinite` has the paths in the ranks' files that hold NaN or inf, if those were noted."""
         cells, described, virtuals = _unpacked(self.packed_tensors)
         record = Record(CHUNKS_PATH, "int64", (len(cells) // 8,))
         record.cut_into_blocks()
         shards = {"save": save_id, "world_size": world_size, "nested": self.nested, **described}
         if bases := sorted(bases):
             shards["bases"] = bases
-        spec = Spec(self.tree, [record], self.metadata, self.checksums, shards)
+        spec = Spec(self.tree, [record], self.metadata, self.checksums, shards, run=self.run)
+        spec.nonfinite = None if nonfinite is None else self._whole_paths(nonfinite)
         return Plan(spec, {0: BytesPayload(cells)}, virtuals=virtuals)
+
+    def _whole_paths(self, in_ranks: Set[str]) -> list[str]:
+        wholes = (
+            {chunk: record.path for record, _, chunks in pickle.loads(self.packed_tensors) for chunk in chunks}
+            if in_ranks
+            else {}
+        )
+        # The others are in values that a rank keeps for itself, which are named for their paths.
+        return sorted({wholes.get(path) or re.sub(r"^values/(\d+@)?", "", unquote(path)) for path in in_ranks})
 
 
 def packed(tensors: Sequence[ShardedTensor]) -> bytes:

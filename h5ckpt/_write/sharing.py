@@ -28,8 +28,8 @@ _SHARED_FROM_BYTES = 256
 _LEAST_USE = 0.5
 _MOST_SHARED_FILES = 16
 
-# Writes and commits a file, and gives the fingerprint of each record.
-WriteFile = Callable[[Plan, Place], Mapping[int, Fingerprint]]
+# Writes and commits a file, and returns the fingerprint of each record, and its note of NaN and inf.
+WriteFile = Callable[[Plan, Place], Mapping[int, tuple[Fingerprint, str]]]
 
 
 class Sharing:
@@ -159,7 +159,9 @@ class Sharing:
             for index, number in chosen[holder].items():
                 if number not in holder.damaged:
                     path = holder.spec.records[number].path
-                    self.references[index] = Reference(holder.name, path, contents[index].fingerprint)
+                    self.references[index] = Reference(
+                        holder.name, path, contents[index].fingerprint, holder.spec.note_of(number)
+                    )
                     self.reused_bytes += records[index].nbytes
 
     def _refer_to_run(self, new_file: str, write: WriteFile) -> None:
@@ -256,11 +258,13 @@ class Sharing:
         nodes = {record.path: {"type": "tensor", "dataset": number} for number, record in enumerate(datasets.records)}
         shared_plan = Plan.of(dict_node(nodes), datasets)  # type: ignore[arg-type]
         shared_plan.device_buffers = plan.device_buffers
-        fingerprints = write(shared_plan, place)
+        if plan.spec.nonfinite is not None:
+            shared_plan.note_nonfinite()
+        found = write(shared_plan, place)
         self._versions[name] = place.version()
         self._verified.of(place, self._versions[name]).update(nodes)
         for number, (path, index) in enumerate(paths.items()):
-            self.references[index] = Reference(name, path, fingerprints[number])
+            self.references[index] = Reference(name, path, *found[number])
 
 
 def _name_in_shared_file(number: int, record: Record) -> str:

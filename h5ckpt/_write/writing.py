@@ -9,6 +9,7 @@ from typing import NamedTuple
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, PAGE_BYTES, checksum
 from h5ckpt._format.containers import BlockTable, Changed, Hdf5Frame, Margins
+from h5ckpt._format.finite import NOT_FINITE, UNKNOWN, is_finite
 from h5ckpt._format.layout import Planner, file_order
 from h5ckpt._format.zips import DESCRIPTOR_BYTES
 from h5ckpt._io.sinks import MockSink, Sink
@@ -94,9 +95,10 @@ class Writer:
     def _write_in_order(self) -> None:
         """The head holds the checksums, so everything is hashed first."""
         frame = self._frame
-        if frame.checksums is not None:
-            for index, sums in self._gatherer.checksums(list(frame.offsets)).items():
-                frame.checksums.set_checksums(index, sums)
+        if frame.checksums is not None or frame.nonfinite is not None:
+            for index, sums in self._gatherer.checksums(list(frame.offsets), self._note_values).items():
+                if frame.checksums is not None:
+                    frame.checksums.set_checksums(index, sums)
         self._is_hashed_first, head, end = True, sorted(frame.head(), reverse=True), 0
 
         def write(offset: int, data: bytes | memoryview) -> None:
@@ -127,13 +129,30 @@ class Writer:
         own = ((index, record) for index, record in enumerate(self._records) if record.table_rows and not record.base)
         return {record.path: (record.dtype, record.shape, self.fingerprint(at)) for at, record in own if can_be_base}
 
+    def note_of(self, index: int) -> str:
+        """Return whether a record is finite, once it is written."""
+        link, notes = self._records[index].link, self._frame.nonfinite
+        return UNKNOWN if notes is None else chr(notes[index if link is None else link])
+
+    def nonfinite_paths(self) -> frozenset[str]:
+        if ord(NOT_FINITE) not in (self._frame.nonfinite or b""):
+            return frozenset()
+        return frozenset(own.path for index, own in enumerate(self._records) if self.note_of(index) == NOT_FINITE)
+
+    def _note_values(self, index: int, block: memoryview) -> None:
+        if (notes := self._frame.nonfinite) is not None and not is_finite(self._records[index].dtype, block):
+            notes[index] = ord(NOT_FINITE)
+
     def _hash(self, piece: Piece) -> None:
-        if (table := self._frame.checksums) is None:
-            return
+        """Each block is looked at for NaN just after it is hashed, while it is in the processor's cache."""
+        table = self._frame.checksums
         for number, _, block in blocks_of(self._records[piece.record], piece):
-            found = checksum(block)
-            if table.exchange_checksum(piece.record, number, found) != found and self._is_hashed_first:
-                raise Changed(piece.record)
+            if table is not None:
+                found = checksum(block)
+                if table.exchange_checksum(piece.record, number, found) != found and self._is_hashed_first:
+                    raise Changed(piece.record)
+            if not self._is_hashed_first:
+                self._note_values(piece.record, block)
 
     def _write_plain(self, offsets: dict[int, int], head_offsets: list[int] | None, write: Write) -> None:
         # With the pages at its ends, a buffer must not spill into a further huge page, or request to the disk.

@@ -12,6 +12,7 @@ import sys
 import termios
 from pathlib import Path
 
+import golden  # noqa: F401 (the golden files name its classes)
 import pytest
 import torch
 import user_classes
@@ -104,7 +105,10 @@ def test_ls_json_and_stats(cli):
 def test_every_command_takes_every_kind_of_content(cli, file):
     assert json.loads(cli("ls", file, "--json", "--stats"))["entries"] and cli("ls", file, "--stats")
     cli("convert", file, "copy.h5", "--compression", "zstd")
-    assert cli("diff", file, "copy.h5") == ""
+    if file.name == "v1-variants":  # as in `load`, a plain value is the first rank's
+        assert "cursor" in cli("diff", file, "copy.h5", status=1)
+    else:
+        assert cli("diff", file, "copy.h5") == ""
     assert cli("verify", "copy.h5") == "copy.h5: OK\n"
     assert_same(h5ckpt.load("copy.h5", allow_pickle=True), h5ckpt.load(file, allow_pickle=True))
 

@@ -14,8 +14,8 @@ import torch
 from helpers import MB, assert_same, cli, damage, flip, in_process, linux, peak_growth, run_python, run_ranks, weights
 
 import h5ckpt
-from h5ckpt._cli import verifying
 from h5ckpt._io.files import locate_place
+from h5ckpt._load import verifying
 from h5ckpt._stores.copying import Copier
 from h5ckpt.distributed import PerRank
 
@@ -142,6 +142,7 @@ def test_verify_of_a_framework_folder_reads_every_checkpoint_in_it(victim, capsy
         torch.save(value, folder / name)
     for name in ("config.json", "tokenizer.bin", "tf_model.h5"):
         (folder / name).write_text("{}")
+    (folder / "trainer_state.json").write_text("{}")
     if victim:
         os.truncate(folder / victim, (folder / victim).stat().st_size // 2)
     assert cli("verify", folder) == cli("verify", "out") == bool(victim)

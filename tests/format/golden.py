@@ -143,6 +143,17 @@ def write_sharded_run_v1(rank, path):
             manager.save(step, state)
 
 
+def history_v1(value=torch.nan):
+    return {"weight": torch.tensor([1.0, value]), "mask": torch.tensor([-torch.inf])}
+
+
+def write_history_v1(path):
+    """Step 3 is abandoned, and step 2 has diverged."""
+    with h5ckpt.CheckpointManager(path.parent) as manager:
+        for step, value in ((1, 1.0), (3, 3.0), (2, torch.nan)):
+            manager.save(step, history_v1(value))
+
+
 def torch_compatible_v1():
     tensors, values = tensors_v1(), values_v1()
     tensors["dtypes"] = {name: tensors["dtypes"][name] for name in ("bool", "bfloat16", "uint16", "float8_e5m2")}
@@ -210,6 +221,7 @@ FILES = {
     "v1-pickled-storages.h5": (pickled_storages_v1, {}),
     "v1-weights.safetensors": (weights_v1, {}),
     "v1-variants": (variants_v1, on_two_ranks(write_variants_v1)),
+    "v1-history/step-2.h5": (history_v1, write_history_v1),
 }
 
 

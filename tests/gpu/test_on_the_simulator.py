@@ -85,9 +85,8 @@ def save_a_buffer_that_comes_to_differ(rank, folder):
     return state["queue"].cpu().unique().tolist(), [str(warning.message) for warning in caught]
 
 
-def test_two_ranks_compare_their_tensors_without_waiting_for_their_gpus(tmp_path):
-    (first, messages), (second, _) = run_ranks(2, save_a_buffer_that_comes_to_differ, tmp_path)
-    assert first == second == [1.0] and len(messages) == 1 and "queue" in messages[0]
+def test_two_ranks_compare_their_tensors_on_their_gpus_and_each_gets_its_own_back(tmp_path):
+    assert run_ranks(2, save_a_buffer_that_comes_to_differ, tmp_path) == [([1.0], []), ([2.0], [])]
 
 
 def contexts_of_a_process_on_gpu_1(path, call):

@@ -85,8 +85,6 @@ def test_tensors():
     kinds = tensor, flipped, tensor.to_sparse(), tensor.to("meta"), torch._efficientzerotensor(2)
     assert len({private.dispatch_keys(kind) for kind in kinds}) == 5
     assert flipped.is_conj() and copy.equal(tensor)
-    parameters, buffers = private.parameters_and_buffers(norm := nn.BatchNorm1d(2))
-    assert parameters["weight"] is norm.weight and buffers["running_var"] is norm.running_var
     assert private.uncoalesced_parts(torch.sparse_coo_tensor([[0, 0]], [1, 2], (1,)))["values"].tolist() == [1, 2]
     assert private.empty_quantized([2], torch.qint8, scale=0.5, zero_point=0).q_scale() == 0.5
 

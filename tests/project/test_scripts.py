@@ -5,10 +5,7 @@ import sys
 import time
 
 import pytest
-import torch
-from helpers import ROOT, assert_same, linux
-
-import h5ckpt
+from helpers import ROOT, linux
 
 
 def command(name, *args):
@@ -39,16 +36,6 @@ def test_the_resumable_example_survives_kills_and_preemption(tmp_path):
     assert starts == sorted(set(starts))
     assert run_script("resumable_training.py", tmp_path / "b", *steps).splitlines()[-1] == unbroken
     assert "finished" in unbroken and not list(tmp_path.glob("b/.*"))
-
-
-def test_average(tmp_path):
-    def state(value, step):
-        return {"model": {"w": torch.full((300, 9), value).bfloat16(), "count": torch.tensor(step)}, "step": step}
-
-    h5ckpt.save(state(1.0, 1), tmp_path / "a")
-    torch.save(state(4.0, 2), tmp_path / "b")
-    run_script("average.py", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "mean.h5")
-    assert_same(h5ckpt.load(tmp_path / "mean.h5"), state(2.5, 2))
 
 
 @linux

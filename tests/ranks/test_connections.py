@@ -141,6 +141,7 @@ def lose_touch(rank, folder):
         os.fsync = fsync
         subprocess.Popen(["sh", "-c", f"sleep 5; kill -CONT {os.getpid()}"])
         os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(1)  # the signal may take a moment to stop this thread
 
     def fail(*_):
         Plan.select = select

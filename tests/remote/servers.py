@@ -129,6 +129,7 @@ def object_store(scheme):
                 stack.callback(import_module("moto.s3.models").s3_backends.reset)
         proxy = Proxy(port)
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        stack.callback(proxy.server_close)
         stack.callback(proxy.shutdown)
         options = {
             "s3": {"endpoint_url": proxy.url, "key": "dummy", "secret": "dummy"},

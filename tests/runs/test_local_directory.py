@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same, damage, in_process, linux, run_python, run_ranks, wait_until, weights
+from helpers import assert_same, cli, damage, in_process, linux, run_python, run_ranks, wait_until, weights
 
 import h5ckpt
 from h5ckpt import CheckpointError, CheckpointManager
@@ -168,8 +168,13 @@ def test_another_runs_local_files_are_never_taken_or_touched(tmp_path, store):
         assert manager.load_latest() is None
         manager.save(10, "first")
     shutil.rmtree(tmp_path / "run")
-    with pytest.warns(UserWarning, match="starts as a new run"), manager_in(tmp_path, keep_last=1) as manager:
-        assert manager.load_latest() is None
+    with pytest.raises(CheckpointError, match="would start as a new run") as caught:
+        manager_in(tmp_path, keep_last=1)
+    *_, source, destination = str(caught.value).split("`")[1].split()
+    assert cli("copy", source, destination) == 0
+    shutil.move(source, tmp_path / "local/moved")
+    with manager_in(tmp_path, keep_last=1) as manager:
+        assert manager.load_latest() == (10, "first")
         manager.save(11, "second")
     assert local_steps(tmp_path) == [9, 10, 11] and manager.steps() == [11]
 
@@ -227,11 +232,13 @@ def test_a_deleted_step_does_not_come_back(tmp_path, store):
         assert manager.load_latest() == (1, 1)
 
 
-def test_a_delete_that_cannot_reach_the_local_copy_warns(tmp_path, store):
+def test_a_step_that_another_manager_has_deleted_does_not_come_back(tmp_path, store):
     with manager_in(tmp_path) as manager:
-        manager.save(1, 1)
-    with pytest.warns(UserWarning, match="may still hold step 1.*local_directory"):
-        CheckpointManager(tmp_path / "run").delete(1)
+        manager.save(1, 1), manager.save(2, 2)
+    CheckpointManager(tmp_path / "run").delete(2)
+    with manager_in(tmp_path) as manager:
+        assert manager.load_latest() == (1, 1)
+    assert manager.steps() == [1]
 
 
 def test_a_local_directory_that_cannot_serve_is_refused(tmp_path):
@@ -337,10 +344,9 @@ def test_the_highest_step_is_copied_though_a_lower_one_is_saved_after_it(tmp_pat
     with manager_in(tmp_path, keep_last=1) as manager:
         hold_up_the_copy_of_step_0(manager, store)
         manager.save(9, 9).result()
-        with pytest.warns(UserWarning, match="also has step 9"):
-            manager.save(5, 5).result()
+        manager.save(5, 5).result()
         store.is_open.set()
-    assert manager.steps(durable=True)[-2:] == [5, 9]
+    assert manager.steps(durable=True)[-1] == 5 and h5ckpt.load(tmp_path / "run/step-9.h5") == 9
 
 
 def test_a_step_that_the_store_keeps_refusing_does_not_hold_up_later_ones(tmp_path, store):
@@ -453,13 +459,17 @@ def save_on_the_first_rank_alone(rank, folder):
         with never_copied(store), manager_in(folder) as manager:
             manager.save(1, 1)
     dist.barrier()
-    store.is_down = True
-    warns = pytest.warns(UserWarning, match="other hosts.*sharded=True")
-    with nullcontext() if rank else never_copied(store), manager_in(folder) as manager, warns:
+    local, refusal = "another host's" if rank else "local", pytest.raises(CheckpointError, match="start the job again")
+    for turn in (1, 0):
+        if rank == turn:
+            with manager_in(folder, local) as manager, nullcontext() if rank else refusal:
+                assert manager.load_latest() is None
+        dist.barrier()
+    with manager_in(folder, local) as manager:
         assert manager.load_latest() == (1, 1)
 
 
-def test_ranks_that_only_load_copy_nothing_and_hear_of_a_step_that_other_hosts_lack(tmp_path):
+def test_ranks_that_only_load_copy_nothing_and_none_resumes_a_step_that_other_hosts_lack(tmp_path):
     run_ranks(2, save_on_the_first_rank_alone, tmp_path)
 
 

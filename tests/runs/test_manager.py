@@ -101,11 +101,10 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
 
 def test_after_a_rollback_later_steps_neither_count_nor_go(tmp_path):
     with CheckpointManager(tmp_path, keep_last=2) as manager:
-        with pytest.warns(UserWarning, match="Saving step 10 .* a resume would take step 100") as caught:
-            for step in (90, 100, 10, 11, 12):
-                manager.save(step, step)
-        assert len(caught) == 1
-        assert manager.steps() == [11, 12, 90, 100]
+        for step in (90, 100, 10, 11, 12):
+            manager.save(step, step)
+        assert manager.steps() == [11, 12] and manager.load_latest() == (12, 12)
+        assert [manager.load(step) for step in (90, 100)] == [90, 100]
 
 
 def hang_in_a_save(file):

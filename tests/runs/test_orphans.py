@@ -60,8 +60,9 @@ def test_after_an_earlier_step_it_commits_unless_its_shared_files_may_be_gone(tm
     options = {"incremental": incremental}
     with orphan_with_step_30(tmp_path, options), h5ckpt.CheckpointManager(tmp_path, **options) as manager:
         manager.save(25, weights(2))
-    assert_same([manager.load(step) for step in manager.steps()], [weights(seed + 1) for seed in range(len(steps))])
-    assert manager.steps() == steps
+    assert_same([manager.load(step) for step in manager.steps()], [weights(seed + 1) for seed in range(2)])
+    assert manager.steps() == [10, 25]  # step 30 is of the dead job's history, and so abandoned
+    assert sorted(int(file.stem[5:]) for file in tmp_path.glob("step-*")) == steps
 
 
 def test_it_commits_to_a_run_that_has_only_been_resumed(tmp_path):

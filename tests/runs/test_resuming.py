@@ -191,4 +191,4 @@ def test_a_save_neither_lists_nor_opens_a_long_run(tmp_path, monkeypatch):
             monkeypatch.setattr(os, name, lambda *args, real=real: calls.append(1) or real(*args))
         for step in range(100_003, 100_008):
             manager.save(step, 1, {"loss": 2.0}).result()
-        assert not calls and manager.steps()[-2:] == [99_900, 100_007]
+        assert not calls and manager.steps()[-3:] == [99_900, 100_001, 100_007]

@@ -64,12 +64,12 @@ def test_delete_takes_a_step_and_what_only_it_needed(tmp_path, options):
     with CheckpointManager(tmp_path, **options, **BEST) as manager:
         manager.save(1, weights(1), {"loss": 0.1}), manager.save(2, weights(2), {"loss": 0.2})
         manager.delete(1)
-        assert len(os.listdir(tmp_path)) == 1 and manager.best_step() == 2
+        assert len(list(tmp_path.glob("s*"))) == 1 and manager.best_step() == 2
         with pytest.raises(FileNotFoundError, match=r"No step 1; the latest are \[2\]"):
             manager.delete(1)
         flip(os.path.join(manager.path(2), "index.h5") if "sharded" in options else manager.path(2), 9)
         manager.delete(2)
-        assert not os.listdir(tmp_path) and manager.load_latest() is None
+    assert not os.listdir(tmp_path) and manager.load_latest() is None
 
 
 def test_pruning_a_link_leaves_the_step_that_it_leads_to(tmp_path):
@@ -108,14 +108,14 @@ def test_a_step_of_the_wrong_kind_is_resumed_from_with_a_warning(tmp_path, name,
         with pytest.warns(UserWarning, match=f"{name} is a .* Rename it to step-20"):
             assert manager.load_latest() == (20, {"a": 20})
         manager.save(21, 21), manager.save(22, 22)
-        assert manager.load_latest() == (22, 22) and sorted(os.listdir(tmp_path)) == [name, "step-22.h5"]
+    assert manager.load_latest() == (22, 22) and sorted(os.listdir(tmp_path)) == [name, "step-22.h5"]
 
 
 @pytest.mark.parametrize("name", ["step-20.pt", "step-020.h5", "step_20.h5", "step-20/.metadata"])
 def test_a_run_does_not_start_from_zero_unnoticed_beside_what_looks_like_a_step(tmp_path, name):
     h5ckpt.save(1, tmp_path / name)
-    with pytest.warns(UserWarning, match=f"no step to resume from, but holds '{name.split('/')[0]}'"):
-        assert CheckpointManager(tmp_path).load_latest() is None
+    with pytest.raises(h5ckpt.CheckpointError, match=f"no step to resume from, but holds '{name.split('/')[0]}'"):
+        CheckpointManager(tmp_path).load_latest()
 
 
 @pytest.mark.filterwarnings("error")

@@ -7,12 +7,14 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from h5ckpt._errors import CheckpointError, logger
-from h5ckpt._io.remote.errors import as_os_error, http_status, is_transient
+from h5ckpt._io.remote.errors import as_os_error, http_status, is_transient, lacks_credentials
 from h5ckpt._io.sinks import Check
 
 Result = TypeVar("Result")
 
 RETRY_DELAYS_SECONDS = (0.5, 2.0, 8.0)
+# A client repeats each request too, so no further try begins after this long.
+RETRY_SECONDS = 30.0
 MOST_REQUESTS = 32  # at once, for one read or upload. Object stores gain little from more.
 # The client of each object store, and the extra that installs it.
 CLIENTS = {
@@ -102,6 +104,7 @@ class Remote:
     ) -> Result:
         """Make a request, repeat it after transient errors, and raise the client's own errors as `OSError`."""
         delays, may_renew = list(RETRY_DELAYS_SECONDS), self._scheme in CLIENTS
+        deadline = time.monotonic() + RETRY_SECONDS
         while True:
             system = None
             try:
@@ -111,12 +114,12 @@ class Remote:
                 raise
             except Exception as error:
                 check()
-                if delays and is_transient(error):
+                if delays and is_transient(error) and time.monotonic() < deadline:
                     logger.warning("%s: %r; trying again in %g s", self.name, error, delays[0])
                     if system is not None and not system.async_impl:  # such as sftp's, which connects only once
                         self._drop(system, is_bulk)
                     time.sleep(delays.pop(0))
-                elif may_renew and system is not None and http_status(error) in _REFUSED:
+                elif may_renew and system is not None and (http_status(error) in _REFUSED or lacks_credentials(error)):
                     may_renew = False  # a new client reads the credentials again, which may have been renewed
                     self._drop(system, is_bulk)
                 elif isinstance(error, FileNotFoundError) and (system is None or self._is_about_local_file(error)):

@@ -40,6 +40,11 @@ def is_transient(error: BaseException) -> bool:
     )
 
 
+def lacks_credentials(error: BaseException) -> bool:
+    """botocore looks for them once for each client, and on EC2 gives that one second."""
+    return any("Credential" in type(found).__name__ for found in _with_causes(error))
+
+
 def as_os_error(error: Exception, uri: str) -> OSError:
     status, cause = http_status(error), error.__cause__
     if isinstance(error, FileNotFoundError) and isinstance(cause, Exception):

@@ -35,7 +35,7 @@ class Upload(ABC):
     @abstractmethod
     def send(self, system: Any, number: int, offset: int, data: bytearray) -> None: ...
 
-    def finish(self, system: Any, count: int) -> None:
+    def finish(self, system: Any, count: int, is_new: bool) -> None:
         pass
 
     def cancel(self, system: Any) -> None:
@@ -63,10 +63,16 @@ class S3Upload(Upload):
         wanted = "ETag", f"Checksum{self._algorithm}"
         self._parts[number] = {"PartNumber": number + 1, **{name: reply[name] for name in wanted if name in reply}}
 
-    def finish(self, system: Any, count: int) -> None:
+    def finish(self, system: Any, count: int, is_new: bool) -> None:
         parts = [self._parts[number] for number in range(count)]
         try:
-            self._call(system, "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+            self._call(
+                system,
+                "complete_multipart_upload",
+                UploadId=self._id,
+                MultipartUpload={"Parts": parts},
+                **({"IfNoneMatch": "*"} if is_new else {}),
+            )
         except FileNotFoundError:  # MinIO and others say so if the upload was completed, and that reply was lost
             if not self._is_made_of(system, parts):
                 raise _dropped() from None
@@ -103,9 +109,15 @@ class AzureUpload(Upload):
     def send(self, system: Any, number: int, offset: int, data: bytearray) -> None:
         self._call(system, "stage_block", f"{self._prefix}{number:06d}", bytes(data), len(data))
 
-    def finish(self, system: Any, count: int) -> None:
+    def finish(self, system: Any, count: int, is_new: bool) -> None:
         blocks = [f"{self._prefix}{number:06d}" for number in range(count)]
-        self._call(system, "commit_block_list", blocks, metadata={"is_directory": "false"})
+        self._call(
+            system,
+            "commit_block_list",
+            blocks,
+            metadata={"is_directory": "false"},
+            **({"if_none_match": "*"} if is_new else {}),
+        )
 
 
 class GcsUpload(Upload):
@@ -153,7 +165,7 @@ class GcsUpload(Upload):
             raise _dropped()
         self._checker.update(arguments[1])
 
-    def finish(self, system: Any, count: int) -> None:
+    def finish(self, system: Any, count: int, is_new: bool) -> None:
         if self._written_key == self._key:
             self._check_size(self._reply)
             self._checker.validate_json_response(self._reply)

@@ -5,7 +5,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,13 @@ from h5ckpt._io.temporaries import is_abandoned, temporary_name
 class RemotePath(Remote, Place):
     @property
     def identity(self) -> str:
+        """A client may leave the host or the account out of its paths."""
+        known = {**self._options, **self.resolve()[0]._get_kwargs_from_urls(self.name.rpartition("::")[2])}
+        server = "".join(f"{known[name]}@" for name in ("host", "port", "account_name") if known.get(name))
+        return self.identity_on_server.replace("://", f"://{server}", 1)
+
+    @property
+    def identity_on_server(self) -> str:
         system, path = self.resolve()
         return system.unstrip_protocol(path).rstrip("/")
 
@@ -38,7 +45,9 @@ class RemotePath(Remote, Place):
         return open_from_web(self, info) if self._scheme in ("http", "https") else RemoteSource(self, info)
 
     def sink(self, mode: WriteMode) -> Sink:
-        return UploadSink(self, UPLOADS[self._scheme]) if self.is_object_store() else SpoolSink(self._deliver)
+        return (
+            UploadSink(self, UPLOADS[self._scheme], mode.is_new) if self.is_object_store() else SpoolSink(self._deliver)
+        )
 
     def forget_listings(self) -> None:
         """The program may share our client, and fsspec calls a name missing that a cached listing lacks."""
@@ -97,8 +106,8 @@ class RemotePath(Remote, Place):
     def is_folder(self) -> bool:
         try:
             return bool(self.info()["type"] == "directory")
-        except FileNotFoundError:
-            return False
+        except FileNotFoundError:  # s3fs asks for one key, and a store may answer with an empty page
+            return self.is_object_store() and bool(self.entries())
 
     def modified(self) -> float:
         def fresh(system: Any, path: str) -> float:
@@ -128,6 +137,14 @@ class RemotePath(Remote, Place):
             elif not self.entries():
                 with suppress(OSError):  # object stores have no folders to remove
                     self.request(lambda system, path: system.rmdir(path))
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        """An object store takes many in one request. fsspec would take some characters in their paths for a glob."""
+        if len(names) > 1 and self.is_object_store() and not re.search(r"[*?[]", self.name):
+            with suppress(FileNotFoundError):
+                self.request(lambda system, path: system.rm([f"{path.rstrip('/')}/{name}" for name in names]))
+            names = list(self.entries().keys() & set(names))  # the reply does not show which have failed
+        super().remove_files(names)
 
     def remove_abandoned(self, targets: re.Pattern[str], only_of: int | None = None) -> None:
         with suppress(OSError):

@@ -2,7 +2,9 @@
 
 import errno
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from h5ckpt._errors import logger, size_text
 from h5ckpt._io.remote.client import MOST_REQUESTS, Remote
@@ -24,7 +26,8 @@ def part_bytes_for(nbytes: int, kind: type[Upload]) -> int:
 class UploadSink(SequentialSink):
     """Sends each part once it is full. The head of a file is written last, so the parts that hold it wait till then."""
 
-    def __init__(self, place: Remote, kind: type[Upload]) -> None:
+    def __init__(self, place: Remote, kind: type[Upload], is_new: bool) -> None:
+        self._is_new = is_new
         self._place, self._kind, self.is_sequential = place, kind, kind.is_sequential
         self._filling: dict[int, tuple[bytearray, list[int]]] = {}  # each part, and how much of it is written
         self._sent: set[int] = set()
@@ -106,7 +109,9 @@ class UploadSink(SequentialSink):
         if not size or (count == 1 and not self._sent and not self._place.request(self._kind.needs_temporary_name)):
             whole = bytes(memoryview(self._filling.pop(0)[0])[:size]) if size else b""
             check()
-            self._place.request(lambda system, path: system.pipe_file(path, whole))
+            self._publish(
+                lambda system, path, is_new: system.pipe_file(path, whole, **({"mode": "create"} if is_new else {}))
+            )
             return
         for number in sorted(set(range(count)) - self._sent):
             if self.is_sequential:
@@ -117,9 +122,17 @@ class UploadSink(SequentialSink):
         self._raise_failure()
         if not self.is_sequential:
             check()
-        self._place.request(lambda system, _: self._upload.finish(system, count))
+        self._publish(lambda system, _, is_new: self._upload.finish(system, count, is_new))
         self._needs_cancelling = False
         self._place.resolve()[0].invalidate_cache()
+
+    def _publish(self, call: Callable[[Any, str, bool], object]) -> None:
+        """A new object is first sent on condition that there is none. Only a writer that lives then insists."""
+        if self._is_new:
+            with suppress(Exception):  # there is one, or the store knows no such condition
+                call(*self._place.resolve(), True)
+                return
+        self._place.request(lambda system, path: call(system, path, False))
 
     def close(self) -> None:
         self._filling.clear()

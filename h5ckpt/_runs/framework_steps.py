@@ -1,0 +1,137 @@
+"""The numbered checkpoint folders of Transformers and Accelerate, as the steps of a run. Imports neither."""
+
+import json
+import math
+import re
+import shutil
+from contextlib import closing, suppress
+from typing import Any
+
+from h5ckpt._errors import CorruptCheckpointError
+from h5ckpt._format.shards import INDEX_NAME
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place
+from h5ckpt._runs.history import Stamp
+from h5ckpt._runs.steps import Contents, ShardedStep, Step, is_link
+from h5ckpt._stores.folders import LAYOUTS, TRAINER, below, files_in, layout_of, require_whole
+
+TRAINER_FOLDER, ACCELERATE_FOLDER = re.compile(r"checkpoint-(\d+)"), re.compile(r"checkpoint_(\d+)")
+# In a Trainer's folder that is copied to a durable directory: its place in the history of the run.
+STAMP_FILE = ".h5ckpt-step"
+# The metric that is highest for the checkpoint that a Trainer holds to be its best, and NaN for those that never were.
+BEST = "best_step"
+
+
+class FrameworkStep(Step):
+    """A folder in any layout, with whatever else was put in it."""
+
+    is_folder, is_readable = True, False
+
+    @property
+    def commit_file(self) -> Place:
+        return self.place.child((layout_of(self.place.entries()) or TRAINER).commit_file)
+
+    def contents(self) -> Contents:
+        return Contents({})
+
+    def stamp(self) -> Stamp | None:
+        return None
+
+    def check_whole(self, contents: Contents) -> None:
+        require_whole(self.place)
+        if self.place.child(INDEX_NAME).exists():
+            (sharded := ShardedStep(self.number, self.place)).check_whole(sharded.contents())
+
+    def remove(self, fsync: bool) -> int:
+        if is_link(self.place):  # its files may be another run's
+            self.place.remove()
+            return 0
+        sizes = files_in(self.place)
+        for layout in LAYOUTS:  # first, so that a half-removed checkpoint is none
+            if layout.commit_file in sizes:
+                self.place.child(layout.commit_file).remove()
+        if isinstance(self.place, LocalPath):
+            if fsync:
+                self.place.sync_folder()
+            shutil.rmtree(self.place.path)
+        else:
+            for name in sorted(sizes, reverse=True):  # the stamp last, as it shows the rest to be ours
+                below(self.place, name).remove()
+            self.place.remove()
+        return sum(sizes.values())
+
+
+class TrainerStep(FrameworkStep):
+    is_readable = True
+
+    @property
+    def commit_file(self) -> Place:
+        return self.place.child(TRAINER.commit_file)
+
+    @property
+    def marks(self) -> list[Place]:
+        """One stands while the step is saved in place. It is beside the folder, so that no copy of that gets it.
+
+        `push_to_hub` leaves out names that start with "_". Earlier releases used the other.
+        """
+        return [self.place.parent().child(f"{start}h5ckpt-unfinished-{self.number}") for start in "_."]
+
+    def is_committed(self) -> bool:
+        if not isinstance(self.place, LocalPath):
+            return self.commit_file.exists()
+        try:
+            self.state()  # stock code writes it in place
+        except (FileNotFoundError, CorruptCheckpointError):
+            return False
+        return not any(mark.exists() for mark in self.marks)
+
+    def state(self) -> dict[str, Any]:
+        if not isinstance(state := _json_in(self.commit_file), dict):
+            raise CorruptCheckpointError(f"{self.commit_file.name} is cut short or damaged. Use an earlier checkpoint.")
+        return state
+
+    def contents(self) -> Contents:
+        state, metrics = self.state(), dict[str, Any]()
+        for entry in state.get("log_history") or ():
+            if entry.get("step") == self.number:
+                metrics.update((name, value) for name, value in entry.items() if name != "step")
+        metrics[BEST] = self.number if best_step_in(state) == self.number else math.nan
+        names = self.place.entries()
+        shared = ShardedStep(self.number, self.place).contents().shared_files if INDEX_NAME in names else ()
+        files = tuple(sorted(name for name, size in names.items() if size is not None and not name.startswith(".")))
+        return Contents({"metrics": metrics}, files, shared, self.stamp(), is_noted=True)
+
+    def stamp(self) -> Stamp | None:
+        with suppress(FileNotFoundError):
+            return Stamp.from_json(_json_in(self.place.child(STAMP_FILE)))
+        return None
+
+    def discard_unfinished(self) -> None:
+        """Only a copy that was cut short has a stamp and no commit file."""
+        if STAMP_FILE in (names := self.place.entries()) and TRAINER.commit_file not in names:
+            self.remove(fsync=False)
+
+
+def best_step_in(state: dict[str, Any]) -> int | None:
+    found = re.search(r"checkpoint-(\d+)/?$", str(state.get("best_model_checkpoint")))
+    return int(found[1]) if found else None
+
+
+def _json_in(file: Place) -> Any:
+    with closing(file.open()) as source, suppress(ValueError):
+        return json.loads(source.read(0, source.size))
+    return None
+
+
+def trainer_step(run: Place, number: int, is_sharded: bool = False) -> TrainerStep:
+    return TrainerStep(number, run.child(f"checkpoint-{number}"))
+
+
+def trainer_naming(run: Place, name: str, is_folder: bool) -> Step | None:
+    match = TRAINER_FOLDER.fullmatch(name)
+    return TrainerStep(int(match[1]), run.child(name)) if match and is_folder else None
+
+
+def accelerate_naming(run: Place, name: str, is_folder: bool) -> Step | None:
+    match = ACCELERATE_FOLDER.fullmatch(name)
+    return FrameworkStep(int(match[1]), run.child(name)) if match and is_folder else None

@@ -1,0 +1,121 @@
+"""A run: its durable folder, perhaps a local one in front of that, and the history that their steps make up."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.history import Stamp, Stamper, abandoned_among, last_of
+from h5ckpt._runs.lease import Lease
+from h5ckpt._runs.steps import PASSING_ERRORS, Step
+from h5ckpt._runtime.threads import run_parallel
+
+if TYPE_CHECKING:  # it imports torch
+    from h5ckpt._runs.local_tier import LocalTier
+
+STEPS_AT_ONCE = 16  # in a store, where each takes several requests
+
+
+class History(NamedTuple):
+    """The steps of a run at one moment. Of two copies it has the one that counts."""
+
+    steps: dict[int, Step]  # in order, without the abandoned ones
+    abandoned: dict[int, Step]
+    stamps: dict[int, Stamp | None]
+    unread: dict[int, Exception]
+
+    def require_exact(self) -> None:
+        """Raise if a step that cannot be read just now may be an abandoned one."""
+        last = last_of(self.stamps)
+        for number, error in self.unread.items():
+            if last and any(back_to < number for back_to, _ in last.rollbacks):
+                raise error
+
+
+class Run:
+    def __init__(self, folder: RunFolder, tier: "LocalTier | None" = None) -> None:
+        self.folder, self.tier = folder, tier
+        self._stamper: Stamper | None = None
+        self._lease: Lease | None = None
+        self._provisional: dict[int, Stamp] = {}  # the last that was made without the history; it may still be pending
+
+    def history(self, durable: Mapping[int, Step], with_local: bool = True, is_strict: bool = True) -> History:
+        """`durable` has the steps of a listing. If `is_strict`, raises if one that cannot be read may be the latest."""
+        steps = dict(durable)
+        if self.tier is not None and with_local:
+            local = self.tier.steps().items()
+            steps.update((number, step) for number, step in local if self.tier.can_stand_for(step, durable.get(number)))
+        stamps: dict[int, Stamp | None] = {}
+        failures: dict[int, Exception] = {}
+
+        def read(step: Step) -> None:
+            stamps[step.number] = None
+            for copy in dict.fromkeys([step, durable.get(step.number, step)]):
+                try:
+                    stamps[step.number] = copy.stamp()
+                except PASSING_ERRORS as error:
+                    failures[step.number] = error
+                else:
+                    failures.pop(step.number, None)
+                    return
+
+        run_parallel(read, steps.values(), 1 if isinstance(self.folder.place, LocalPath) else STEPS_AT_ONCE)
+        abandoned = abandoned_among(stamps)
+        live = {number: steps[number] for number in sorted(steps) if number not in abandoned}
+        for number, error in failures.items() if is_strict and live else ():
+            with suppress(FileNotFoundError):  # pruned meanwhile
+                # An old step may lie in an archive for good. Only one that is no older can be a rollback.
+                if steps[number].commit_file.modified() >= live[max(live)].commit_file.modified():
+                    raise error
+        return History(live, {number: steps[number] for number in sorted(abandoned)}, stamps, failures)
+
+    def stamp(self, number: int, resumed: int | None = None, takes_lease: bool = True) -> Stamp:
+        """Return the stamp of a new save. The first takes the run for this job, and reads its history."""
+        if takes_lease:
+            self._lease = self._lease or Lease.of(self.folder.place)
+            self._lease.check()
+        # Training goes on while the store is down, and must not ask it at every save.
+        mirror = self.tier and self.tier.mirror
+        if self._stamper is None or (not self._stamper.is_complete and (not mirror or mirror.has_copied)):
+            with suppress(*PASSING_ERRORS):
+                history = self.history(self.folder.steps())
+                self._stamper = Stamper({**history.stamps, **self._provisional})
+        self._stamper = self._stamper or Stamper({}, is_complete=False)
+        stamp = self._stamper.next(number, resumed)
+        self._provisional = {} if self._stamper.is_complete else {number: stamp}
+        return stamp
+
+    def release(self) -> None:
+        self._lease = None
+
+    def diverged(self, history: History, reads: bool = False) -> dict[int, list[str]]:
+        """Return the tensors that have diverged in each step. With `reads`, steps without notes are read."""
+        return self.folder.catalog_for(history.steps).diverged_among(history.steps.values(), reads)
+
+    def divergence_of(self, number: int, history: History, reads: bool) -> list[str]:
+        """Like `diverged` for one step. If that is finite, as it nearly always is, no other is looked at."""
+        step = history.steps[number]
+        if not self.folder.catalog_for({number: step}).nonfinite(step, reads):
+            return []
+        readable = {}
+        for earlier in (own for own in history.steps.values() if own.number <= number):
+            with suppress(*() if reads else PASSING_ERRORS):  # a mere warning must not depend on every old step
+                self.folder.catalog_for({earlier.number: earlier})
+                readable[earlier.number] = earlier
+        return self.folder.catalog_for({}).diverged_among(readable.values()).get(number, [])
+
+    def best_step(self, history: History) -> int | None:
+        """Raises if a step cannot be read just now, as that may be the best."""
+        history.require_exact()
+        catalog, scores = self.folder.catalog_for(history.steps), {}
+        for number, step in history.steps.items():
+            if (found := catalog.contents(step)) and (
+                score := self.folder.retention.score(found.metrics or {})
+            ) is not None:
+                scores[number] = score
+        for number in sorted(scores, key=scores.__getitem__):
+            catalog.refresh(history.steps[number], with_other_files=True)
+            if catalog.contents(history.steps[number]) is not None:
+                return number
+        return None
