@@ -10,7 +10,7 @@ import torch
 
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export, write_plan
-from h5ckpt._cli.model_folders import export_folder, root_of_model, wrapper_prefix
+from h5ckpt._cli.model_folders import export_folder, root_of_model
 from h5ckpt._cli.output import counted, say, shows_progress
 from h5ckpt._cli.runs import latest_step
 from h5ckpt._cli.thinning import thin
@@ -77,7 +77,7 @@ def convert(options: Namespace, open_source: Callable[[Viewer], Checkpoint]) -> 
     tree = _selected(source, options.select)
     root = root_of_model(tree) if is_folder and options.root is None else options.root or ""
     tree = select(tree, root, source.name)
-    tree = renamed(tree, dict(options.rename or (wrapper_prefix(tree) if is_folder else ())), source.name)
+    tree = renamed(tree, dict(options.rename or ()), source.name)
     lost = [node["class"] for node in tagged_in(tree) if node.get("type") == "unsaved"]
     if has_cycle(tree):
         raise CheckpointError(f"{source.name} holds a cycle, which convert cannot keep. Leave it out with --select.")

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -36,10 +37,18 @@ def export(plan: Plan, source: str, target: str, destination: Place, mode: Write
     return write_plan(safetensors_parts(plan, source, None)[0], destination, mode).nbytes
 
 
-def safetensors_parts(plan: Plan, source: str, most_bytes: int | None) -> list[Plan]:
-    """Give the plans of files with at most so many bytes of tensors each. A larger tensor gets a file of its own."""
+def safetensors_parts(
+    plan: Plan, source: str, most_bytes: int | None, rename: Callable[[list[str]], dict[str, str]] | None = None
+) -> list[Plan]:
+    """Give the plans of files with at most so many bytes of tensors each. A larger tensor gets a file of its own.
+
+    `rename` returns the new name of each tensor that is to stay.
+    """
     view, parts, used = _view_of(plan, source), [dict[str, Node]()], 0
-    for name, node in _flat_names(view).items():
+    nodes = _flat_names(view)
+    if rename is not None:
+        nodes = {new: nodes[old] for old, new in rename(list(nodes)).items()}
+    for name, node in nodes.items():
         nbytes = plan.spec.records[cast(Any, node)["dataset"]].nbytes
         if most_bytes is not None and parts[-1] and used + nbytes > most_bytes:
             parts, used = [*parts, {}], 0

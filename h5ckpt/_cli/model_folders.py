@@ -1,5 +1,6 @@
 """`h5ckpt convert` to a folder that `from_pretrained` opens: safetensors shards, their index, and the side files."""
 
+import functools
 import json
 import re
 from argparse import Namespace
@@ -8,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from h5ckpt._cli.exporting import safetensors_parts, write_plan
+from h5ckpt._cli.model_names import adapter_names, model_names
 from h5ckpt._cli.output import complain, counted, say
 from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.nodes import Node, children, type_of
@@ -21,7 +23,6 @@ DEFAULT_SHARD_BYTES = 5 * 10**9
 _MODEL_KEYS = "model", "state_dict", "models.0", "model_state_dict"
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")
 _SIDE_FILES = re.compile(
     r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt"
     r"|(tokenizer|spiece|sentencepiece[.\w]*)\.model|[\w.]+\.(tiktoken|spm)|chat_template\.(jinja|json)"
@@ -33,12 +34,6 @@ def root_of_model(tree: Node) -> str:
     """Give the branch of a training state that holds the weights, or "" if there is none."""
     below = dict(children(tree) or ())
     return next((key for key in _MODEL_KEYS if type_of(below.get(key)) in ("dict", "ordered_dict")), "")
-
-
-def wrapper_prefix(weights: Node) -> dict[str, str]:
-    """Give the renaming that undoes DDP and `torch.compile`. `from_pretrained` would start from random weights."""
-    prefixes = {found[0] if (found := _WRAPPERS.match(name)) else "" for name, _ in children(weights) or ()}
-    return dict.fromkeys(prefixes - {""}, "") if len(prefixes) == 1 else {}
 
 
 def export_folder(plan: Plan, folder: Place, mode: WriteMode, options: Namespace, dtype: str | None) -> None:
@@ -55,7 +50,11 @@ def export_folder(plan: Plan, folder: Place, mode: WriteMode, options: Namespace
             f"{source.name} holds a prompt encoder, and PEFT's files hold its output. Resume the checkpoint with "
             "H5Trainer, and call save_model."
         )
-    parts = safetensors_parts(plan, source.name, None if is_adapter else options.max_shard_size or DEFAULT_SHARD_BYTES)
+    config = sides.get(_ADAPTER_CONFIG) or sides.get(_CONFIG) or folder.child(_CONFIG)
+    settings = _read(config) if config.exists() else b"{}"
+    rename = functools.partial(adapter_names if is_adapter else model_names, source.name, settings)
+    most_bytes = None if is_adapter else options.max_shard_size or DEFAULT_SHARD_BYTES
+    parts = safetensors_parts(plan, source.name, most_bytes, rename)
     whole = "adapter_model.safetensors" if is_adapter else "model.safetensors"
     names = [f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors" for number in range(len(parts))]
     files = dict(zip(names if len(parts) > 1 else [whole], parts, strict=True))
@@ -68,9 +67,7 @@ def export_folder(plan: Plan, folder: Place, mode: WriteMode, options: Namespace
     nbytes = sum(write_plan(part, folder.child(name), mode).nbytes for name, part in list(files.items())[1:])
     for name, file in sides.items():
         if file.identity != folder.child(name).identity:
-            with closing(file.open()) as opened:
-                data = bytes(opened.read(0, opened.size))
-            data = _with_dtype(data, dtype) if name == _CONFIG else data
+            data = _with_dtype(_read(file), dtype) if name == _CONFIG else _read(file)
             write_small_file(folder.child(name), data, fsync=True, rights=file.rights_of_copy())
     nbytes += write_plan(parts[0], folder.child(next(iter(files))), mode).nbytes
     if len(parts) > 1:
@@ -96,6 +93,11 @@ def _old_weights(folder: Place, source_folder: Place, force: bool) -> set[str]:
 def _side_files(folder: Place) -> dict[str, Place]:
     entries = folder.entries().items()
     return {name: folder.child(name) for name, size in entries if size is not None and _SIDE_FILES.fullmatch(name)}
+
+
+def _read(file: Place) -> bytes:
+    with closing(file.open()) as opened:
+        return bytes(opened.read(0, opened.size))
 
 
 def _with_dtype(config: bytes, dtype: str | None) -> bytes:

@@ -4,11 +4,13 @@ So the names and the layout stay whatever that version of the framework wants.
 """
 
 import functools
+import itertools
 import os
+import secrets
 import shutil
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,15 @@ from typing import Any
 import torch
 
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
+from h5ckpt._io.files import locate_place
 from h5ckpt._io.local.paths import LocalPath
+from h5ckpt._io.locations import Place
 from h5ckpt._io.rights import PRIVATE_FOLDER
-from h5ckpt._runtime.patches import standing_in
+from h5ckpt._load.verifying import verify_folder
+from h5ckpt._ranks import SOLO, rank_and_size, ranks_of
+from h5ckpt._runtime import pending
+from h5ckpt._runtime.patches import patched, standing_in
+from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.encoding import PlanEncoder
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.formats import plan_of_file
@@ -26,13 +34,15 @@ from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveOptions, StandInOptions
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._save.result import SaveResult
+from h5ckpt._stores.folders import matching
 from h5ckpt._tensors.raw import DTYPE_NAMES, is_ordinary
-from h5ckpt._write.folder_commit import RenameFolder, require_unchanged
+from h5ckpt._write.folder_commit import RenameFolder, WaitForRanks, require_unchanged
 from h5ckpt._write.plan import Plan
 from h5ckpt._write.safetensors import as_safetensors
 from h5ckpt._write.saves import Commit, SavePlan
 
-DRAFTS = ".h5ckpt-draft"
+# The numbers of an engine's collective drafts start here, far from those of its sharded saves.
+_draft_numbers = itertools.count(1 << 19)
 # The names under which the libraries call `safetensors.torch.save_file`. Any other call just blocks, as in stock.
 SAFETENSORS_WRITERS = (
     ("transformers.modeling_utils", "safe_save_file"),
@@ -48,22 +58,31 @@ class Draft:
     def __init__(self, engine: Engine, commit: RenameFolder, options: SaveOptions, then: Sequence[Commit] = ()) -> None:
         self.commit, self.folder, self.commits = commit, commit.draft, (commit, *then)
         self._engine, self._options = engine, StandInOptions(**{**vars(options), "torch_compatible": True})
-        self._parts: dict[Path, SaveFuture[SaveResult]] = {}
+        self._parts: list[tuple[Path, SaveFuture[SaveResult]]] = []
         self._size = 0, 0  # the count of their tensors and bytes
 
-    def clear(self) -> None:
-        """Remove what an earlier save left, once no save is pending there."""
-        self.commit.finish_if_cut_short()
-        shutil.rmtree(self.folder.parent, ignore_errors=True)
-        if self.commit.final.exists():  # its files may be private
-            LocalPath(str(self.folder.parent)).make_folder(sync=False, rights=PRIVATE_FOLDER)
+    def open(self) -> None:
+        """Every rank calls this. One whose host does not share the folder then writes in place, as stock code does."""
+        ranks, final, drafts = ranks_of(None), LocalPath(str(self.commit.final)), self.commit.draft.parent
+
+        def clear() -> None:
+            pending.wait(pending.concerning(LocalPath(str(drafts.parent)).identity), raises=False)
+            self.commit.finish_if_cut_short()
+            shutil.rmtree(drafts, ignore_errors=True)
+            if final.exists():  # its files may be private
+                LocalPath(str(drafts)).make_folder(sync=False, rights=PRIVATE_FOLDER)
+            self.folder.mkdir(parents=True)
+
+        ranks.all_patiently(lambda: None if ranks.rank else clear())
+        self.folder = self.commit.draft if _sees_first_ranks(drafts) else self.commit.final
 
     @contextmanager
     def taking_writes(self, states: Collection[str]) -> Iterator[None]:
         """Take over the draft's safetensors files, and those of its `torch.save` files that match `states`."""
 
         def take_state(obj: Any, f: Any, *args: Any, **kwargs: Any) -> bool:
-            if is_taken := not args and not kwargs and self._holds(f) and any(map(Path(f).match, states)):
+            is_plain = not args and kwargs.keys() <= {"_use_new_zipfile_serialization"}
+            if is_taken := is_plain and self._holds(f) and any(map(Path(f).match, states)):
                 self._save(Path(f), lambda encoder, name: plan_of_file(encoder, obj, name, self._options))
             return is_taken
 
@@ -78,7 +97,7 @@ class Draft:
         def plan(encoder: PlanEncoder, name: str) -> Plan:
             return as_safetensors(encoder.plan(dict(tensors), name, self._options), metadata or {})
 
-        if is_taken := self._holds(filename) and all(map(_is_plain, tensors.values())):
+        if is_taken := self._holds(filename) and all(map(fits_safetensors, tensors.values())):
             self._save(Path(filename), plan)
         return is_taken
 
@@ -89,21 +108,32 @@ class Draft:
         place = LocalPath(str(self.commit.final / file.relative_to(self.folder)), str(file))
         plan = make_plan(self._engine.resources.encoder, place.name)
         self._size = self._size[0] + len(plan.payloads), self._size[1] + plan.nbytes
-        self._parts[file] = self._engine.submit(SaveRequest(plan, place, self._options, is_part=True))
+        self._parts.append((file, self._engine.submit(SaveRequest(plan, place, self._options, is_part=True))))
 
-    def request(self) -> SaveRequest:
-        """Return the save that commits the folder, once the files that were taken over are written."""
-        guards = self._orphan_guards()
+    def request(self, is_collective: bool = False) -> SaveRequest:
+        """Return the save that commits the folder, once the files that were taken over are written.
+
+        If it `is_collective`, every rank submits one, and rank 0 commits once all have written theirs.
+        """
+        place, parts = LocalPath(str(self.commit.final)), [future for _, future in self._parts]
+        lanes = self._engine.ranks(None) if is_collective and rank_and_size()[1] > 1 else None
+        ranks, agreement = (lanes.in_planning, Agreement(place.name)) if lanes else (SOLO, None)
+        commits = () if ranks.rank else (WaitForRanks(), *self.commits) if lanes else self.commits
+        guards = {} if ranks.rank else self._orphan_guards()
 
         def plan(request: SaveRequest, resources: SaverResources) -> SavePlan:
+            if lanes and agreement:
+                with ranks.exclusively():
+                    said = ranks.all(lambda: (next(_draft_numbers), lanes.in_background.is_closed))
+                    if any(is_cut_off for _, is_cut_off in said):
+                        lanes.reconnect_background()
+                    agreement.begin(lanes.in_background, said[0][0], Commit())
             mode = resources.mode(self._options)
-            return SavePlan(
-                request.location, None, mode, resources.tuning, self.commits, state_size=self._size, **guards
-            )
+            return SavePlan(request.location, None, mode, resources.tuning, commits, state_size=self._size, **guards)
 
-        members = [*(file.name for file in self._parts), *LocalPath(str(self.folder)).entries(), *self.commit.obsolete]
-        place, parts = LocalPath(str(self.commit.final)), list(self._parts.values())
-        return SaveRequest(None, place, self._options, planner=plan, parts=parts, members=members)
+        own = (file.relative_to(self.folder).parts[0] for file, _ in self._parts)
+        members = [*own, *LocalPath(str(self.folder)).entries(), *matching(place.entries(), self.commit.obsolete)]
+        return SaveRequest(None, place, self._options, None, plan, ranks, agreement, parts=parts, members=members)
 
     def redirect(self, request: SaveRequest) -> SaveRequest:
         """Have a sharded save of the final folder write to the draft. It must end with `commits`."""
@@ -116,14 +146,82 @@ class Draft:
         return replace(request, planner=plan, members=[*request.members, *folder.entries()])
 
     def _orphan_guards(self) -> dict[str, Any]:
-        files = (file for file in self.folder.iterdir() if file not in self._parts and not file.name.startswith("."))
+        parts = [file for file, _ in self._parts]
+        files = (file for file in self.folder.iterdir() if file not in parts and not file.name.startswith("."))
         versions = {file: LocalPath(str(file)).version() for file in files if file.is_file()}
         return {
-            "replaces": LocalPath(str(self.commit.final / self.commit.gates[0])),
-            "orphan_checks": (functools.partial(require_unchanged, versions, list(self._parts)),),
+            "replaces": LocalPath(str(self.commit.final / self.commit.layout.commit_file)),
+            "orphan_checks": (functools.partial(require_unchanged, versions, parts),),
         }
 
 
-def _is_plain(tensor: Any) -> bool:
+def fits_safetensors(tensor: Any) -> bool:
     is_dense = isinstance(tensor, torch.Tensor) and is_ordinary(tensor) and not tensor.is_meta
     return is_dense and DTYPE_NAMES.get(tensor.dtype) in SAFETENSORS_DTYPES.values()
+
+
+def can_rename_in(folder: Path) -> bool:
+    """gcsfuse and Mountpoint refuse to rename a folder, though the first lets an empty one pass."""
+    probe = folder / f"_h5ckpt-probe-{secrets.token_hex(4)}"  # `push_to_hub` leaves out names that start so
+    try:
+        (probe / "folder").mkdir(parents=True)
+        (probe / "folder" / "file").touch()
+        (probe / "folder").rename(probe / "renamed")
+        os.replace(probe / "renamed" / "file", probe / "file")
+    except OSError:
+        return False
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)
+    return True
+
+
+def _sees_first_ranks(folder: Path) -> bool:
+    """Every rank calls this, and learns whether its folder of that name is the one that rank 0 has."""
+    if (ranks := ranks_of(None)).size == 1:
+        return True
+
+    def leave_token() -> str:
+        folder.mkdir(parents=True, exist_ok=True)
+        (token := folder / f"_h5ckpt-probe-{secrets.token_hex(4)}").touch()
+        return token.name
+
+    token = folder / ranks.all(lambda: "" if ranks.rank else leave_token())[0]
+    is_seen = ranks.all(token.exists)[ranks.rank]
+    if not ranks.rank:
+        token.unlink()
+    return is_seen
+
+
+def is_shared(folder: LocalPath) -> bool:
+    is_seen = _sees_first_ranks(Path(folder.path))
+    return all(ranks_of(None).all(lambda: is_seen))
+
+
+def local_folder(folder: Any, reader: str, remedy: str = "Name a local folder.") -> LocalPath:
+    """Code that takes only paths would make a local folder named "s3:" of a URI, which is lost with the machine."""
+    if not isinstance(place := locate_place(folder), LocalPath) or "://" in place.name:
+        raise ValueError(f"{place.name} is a URI, and {reader} takes only paths. {remedy}")
+    return place
+
+
+def verify_on_ranks(folder: Place, is_on_each_host: bool = False) -> None:
+    """Every rank calls this, and verifies a share of the files. If any is damaged, all raise."""
+    ranks = ranks_of(None)
+    share = (0, 1) if is_on_each_host else (ranks.rank, ranks.size)
+    ranks.all_patiently(lambda: verify_folder(folder, *share))
+
+
+@contextmanager
+def failing_if_unreadable(folder: str) -> Iterator[None]:
+    """Stock code asks `os.path` for a checkpoint's files, which takes any error for "no such file"."""
+    inside = os.path.join(os.path.abspath(folder), "")
+
+    def asking(stock: Callable[[Any], bool], path: Any) -> bool:
+        if (answer := stock(path)) or not isinstance(path, str | Path) or not os.path.abspath(path).startswith(inside):
+            return answer
+        with suppress(NotADirectoryError):
+            return LocalPath(str(path)).exists() and (stock(path) or not LocalPath(str(path)).is_folder())
+        return False
+
+    with patched(os.path, "isfile", asking), patched(os.path, "exists", asking):
+        yield

@@ -8,10 +8,11 @@ import os
 import pickle
 import shutil
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -19,10 +20,11 @@ from typing_extensions import Unpack
 
 from h5ckpt._errors import PickleWarning, logger, reworded, warn, warn_once
 from h5ckpt._foreign.torch_files import is_zip
-from h5ckpt._format.shards import INDEX_NAME, RANK_FILE
+from h5ckpt._format.shards import RANK_FILE
+from h5ckpt._frameworks import deepspeed, unfinished
 from h5ckpt._frameworks import lightning_hooks as hooks
-from h5ckpt._frameworks import unfinished
 from h5ckpt._frameworks.metrics import SaveLog
+from h5ckpt._frameworks.parallelism import has_stock_checkpoint_engine
 from h5ckpt._frameworks.sharded import NamedState, folder_request, is_sharded_folder
 from h5ckpt._io.copying import copy_file
 from h5ckpt._io.files import FileLike, PathLike, StorageOptions, locate_place
@@ -41,13 +43,13 @@ from h5ckpt._save.futures import SaveFuture
 from h5ckpt._save.options import SaveKeywords, SaveOptions, StandInOptions
 from h5ckpt._save.requests import SaveRequest
 from h5ckpt._save.result import SaveResult
+from h5ckpt._stores.folders import LIGHTNING, SHARDED
 from h5ckpt._write.folder_commit import RemoveReplaced
 
 Module = TypeVar("Module")
 
 _WHEN_SAVING = {"load(..., allow_pickle=True)": "weights_only=False when it is loaded"}
 _WHEN_LOADING = {"allow_pickle=True": "weights_only=False"}
-_STOCK_SHARDED_FILES = "meta.pt", ".metadata", "*.distcp"
 
 
 class Internals:
@@ -154,6 +156,18 @@ class BackgroundIO:
         if not is_sharded:
             unfinished.announce(future)
         self._last_save, self._recent = future, [place, *self._recent[:EARLIER_STEPS_TRIED]]
+
+    def _save_deepspeed(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> bool:
+        """Stand in for the engine's `save_checkpoint`. DeepSpeed's strategies do not use a plugin."""
+        if not has_stock_checkpoint_engine(model):
+            return stock(model, *args, **kwargs)
+        options, periodic = SaveOptions(fsync=self._options.fsync), hooks.periodic_save(self)
+        future = deepspeed.save_checkpoint(self._engine, options, model, MethodType(stock, model), *args, **kwargs)
+        if future is not None:
+            self._last_save = future
+            if (periodic is None or not periodic.is_its_own(args[0])) if self._blocking is None else self._blocking:
+                future.result()
+        return True
 
     def _check_layout(self, is_sharded: bool) -> None:
         """For `H5ModelParallelStrategy`, which leaves a full state dict to `torch.load`."""
@@ -274,7 +288,7 @@ def _make_way_for_folder(place: Place) -> list[RemoveReplaced]:
         if not place.is_folder() and place.exists():
             _move(place, aside)
     full = () if (version := aside.version()) is None else ((aside, version),)
-    return [RemoveReplaced(full), RemoveReplaced.of(place, _STOCK_SHARDED_FILES)]
+    return [RemoveReplaced(full), RemoveReplaced.of(place, LIGHTNING.owned)]
 
 
 def _move(file: Place, destination: Place) -> None:
@@ -287,15 +301,15 @@ def _move(file: Place, destination: Place) -> None:
 
 def _is_unfinished(place: Place) -> bool:
     """Tell whether this is the folder of a sharded save that was never committed."""
-    return place.is_folder() and not any(place.child(name).exists() for name in (INDEX_NAME, _STOCK_SHARDED_FILES[0]))
+    return place.is_folder() and not any(place.child(kind.commit_file).exists() for kind in (SHARDED, LIGHTNING))
 
 
 def _holds_shards(place: Place) -> bool:
     """An unfinished save counts, so that the error says what it is."""
-    if is_sharded_folder(place, _STOCK_SHARDED_FILES[:1]):
+    if is_sharded_folder(place, LIGHTNING):
         return True
     names = place.entries() if place.is_folder() else {}
-    return _STOCK_SHARDED_FILES[0] not in names and any(map(RANK_FILE.fullmatch, names))
+    return LIGHTNING.commit_file not in names and any(map(RANK_FILE.fullmatch, names))
 
 
 def _remove(place: Place, fsync: bool) -> None:
@@ -381,4 +395,5 @@ def adapt(package: str) -> Loader:
     """Prepare one of Lightning's packages for the plugin."""
     hooks.install(package, lambda plugin: plugin._wait() if isinstance(plugin, BackgroundIO) else None)
     hooks.install_logging(package, BackgroundIO)
+    hooks.install_deepspeed(package, BackgroundIO)
     return Loader(Internals(package))

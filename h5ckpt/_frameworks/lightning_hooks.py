@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from importlib import import_module
+from types import MethodType
 from typing import Any, NamedTuple
 
 from h5ckpt._errors import warn_once
+from h5ckpt._frameworks import deepspeed
 from h5ckpt._frameworks.metrics import Metrics
 from h5ckpt._io.files import PathLike
-from h5ckpt._runtime.patches import Patch
+from h5ckpt._runtime.patches import Patch, patched
 
 PERIODIC_HOOKS = "on_train_batch_end", "on_train_epoch_end", "on_validation_end"
 
@@ -89,7 +91,7 @@ def install(package_name: str, wait: Callable[..., None]) -> None:
 def install_logging(package_name: str, plugin_class: type) -> None:
     """Send each save's figures to the loggers, and give notice of a strategy that saves without the plugin."""
     package = import_module(package_name)
-    fabric = import_module({"lightning.pytorch": "lightning.fabric"}.get(package_name, "lightning_fabric")).Fabric
+    fabric = _fabric_of(package_name).Fabric
 
     def plugin_of(owner: Any) -> Any:
         plugin = getattr(owner.strategy, "_checkpoint_io", None)  # the public name raises in some strategies
@@ -137,6 +139,34 @@ def install_logging(package_name: str, plugin_class: type) -> None:
     Patch(package.callbacks.ModelCheckpoint, "on_train_batch_end", after_batch)
     Patch(fabric, "save", timed_save)
     Patch(fabric, "log_dict", after_fabrics_entry)
+
+
+def install_deepspeed(package_name: str, plugin_class: type) -> None:
+    """Have DeepSpeed's strategies save in the background, and verify what they load, if they were given the plugin."""
+
+    def saving(save: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(plugin := strategy._checkpoint_io, plugin_class):
+            return save(strategy, *args, **kwargs)
+        with patched(import_module("deepspeed").DeepSpeedEngine, "save_checkpoint", plugin._save_deepspeed):  # type: ignore[attr-defined]
+            return save(strategy, *args, **kwargs)
+
+    def verified(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        return deepspeed.load_checkpoint(MethodType(stock, model), *args, **kwargs)
+
+    def loading(load: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(strategy._checkpoint_io, plugin_class):
+            return load(strategy, *args, **kwargs)
+        with patched(import_module("deepspeed").DeepSpeedEngine, "load_checkpoint", verified):
+            return load(strategy, *args, **kwargs)
+
+    for package in (import_module(package_name), _fabric_of(package_name)):
+        strategy_class = import_module(f"{package.__name__}.strategies").DeepSpeedStrategy
+        Patch(strategy_class, "save_checkpoint", saving)
+        Patch(strategy_class, "load_checkpoint", loading)
+
+
+def _fabric_of(package_name: str) -> Any:
+    return import_module({"lightning.pytorch": "lightning.fabric"}.get(package_name, "lightning_fabric"))
 
 
 def _log_metrics(loggers: list[Any], step: Callable[[], int | None], metrics: Metrics) -> None:

@@ -10,11 +10,23 @@ from h5ckpt._tensors.shards import is_sharded
 
 
 def unhandled_parallelism(accelerator: Any) -> str | None:
-    """Give None for one process, DDP, FSDP2 and tensor parallelism."""
+    """Return None for one process, DDP, FSDP2, tensor parallelism and DeepSpeed."""
     kind = accelerator.distributed_type.value
+    if kind == "DEEPSPEED":
+        engines = (model for model in accelerator._models if hasattr(model, "checkpoint_engine"))
+        return None if all(map(has_stock_checkpoint_engine, engines)) else "a checkpoint engine of DeepSpeed's own"
     if kind == "NO" or kind.startswith("MULTI_") or getattr(accelerator, "is_fsdp2", False):
         return None
-    return {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP1"}.get(kind, kind)
+    return {"MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP1"}.get(kind, kind)
+
+
+def uses_deepspeed(accelerator: Any) -> bool:
+    return accelerator.distributed_type.value == "DEEPSPEED"
+
+
+def has_stock_checkpoint_engine(engine: Any) -> bool:
+    """Only that one writes through `torch.save`, which is the call that we take over."""
+    return type(engine.checkpoint_engine).__name__ == "TorchCheckpointEngine"
 
 
 def uses_fsdp(accelerator: Any) -> bool:

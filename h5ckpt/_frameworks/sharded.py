@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._format.nodes import Node
-from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._frameworks.parallelism import reshard
 from h5ckpt._io.locations import Place
 from h5ckpt._load.into import LoadOptions
@@ -22,6 +21,7 @@ from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.requests import SaveRequest, SaverResources
 from h5ckpt._state.app import WITH_STATE, AppState
+from h5ckpt._stores.folders import SHARDED, FolderLayout, latest_of
 from h5ckpt._write.folder_commit import RemoveReplaced
 from h5ckpt._write.plan import Basis
 from h5ckpt._write.saves import Commit, SavePlan
@@ -124,11 +124,8 @@ def collect_beside(folder: Place, options: SaveOptions) -> None:
     SharedPool(folder.resolved().parent(), options.fsync).collect()
 
 
-def is_sharded_folder(folder: Place, rivals: Sequence[str]) -> bool:
-    """`rivals` are the names that mark other kinds of checkpoint. If several were saved here, the latest counts."""
-    if not folder.is_folder() or not (index := folder.child(INDEX_NAME)).exists():
-        return False
-    return all(file.modified() <= index.modified() for file in map(folder.child, rivals) if file.exists())
+def is_sharded_folder(folder: Place, *rivals: FolderLayout) -> bool:
+    return folder.is_folder() and latest_of(folder, [SHARDED, *rivals]) is SHARDED
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[SaveOptions, bool]:

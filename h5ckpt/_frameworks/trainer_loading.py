@@ -9,12 +9,11 @@ import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from h5ckpt._frameworks.sharded import NamedState
-from h5ckpt._frameworks.trainer_shards import FULL_STATE_FILES, holds_shards, weights_of
+from h5ckpt._frameworks.trainer_shards import holds_shards, weights_of
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._load.api import load_into
 from h5ckpt._load.identify import Format
 from h5ckpt._load.opening import identified
-from h5ckpt._load.verifying import verify
 from h5ckpt._runtime.patches import standing_in
 
 _PLAIN_OPTIMIZER_NAME = "optimizer.h5"  # in the folders of earlier releases
@@ -36,14 +35,12 @@ def optimizer_loader(trainer: Any, checkpoint: Any) -> AbstractContextManager[No
         folder = LocalPath(os.fspath(checkpoint or "."))
         if checkpoint is None or not (scheduler := folder.child(SCHEDULER_NAME)).exists():  # as with `save_only_model`
             return False
-        stock, plain, full = map(folder.child, (OPTIMIZER_NAME, _PLAIN_OPTIMIZER_NAME, FULL_STATE_FILES[1]))
+        stock, plain = folder.child(OPTIMIZER_NAME), folder.child(_PLAIN_OPTIMIZER_NAME)
         if holds_shards(checkpoint):
             _fill(trainer, {"optimizer": trainer.optimizer}, folder)
         elif _is_ours(file := stock if stock.exists() else plain):
             load_into(trainer.optimizer, file.path)
         else:
-            if trainer.args.should_save and _is_ours(full):
-                verify(full.path)  # as `torch.load` checks nothing
             return False
         trainer.lr_scheduler.load_state_dict(torch.load(scheduler.path, weights_only=True))
         return True

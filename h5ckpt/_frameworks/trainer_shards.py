@@ -13,30 +13,25 @@ import transformers
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._frameworks.sharded import NamedState, is_sharded_folder
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._runtime.patches import standing_in
 from h5ckpt._state import unwrapping
+from h5ckpt._stores.folders import STOP_FILE, STOP_TEXT, TRAINER
 
 FULL_STATE_FILES = "pytorch_model_fsdp.bin", "optimizer.bin"  # of stock FSDP
-# A stock `Trainer` stops at a file of this name. Otherwise it could take weights that a callback has put in the
-# folder, and go on with a fresh optimizer.
-_STOP_FILE = FULL_STATE_FILES[0]
-_STOP_TEXT = "This checkpoint is in index.h5. Resume it with h5ckpt.transformers.H5Trainer, or run `h5ckpt convert`.\n"
-_STOCK_STATES = OPTIMIZER_NAME, FULL_STATE_FILES[1], "optimizer_0"
-# What an earlier save of the same step may have left, in any layout.
-_STATE_FILES = INDEX_NAME, "rank-*.h5", *_STOCK_STATES, "pytorch_model_fsdp*"
 _WEIGHT_FILES = "model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors"
 
 
 def replaced_files(folder: LocalPath) -> tuple[str, ...]:
     """Weights in a folder that is no checkpoint yet are the program's own export, and stay."""
-    return _STATE_FILES + (_WEIGHT_FILES if folder.child(TRAINER_STATE_NAME).exists() else ())
+    return TRAINER.owned + (_WEIGHT_FILES if folder.child(TRAINER_STATE_NAME).exists() else ())
 
 
 def holds_shards(folder: Any) -> bool:
-    return is_sharded_folder(LocalPath(os.fspath(folder)), _STOCK_STATES)
+    """Stock code leaves the index in a folder that it saves over, so the later of that and its optimizer counts."""
+    rivals = (TRAINER._replace(commit_file=name) for name in (OPTIMIZER_NAME, FULL_STATE_FILES[1], "optimizer_0"))
+    return is_sharded_folder(LocalPath(os.fspath(folder)), *rivals)
 
 
 def state_to_save(trainer: Any) -> NamedState:
@@ -66,7 +61,7 @@ def leaving_out_the_state(trainer: Any, folder: Path) -> Iterator[None]:
 
 def _save_side_files(trainer: Any, folder: Path) -> None:
     """With these, `h5ckpt convert` makes a folder that `from_pretrained` opens."""
-    (folder / _STOP_FILE).write_text(_STOP_TEXT)
+    (folder / STOP_FILE).write_text(STOP_TEXT)
     model = _plain_model(trainer)
     if _is_peft(model):
         model.active_peft_config.save_pretrained(str(folder))

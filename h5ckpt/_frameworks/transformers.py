@@ -9,7 +9,7 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -19,16 +19,23 @@ from transformers import trainer_utils
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from h5ckpt._errors import warn
+from h5ckpt._frameworks import deepspeed, unfinished
 from h5ckpt._frameworks import trainer_loading as loading
+from h5ckpt._frameworks import trainer_resuming as resuming
 from h5ckpt._frameworks import trainer_shards as shards
-from h5ckpt._frameworks import unfinished
-from h5ckpt._frameworks.folders import Draft
+from h5ckpt._frameworks.folders import (
+    Draft,
+    can_rename_in,
+    failing_if_unreadable,
+)
 from h5ckpt._frameworks.metrics import Metrics, SaveLog, metrics_of
 from h5ckpt._frameworks.parallelism import is_split, unhandled_parallelism, wants_full_state
 from h5ckpt._frameworks.sharded import collect_beside, folder_request, needs_own_layout, split_options
-from h5ckpt._frameworks.trainer_folders import TrainerFolders, make_ready
+from h5ckpt._frameworks.trainer_folders import TrainerFolders
+from h5ckpt._frameworks.trainer_tier import TrainerTier
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._ranks import rank_and_size, ranks_of
+from h5ckpt._runs.framework_steps import STAMP_FILE
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture
@@ -38,13 +45,9 @@ from h5ckpt._save.result import SaveResult
 from h5ckpt._write.folder_commit import RemoveReplaced
 from h5ckpt._write.saves import Commit
 
-# Integrations whose `on_save` does nothing unless this attribute asks them to upload.
-UPLOAD_SWITCHES = {
-    "WandbCallback": "_log_model",
-    "MLflowCallback": "_log_artifacts",
-    "ClearMLCallback": "_log_model",
-    "DVCLiveCallback": "_log_model",
-}
+# Transformers' own integrations whose `on_save` uploads nothing, whatever their `_log_model` says.
+IDLE_INTEGRATIONS = "TrackioCallback", "SwanLabCallback"
+_TIER_OPTIONS = "durable_directory", "storage_options"
 
 _Trainer: Any = transformers.Trainer if TYPE_CHECKING else object
 
@@ -62,7 +65,11 @@ def _guarded(save_checkpoint: Callable[..., None]) -> Callable[..., None]:
             return save()
         try:
             self._h5_is_saving = True
+            self._h5_hand_to_tier()
             self._h5_save(self._h5_engine, save, trial)
+            self._h5_uncopied_step = self.state.global_step
+            if not self._h5_is_scheduled:
+                self._h5_hand_to_tier()
         finally:
             self._h5_is_saving = False
 
@@ -76,9 +83,11 @@ def _scheduling(maybe_save: Callable[..., Any]) -> Callable[..., Any]:
     def scheduling(self: "H5TrainerMixin", *args: Any, **kwargs: Any) -> Any:
         try:
             self._h5_is_scheduled = True
-            return maybe_save(self, *args, **kwargs)
+            result = maybe_save(self, *args, **kwargs)
         finally:
             self._h5_is_scheduled = False
+        self._h5_hand_to_tier()
+        return result
 
     return scheduling
 
@@ -89,7 +98,7 @@ def _waiting_at_the_end(log: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(log)
     def waiting(self: "H5TrainerMixin", logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "train_runtime" in logs:
-            self._h5_wait()
+            self._h5_wait(for_copies=True)
         return log(self, logs, *args, **kwargs)
 
     return waiting
@@ -98,28 +107,40 @@ def _waiting_at_the_end(log: Callable[..., Any]) -> Callable[..., Any]:
 _AROUND_OVERRIDES = {"_save_checkpoint": _guarded, "_maybe_log_save_evaluate": _scheduling, "log": _waiting_at_the_end}
 
 
-def _upload_switch(callback: Any) -> bool | None:
-    """Tell whether a reporting integration uploads each checkpoint. Any other callback gives None."""
-    name = UPLOAD_SWITCHES.get(type(callback).__name__)
-    return None if name is None else getattr(callback, name, True) not in (False, None, "false", "end")
+def _uploads_checkpoints(callback: Any) -> bool:
+    """Return whether this is a reporting integration that uploads each checkpoint's folder."""
+    kinds = [kind for kind in type(callback).__mro__ if kind.__module__.startswith("transformers.integrations")]
+    if not any("on_save" in vars(kind) and kind.__name__ not in IDLE_INTEGRATIONS for kind in kinds):
+        return False
+    switches = (
+        vars(callback)[name] for name in ("_log_model", "_log_artifacts", "log_artifacts") if name in vars(callback)
+    )
+    return next(switches, True) not in (False, None, "false", "end")
 
 
 class H5TrainerMixin(_Trainer):
     """Makes a `Trainer` write its checkpoints in the background: `class Mine(H5TrainerMixin, Seq2SeqTrainer): ...`.
 
     Attributes:
-        checkpoint_options: The keywords of `h5ckpt.save`, and `incremental`. Set it on a trainer, or in a subclass.
+        checkpoint_options: The keywords of `h5ckpt.save`, `incremental`, and `durable_directory`: a path or a URI to
+            which each checkpoint is copied in the background. Set it on a trainer, or in a subclass.
     """
 
     checkpoint_options: Mapping[str, Any] = MappingProxyType({})
 
     _h5_engine: Engine | None = None  # only while training
     _h5_saved_step: int | None = None
+    _h5_tier: TrainerTier | None = None  # only on rank 0, while training with a durable directory
+    _h5_uncopied_step: int | None = None  # saved, but `on_save` may still add files
+    _h5_resuming: ExitStack | None = None  # until the first step
     _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = _h5_hides_optimizer = _h5_is_prepared = False
 
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.checkpoint_options = dict(self.checkpoint_options)
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, transformers.TrainingArguments):
+                resuming.local_output_dir(given)
         try:
             super().__init__(*args, **kwargs)
         finally:
@@ -138,38 +159,65 @@ class H5TrainerMixin(_Trainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(H5TrainerMixin)]:
+            raise TypeError(
+                f"H5TrainerMixin has no effect after a Trainer. Put it first in the bases of {cls.__name__}."
+            )
         for name in _AROUND_OVERRIDES.keys() & vars(cls).keys():
             setattr(cls, name, _AROUND_OVERRIDES[name](getattr(cls, name)))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._h5_options, self._h5_is_incremental = split_options(self.checkpoint_options)
+        options = {name: value for name, value in self.checkpoint_options.items() if name not in _TIER_OPTIONS}
+        self._h5_options, self._h5_is_incremental = split_options(options)
         if self._h5_hides_optimizer and self.args.save_strategy != "no":
             self._h5_check_fallback(self._h5_unhandled(None))
         self._h5_log, self._h5_metrics = SaveLog(), list[Metrics]()
-        folders = TrainerFolders(self.args.output_dir)
-        if resume_from_checkpoint:
-            folders.finish_commits()
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = folders.latest_whole()
-        elif resume_from_checkpoint:
-            make_ready(resume_from_checkpoint)
-        self._h5_resumed_step = folders.whole_step_at(resume_from_checkpoint) if resume_from_checkpoint else None
-        engine = self._h5_engine = Engine()
-        self._h5_is_prepared = False
-        try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
-        finally:
-            self._h5_engine = self._h5_saved_step = None
-            engine.close()
+        folders, ranks, tier = TrainerFolders(self.args.output_dir), ranks_of(None), resuming.new_tier(self)
+        checkpoint = resuming.checkpoint_to_resume(self, resume_from_checkpoint)
+        self._h5_resumed_step = folders.whole_step_at(checkpoint) if checkpoint else None
+        with ExitStack() as stack:
+            stack.callback(self._h5_end_training)
+            if self._h5_has_tier and self.args.save_strategy != "no":
+                self._h5_tier = tier and stack.enter_context(closing(tier))
+                ranks.all_patiently(tier.start if tier else lambda: None)
+            self._h5_engine, self._h5_is_prepared = stack.enter_context(closing(Engine())), False
+            stack.callback(self._h5_hand_to_tier)
+            self._h5_resuming = stack.enter_context(ExitStack())
+            if checkpoint:
+                self._h5_resuming.enter_context(failing_if_unreadable(checkpoint))
+            return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
+
+    def _h5_end_training(self) -> None:
+        self._h5_engine = self._h5_saved_step = self._h5_tier = self._h5_uncopied_step = self._h5_resuming = None
+
+    def latest_checkpoint(self) -> str | None:
+        """Return the local path of the latest sound checkpoint, or None if there is none. Every rank must call this.
+
+        It is fetched from the durable directory if need be, with the best checkpoint that it names.
+        """
+        self._h5_wait()
+        return resuming.latest_checkpoint(self)
+
+    @property
+    def _h5_has_tier(self) -> bool:
+        return self.checkpoint_options.get("durable_directory") is not None
+
+    def _h5_hand_to_tier(self) -> None:
+        step, self._h5_uncopied_step = self._h5_uncopied_step, None
+        if step is not None and self._h5_tier is not None and self._h5_engine is not None:
+            place = TrainerFolders(self.args.output_dir).step(step).place
+            self._h5_engine.enqueue(place, functools.partial(self._h5_tier.note_commit, step), changes_place=False)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "train_runtime" in logs:  # the end of training, which goes on to list and delete folders
-            self._h5_wait()
+            self._h5_wait(for_copies=True)
             self._h5_log_saves()
         super().log(logs, *args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         is_due = self.control.should_log or self.control.should_save
+        if self._h5_resuming is not None:
+            self._h5_resuming.close()
         if self._h5_engine is not None and not self._h5_is_prepared:
             self._h5_prepare_engine(self._h5_engine)
         try:
@@ -177,6 +225,7 @@ class H5TrainerMixin(_Trainer):
             result = super()._maybe_log_save_evaluate(*args, **kwargs)
         finally:
             self._h5_is_scheduled = False
+        self._h5_hand_to_tier()
         if is_due:
             self._h5_log_saves()
         return result
@@ -184,7 +233,7 @@ class H5TrainerMixin(_Trainer):
     def _h5_prepare_engine(self, engine: Engine) -> None:
         """Call after the first optimizer step, which has made the optimizer's state."""
         self._h5_is_prepared = True
-        if self.args.save_strategy == "no" or self._h5_unhandled(None):
+        if self.args.save_strategy == "no" or self._h5_unhandled(None) or self.is_deepspeed_enabled:
             return
         is_sharded = not wants_full_state(self.accelerator) and self._h5_saves_shards()
         if is_sharded or self.args.should_save:
@@ -203,7 +252,8 @@ class H5TrainerMixin(_Trainer):
 
         if self._h5_saved_step is not None:
             for metrics in ranks_of(None).all(take)[0]:
-                transformers.Trainer.log(self, metrics)  # an override may add its own averages, and reset them
+                # Not through `log`: programs read the history, and an override may add its averages and reset them.
+                self.callback_handler.on_log(self.args, self.state, self.control, metrics)
 
     def _h5_note(self, step: int, metrics: Metrics) -> None:
         self._h5_metrics.append({**metrics, "checkpoint_step": step})
@@ -216,7 +266,11 @@ class H5TrainerMixin(_Trainer):
         if unhandled := self._h5_unhandled(trial):
             self._h5_check_fallback(unhandled)
             self._h5_notice(f"h5ckpt does not handle {unhandled}, so checkpoints are saved as by a stock Trainer.")
-            return save()
+            with self._h5_without_rotation() if self._h5_has_tier else nullcontext():
+                save()
+            if self._h5_has_tier:
+                self.accelerator.wait_for_everyone()
+            return None
         folders, step = TrainerFolders(self._get_output_dir(trial=trial)), self.state.global_step
         began_at = time.perf_counter()
         engine.wait()
@@ -238,9 +292,11 @@ class H5TrainerMixin(_Trainer):
     def _h5_obstacle(self, engine: Engine, folders: TrainerFolders) -> str | None:
         """Clear away the last draft, and say what rules out another."""
         engine.raise_unseen_failure()
+        if self.args.push_to_hub and self.args.hub_strategy != "end":
+            return "push_to_hub uploads all of output_dir, and would publish a draft"
         if self.args.should_save:
             folders.finish_commits()
-            if not folders.can_rename():  # which leaves no drafts
+            if not can_rename_in(folders.run):
                 return f"folders cannot be renamed in {folders.run}"
         return None
 
@@ -249,7 +305,7 @@ class H5TrainerMixin(_Trainer):
     ) -> None:
         step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
         folder = LocalPath(str(folders.folder_of(step)))
-        replaced = RemoveReplaced.of(folder, shards.replaced_files(folder) if is_writer else ())
+        replaced = RemoveReplaced.of(folder, (STAMP_FILE, *shards.replaced_files(folder)) if is_writer else ())
         with folders.marking(step) if is_writer else nullcontext(), self._h5_without_rotation():
             if is_sharded:
                 engine.submit(self._h5_sharded_request(engine, folder), blocking=True)
@@ -258,6 +314,8 @@ class H5TrainerMixin(_Trainer):
             if self._h5_is_scheduled:
                 self.accelerator.wait_for_everyone()
             replaced.remove()
+            if is_writer and self._h5_options.fsync:
+                folders.sync(step)
         if is_writer:
             seconds = time.perf_counter() - began
             self._h5_note(step, metrics_of(seconds, seconds, sum(size or 0 for size in folder.entries().values())))
@@ -270,7 +328,7 @@ class H5TrainerMixin(_Trainer):
         return folder_request(engine, state, folder, self._h5_options, incremental, then, is_pruned)
 
     def _h5_is_uploaded(self) -> bool:
-        return any(map(_upload_switch, self.callback_handler.callbacks))
+        return self.args.push_to_hub or any(map(_uploads_checkpoints, self.callback_handler.callbacks))
 
     def _h5_save_in_background(
         self, engine: Engine, save: Callable[[], None], folders: TrainerFolders, began: float
@@ -284,18 +342,16 @@ class H5TrainerMixin(_Trainer):
             if trainer is not self:
                 return run_stock()
             futures.extend(self._h5_make_draft(engine, run_stock, folders))
-            if self.args.push_to_hub:
-                self._push_from_checkpoint(final.name)
 
         def rotate() -> None:
             if all(future.save.failure is None for future in futures):
-                folders.mark_of(step).unlink(missing_ok=True)
+                folders.unmark(step)
                 self._h5_rotate(folders)
 
         # An override may add files before the stock method or after it, and the folder is not whole without them.
         owners = {owner for owner in type(self).__mro__ if "_save_checkpoint" in vars(owner)}
         is_overridden = bool(owners - {H5TrainerMixin, transformers.Trainer})
-        is_marked = is_overridden and is_writer and not folders.mark_of(step).exists()
+        is_marked = is_overridden and is_writer and not folders.is_marked(step)
         with (
             folders.marking(step) if is_marked else nullcontext(),
             self._h5_without_rotation(),
@@ -320,13 +376,13 @@ class H5TrainerMixin(_Trainer):
         options = self._h5_options
         options = SaveOptions(fsync=options.fsync) if needs_own_layout(options, False) else options
         draft = Draft(engine, folders.commit_of(step), options, [replaced])
+        draft.open()
         try:
             with (
                 patched(self, "_get_output_dir", lambda *_, **__: str(draft.folder.parent)),
-                standing_in(self, "_push_from_checkpoint", lambda *_: True),
                 shards.leaving_out_the_state(self, draft.folder)
                 if is_sharded
-                else draft.taking_writes([OPTIMIZER_NAME, *shards.FULL_STATE_FILES]),
+                else draft.taking_writes([OPTIMIZER_NAME, *shards.FULL_STATE_FILES, *deepspeed.STATE_FILES]),
             ):
                 run_stock()
         finally:
@@ -338,6 +394,8 @@ class H5TrainerMixin(_Trainer):
         ranks.all(lambda: None)  # by now each rank has written its random state
         if is_sharded:
             return [engine.submit(draft.redirect(self._h5_sharded_request(engine, final, draft.commits)))]
+        if self.is_deepspeed_enabled:
+            return [engine.submit(draft.request(is_collective=True))]
 
         def submit() -> None:
             if is_writer:
@@ -348,11 +406,14 @@ class H5TrainerMixin(_Trainer):
         unfinished.follow(engine, final)
         return futures
 
-    def _h5_wait(self) -> None:
+    def _h5_wait(self, for_copies: bool = False) -> None:
         """Every rank calls this, and returns once the last checkpoint is in place."""
         if self._h5_engine is not None:
+            self._h5_hand_to_tier()
             self._h5_engine.wait()
             ranks_of(None).all(self._h5_engine.raise_unseen_failure)
+            if for_copies and self._h5_has_tier:
+                ranks_of(None).all_patiently(self._h5_tier.flush if self._h5_tier else lambda: None)
 
     def _h5_notice(self, message: str) -> None:
         if not self._h5_has_given_notice and self.args.should_save:
@@ -369,6 +430,8 @@ class H5TrainerMixin(_Trainer):
         if is_split([self.model]) and not wants_full_state(self.accelerator):
             if self.args.save_only_model:  # whose purpose is a folder that `from_pretrained` opens
                 return "save_only_model with sharded parameters"
+            if self.args.push_to_hub:  # which never removes a file there, and ours have new names at each save
+                return "push_to_hub with sharded parameters"
             if self._h5_options.torch_compatible:
                 return "torch_compatible=True with sharded parameters"
         return unhandled_parallelism(self.accelerator)
@@ -388,7 +451,13 @@ class H5TrainerMixin(_Trainer):
                 'none is incremental or compressed. To avoid that, set it to "SHARDED_STATE_DICT".'
             )
             return False
-        return is_split([self.model]) or needs_own_layout(self._h5_options, self._h5_is_incremental)
+        wants_ours = needs_own_layout(self._h5_options, self._h5_is_incremental)
+        if wants_ours and (self.is_deepspeed_enabled or self.args.push_to_hub):
+            self._h5_notice(
+                "Under DeepSpeed, and with push_to_hub, checkpoints are neither incremental nor compressed."
+            )
+            return False
+        return wants_ours or is_split([self.model])
 
     def _h5_without_rotation(self) -> AbstractContextManager[None]:
         """Older checkpoints must outlast the mark, and the stock code removes them before a subclass has finished."""
@@ -397,6 +466,8 @@ class H5TrainerMixin(_Trainer):
         return standing_in(owner, name, lambda *args, **kwargs: True)
 
     def _h5_rotate(self, folders: TrainerFolders) -> None:
+        if self._h5_has_tier:  # which spares the checkpoints that it has yet to copy
+            return
         self._h5_rotate_folders(folders)
         if self._h5_is_incremental:
             collect_beside(LocalPath(str(folders.folder_of(0))), self._h5_options)

@@ -32,6 +32,7 @@ _PACKET_BYTES = 1024
 _LENGTH_BYTES = 8
 _FAILURES_SHOWN = 8
 _TAGS_PER_LANE = 1 << 20  # for the buffers of a broadcast
+_PATIENT_LANE = 2
 _HEARTBEAT_SECONDS = 2.0
 _NO_TIMEOUT = datetime.timedelta(days=365)
 
@@ -107,6 +108,18 @@ class Ranks:
     def all(self, task: Callable[[], Value]) -> list[Value]:
         """Run `task` here, and give every rank's result. If it raises on any rank, raise on all."""
         return self.reduce_scatter(task, lambda results: [results] * self.size)
+
+    def all_patiently(self, task: Callable[[], Value]) -> list[Value]:
+        """Like `all`, for a task that may outlast the group's timeout, such as a download."""
+        if self.size == 1:
+            return [task()]
+        with self.exclusively():
+            self.any_of()
+            heartbeat = Heartbeat(self.lane(_PATIENT_LANE + 1))
+            try:
+                return self.lane(_PATIENT_LANE, is_patient=True).all(task)
+            finally:
+                heartbeat.stop()
 
     def reduce_scatter(
         self, map_fn: Callable[[], Value], reduce_fn: Callable[[list[Value]], list[Answer]], prefix: str = ""

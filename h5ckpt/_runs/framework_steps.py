@@ -123,7 +123,7 @@ def _json_in(file: Place) -> Any:
     return None
 
 
-def trainer_step(run: Place, number: int, is_sharded: bool = False) -> TrainerStep:
+def trainer_step(run: Place, number: int) -> TrainerStep:
     return TrainerStep(number, run.child(f"checkpoint-{number}"))
 
 

@@ -90,6 +90,10 @@ class LocalTier:
         return self._is_first_rank and self._folder is not None
 
     @property
+    def is_store_in_doubt(self) -> bool:
+        return self.mirror is not None and not self.mirror.has_copied
+
+    @property
     def known_folders(self) -> list[RunFolder]:
         """Like `folder`, but without a request to the store."""
         return [] if self._folder is None else [self._folder]

@@ -318,7 +318,7 @@ class CheckpointManager:
     def load(self, step: int, map_location: MapLocation = None, *, into: Any = None, **options: Any) -> Any:
         """Load a step as `h5ckpt.load` does, or fill and return `into` as `load_into` or `distributed.load` does."""
         ranks = self._ranks if self._sharded and into is not None else None  # without a target, a rank may load alone
-        return Resuming(self._run, ranks, map_location, into, options).named(lambda: self._step(step))
+        return Resuming(self._run, self._tier, ranks, map_location, into, options).named(lambda: self._step(step))
 
     def load_latest(
         self, map_location: MapLocation = None, *, into: Any = None, finite: bool = False, **options: Any
@@ -334,7 +334,7 @@ class CheckpointManager:
         ranks, self._resumed = self._ranks if self._sharded else None, into
         if self._tier is not None and (self._sharded or self._tier.inherits_steps):
             self._start_tier()
-        found = Resuming(self._run, ranks, map_location, into, options).latest(self._wait_to_resume, finite)
+        found = Resuming(self._run, self._tier, ranks, map_location, into, options).latest(self._wait_to_resume, finite)
         self._went_back_to = found[0] if found and finite else None
         return found
 

@@ -17,7 +17,6 @@ from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._ranks import RankLost, Ranks
 from h5ckpt._runs.backlog import Backlog, LocalStep
 from h5ckpt._runs.folder import RunFolder
-from h5ckpt._runs.steps import named_step
 from h5ckpt._runs.uploading import UnusableStep, Uploader
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.latch import Latch
@@ -55,11 +54,18 @@ class _Waiter(Latch):
 
 
 class Mirror:
-    """Only the first rank of each host has an `uploader`. It also prunes that host's local folder."""
+    """Only the first rank of each host has an `uploader`. Unless told otherwise, it prunes that host's local folder."""
 
     def __init__(
-        self, local: RunFolder, durable: RunFolder, backlog: Backlog, ranks: Ranks, uploader: Uploader | None
+        self,
+        local: RunFolder,
+        durable: RunFolder,
+        backlog: Backlog,
+        ranks: Ranks,
+        uploader: Uploader | None,
+        prunes: bool = True,
     ) -> None:
+        self._prunes = prunes
         self._local, self._durable, self._durable_name, self._backlog = local, durable, durable.place.name, backlog
         self._ranks, self._uploader = ranks, uploader
         self.lock = threading.RLock()  # for the backlog, the local folder's steps, and all below
@@ -98,6 +104,11 @@ class Mirror:
     def forget(self, number: int) -> None:
         with self.lock:
             self._backlog.forget(number)
+
+    def needed(self) -> frozenset[int]:
+        """Return the steps that may yet be copied. Only rank 0 knows."""
+        with self.lock:
+            return self._backlog.needed()
 
     def check_open(self) -> None:
         """Raise if a step that is saved now would never be copied."""
@@ -220,7 +231,7 @@ class Mirror:
     def _note_failure(self, step: LocalStep, error: Exception) -> None:
         with self.lock:
             if isinstance(error, UnusableStep):
-                name = named_step(self._local.place, step.number, step.is_sharded).place.name
+                name = self._local.place.name
                 problem = f"Step {step.number} cannot be copied from {name} to {self._durable_name}: {error}"
                 if step.number == self._backlog.newest and not step.is_inherited:
                     self._loss = f"{problem} Save it again."
@@ -281,7 +292,7 @@ class Mirror:
         with self.lock:
             self._told = told
             self._committed_at = {number: at for number, at in self._committed_at.items() if at > told.commits}
-            if self._uploader is not None:
+            if self._uploader is not None and self._prunes:
                 self._prune(told)
             if told.problem and not told.is_idle:
                 self._resolve(waiters, told.problem)

@@ -19,6 +19,7 @@ from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._ranks import SOLO, Ranks, rank_and_size
 from h5ckpt._runs.folder import Listing
+from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.run import Run
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary, read_spec
 from h5ckpt._stores.verifying import verify_store
@@ -58,12 +59,13 @@ class Resuming:
     def __init__(
         self,
         run: Run,
+        tier: LocalTier | None,
         ranks: Ranks | None,
         map_location: MapLocation,
         target: Any,
         options: dict[str, Any],
     ) -> None:
-        self._began_at, self._run, self._folder, self._tier = time.perf_counter(), run, run.folder, run.tier
+        self._began_at, self._run, self._folder, self._tier = time.perf_counter(), run, run.folder, tier
         self._map_location, self._target = map_location, target
         self._verify = options.pop("verify", True)
         options.pop("storage_options", None)  # the manager's own hold
@@ -189,7 +191,7 @@ class Resuming:
         steps = {**_of_the_wrong_kind(self._folder.place, listing), **listing.steps}
         history = self._run.history(steps)
         if not history.stamps and up_to is None:
-            _refuse_other_checkpoints(self._folder.place, listing)
+            refuse_other_checkpoints(self._folder.place, listing)
         for number in reversed(history.steps):
             if number != max(history.steps):
                 history.require_exact()
@@ -274,7 +276,7 @@ def _of_the_wrong_kind(run: Place, listing: Listing) -> dict[int, Step]:
     }
 
 
-def _refuse_other_checkpoints(run: Place, listing: Listing) -> None:
+def refuse_other_checkpoints(run: Place, listing: Listing) -> None:
     """A run must not start from zero beside them. A folder with only what an unfinished save has left is none."""
     ours = {
         step.place.basename

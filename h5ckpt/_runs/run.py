@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._runs.folder import RunFolder
@@ -10,9 +10,6 @@ from h5ckpt._runs.history import Stamp, Stamper, abandoned_among, last_of
 from h5ckpt._runs.lease import Lease
 from h5ckpt._runs.steps import PASSING_ERRORS, Step
 from h5ckpt._runtime.threads import run_parallel
-
-if TYPE_CHECKING:  # it imports torch
-    from h5ckpt._runs.local_tier import LocalTier
 
 STEPS_AT_ONCE = 16  # in a store, where each takes several requests
 
@@ -33,8 +30,20 @@ class History(NamedTuple):
                 raise error
 
 
+class Tier(Protocol):
+    """A local folder in front of the durable one."""
+
+    @property
+    def is_store_in_doubt(self) -> bool:
+        """Whether asking the durable folder could hold up training."""
+
+    def steps(self) -> dict[int, Step]: ...
+
+    def can_stand_for(self, local: Step, durable: Step | None) -> bool: ...
+
+
 class Run:
-    def __init__(self, folder: RunFolder, tier: "LocalTier | None" = None) -> None:
+    def __init__(self, folder: RunFolder, tier: Tier | None = None) -> None:
         self.folder, self.tier = folder, tier
         self._stamper: Stamper | None = None
         self._lease: Lease | None = None
@@ -70,20 +79,24 @@ class Run:
                     raise error
         return History(live, {number: steps[number] for number in sorted(abandoned)}, stamps, failures)
 
-    def stamp(self, number: int, resumed: int | None = None, takes_lease: bool = True) -> Stamp:
-        """Return the stamp of a new save. The first takes the run for this job, and reads its history."""
+    def take(self, takes_lease: bool = True) -> Stamper:
+        """Take the run for this job, and read its history unless that is known."""
         if takes_lease:
             self._lease = self._lease or Lease.of(self.folder.place)
             self._lease.check()
         # Training goes on while the store is down, and must not ask it at every save.
-        mirror = self.tier and self.tier.mirror
-        if self._stamper is None or (not self._stamper.is_complete and (not mirror or mirror.has_copied)):
+        may_ask = self.tier is None or not self.tier.is_store_in_doubt
+        if self._stamper is None or (not self._stamper.is_complete and may_ask):
             with suppress(*PASSING_ERRORS):
                 history = self.history(self.folder.steps())
                 self._stamper = Stamper({**history.stamps, **self._provisional})
         self._stamper = self._stamper or Stamper({}, is_complete=False)
-        stamp = self._stamper.next(number, resumed)
-        self._provisional = {} if self._stamper.is_complete else {number: stamp}
+        return self._stamper
+
+    def stamp(self, number: int, resumed: int | None = None, takes_lease: bool = True) -> Stamp:
+        """Return the stamp of a new save. `resumed` is the step that the job has gone back to, if that is known."""
+        stamp = self.take(takes_lease).next(number, resumed)
+        self._provisional = {} if stamp.id else {number: stamp}
         return stamp
 
     def release(self) -> None:

@@ -14,11 +14,13 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, logger
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._io.locations import Place, write_small_file
 from h5ckpt._io.sources import Source
+from h5ckpt._load.verifying import verify_data
 from h5ckpt._runs.backlog import LocalStep
 from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.framework_steps import trainer_naming, trainer_step
 from h5ckpt._runs.history import is_later
 from h5ckpt._runs.retention import Retention
-from h5ckpt._runs.steps import named_step
+from h5ckpt._runs.steps import Step, manager_naming, named_step
 from h5ckpt._stores.copying import Copier, DestinationTaken
 from h5ckpt._write.helper import ignore_job_signals, portable_error
 from h5ckpt._write.helper_client import HelperProcess, can_start_helpers
@@ -48,15 +50,23 @@ def _refuse_unsealed(source: Source) -> bool:
 class Uploads:
     """One host's part in each copy. The step is the same on all hosts, but each has only its own ranks' files."""
 
-    def __init__(self, local: Place, durable: Place, retention: Retention, fsync: bool) -> None:
+    def __init__(
+        self, local: Place, durable: Place, retention: Retention, fsync: bool, is_trainer: bool = False
+    ) -> None:
+        self._is_trainer = is_trainer
         self.local, self.durable, self._retention, self._fsync = local, durable, retention, fsync
 
     def start(self, check: Callable[[], None]) -> None:
-        self._copier = Copier(fsync=self._fsync, check=check, verify_foreign=_refuse_unsealed)
+        self._copier = Copier(
+            fsync=self._fsync, check=check, verify_foreign=_refuse_unsealed, verify_member=verify_data
+        )
         self._folder: RunFolder | None = None
 
+    def step_in(self, run: Place, step: LocalStep) -> Step:
+        return trainer_step(run, step.number) if self._is_trainer else named_step(run, step.number, step.is_sharded)
+
     def _places(self, step: LocalStep) -> tuple[Place, Place]:
-        local, durable = (named_step(run, step.number, step.is_sharded) for run in (self.local, self.durable))
+        local, durable = (self.step_in(run, step) for run in (self.local, self.durable))
         return local.place, durable.place
 
     def run(self, task: str, step: LocalStep, *arguments: Any) -> Any:
@@ -65,7 +75,7 @@ class Uploads:
         except (CorruptCheckpointError, DestinationTaken) as error:
             raise UnusableStep(str(error)) from None
         except FileNotFoundError as error:
-            if not named_step(self.local, step.number, step.is_sharded).is_committed() and task != "copy_rank_files":
+            if not self.step_in(self.local, step).is_committed() and task != "copy_rank_files":
                 raise UnusableStep(f"it was removed ({error}).") from None
             raise
 
@@ -86,7 +96,7 @@ class Uploads:
         local, durable = self._places(step)
         replace = not step.is_inherited
         with suppress(FileNotFoundError):
-            replace = replace or is_later(step.stamp, named_step(self.durable, step.number, step.is_sharded).stamp())
+            replace = replace or is_later(step.stamp, self.step_in(self.durable, step).stamp())
         if not step.is_sharded:
             self._copier.copy(local, durable, replace=replace)
         elif lost := [name for name in lacking if not durable.child(name).exists()]:
@@ -94,7 +104,7 @@ class Uploads:
         else:
             self._copier.copy_index(local.child(INDEX_NAME), durable.child(INDEX_NAME), replace=replace)
             remove_uncommitted(durable, files_of_saves(durable))
-        if step.stamp is not None:
+        if step.stamp is not None and not self._is_trainer:  # whose local folder is the user's own
             with suppress(OSError):  # the local disk may be full
                 serials = [*copied_serials(self.local), step.stamp.serial][-_COPIES_REMEMBERED:]
                 write_small_file(self.local.child(_COPIED_FILE), " ".join(map(str, serials)).encode(), self._fsync)
@@ -104,7 +114,10 @@ class Uploads:
         if last_saved is None:
             return
         if self._folder is None:
-            folder = RunFolder(self.durable, self._retention, prefers_folders=step.is_sharded, fsync=self._fsync)
+            naming = trainer_naming if self._is_trainer else manager_naming
+            folder = RunFolder(
+                self.durable, self._retention, naming=naming, prefers_folders=step.is_sharded, fsync=self._fsync
+            )
             try:
                 folder.take_over()
             except OSError as error:
@@ -115,7 +128,7 @@ class Uploads:
         for number, version in failed_loads.items():
             if (damaged := self._folder.known.get(number)) is not None and damaged.version() == version:
                 self._folder.catalog.note_damage(damaged, version)
-        self._folder.note_commit(named_step(self.durable, step.number, step.is_sharded))
+        self._folder.note_commit(self.step_in(self.durable, step))
         self._folder.prune(min(step.number, last_saved.number), last_saved.stamp)
 
 

@@ -17,6 +17,7 @@ Globs = tuple[str, ...]
 
 # Holds a checkpoint until it is committed, beside its folder or in it.
 DRAFTS = ".h5ckpt-draft"
+WHOLE = ".whole"  # the suffix of a file beside a complete draft, which lists the files that it makes obsolete
 _SCRATCH_FILES = re.compile(rf"{re.escape(DRAFTS)}|\..*\.h5ckpt-(tmp|pending)")
 
 
@@ -25,6 +26,8 @@ class FolderLayout(NamedTuple):
     commit_file: str  # is written last and removed first, so a folder without it is no checkpoint
     owned: Globs  # the state files, which a save in another layout removes
     needs: tuple[tuple[Globs, Globs], ...] = ()  # a folder with one of the first needs one of the second
+    # Stock code reads a folder without its commit file, but not without these. So they go before it, and come after.
+    guards: Globs = ()
 
 
 _WEIGHTS = "*.safetensors*", "*model*", "*.h5", "global_step*"
@@ -48,13 +51,15 @@ ACCELERATE = FolderLayout(
         *("pytorch_model_fsdp*", "optimizer*.bin", "optimizer_[0-9]", "scheduler*.bin", "random_states_*.pkl"),
         *("custom_checkpoint_*.pkl", "sampler*.bin", "samplers.json", "dl_state_dict*.bin", "scaler.pt"),
     ),
+    guards=("model.safetensors", "pytorch_model.bin", "pytorch_model/*_model_states.pt", "optimizer.bin"),
 )
 ONE_STATE_FILE = FolderLayout("Accelerate", "state.h5", ("state.h5",))  # only earlier releases wrote it
 LIGHTNING = FolderLayout("Lightning", "meta.pt", ("meta.pt", ".metadata", "*.distcp"))
 DCP = FolderLayout("DCP", ".metadata", (".metadata", "*.distcp"))
-DEEPSPEED = FolderLayout("DeepSpeed", "latest", ("latest",))
+DEEPSPEED = FolderLayout("DeepSpeed", "latest", ("latest",))  # it holds a folder for each tag
+DEEPSPEED_TAG = FolderLayout("DeepSpeed", "mp_rank_00_model_states.pt", ("*_states.pt",), guards=("*_model_states.pt",))
 # A folder with several commit files has the first of these layouts.
-LAYOUTS = TRAINER, SHARDED, ACCELERATE, ONE_STATE_FILE, LIGHTNING, DCP, DEEPSPEED
+LAYOUTS = TRAINER, SHARDED, ACCELERATE, ONE_STATE_FILE, LIGHTNING, DCP, DEEPSPEED, DEEPSPEED_TAG
 
 
 def layout_of(names: Collection[str]) -> FolderLayout | None:
@@ -69,7 +74,7 @@ def matching(names: Iterable[str], globs: Iterable[str]) -> list[str]:
 def require_whole(folder: Place) -> None:
     """Raise if a file is missing that stock code would silently go on without."""
     names = folder.entries()
-    if DRAFTS in names and matching(folder.child(DRAFTS).entries(), ["*.whole"]):
+    if DRAFTS in names and any(is_half_moved(draft, folder, ACCELERATE) for draft in whole_drafts_in(folder)):
         raise CorruptCheckpointError(
             f"{folder.name} may mix two saves, as the last was cut short. h5ckpt.accelerate.load_state finishes it."
         )
@@ -79,6 +84,17 @@ def require_whole(folder: Place) -> None:
                 f"{folder.name} has {listed(found, 3)}, but nothing like {listed(needed, 3)}. "
                 "Fetch what is missing. To do without it, remove the former too."
             )
+
+
+def whole_drafts_in(folder: Place) -> list[Place]:
+    """Return the drafts that are complete, and whose files were to be moved one by one."""
+    drafts = folder.child(DRAFTS)
+    return [drafts.child(name.removesuffix(WHOLE)) for name in drafts.entries() if name.endswith(WHOLE)]
+
+
+def is_half_moved(draft: Place, final: Place, layout: FolderLayout) -> bool:
+    waiting = matching(files_in(draft), (*layout.guards, layout.commit_file))
+    return not all(below(final, name).exists() for name in waiting)
 
 
 def files_in(folder: Place) -> dict[str, int]:

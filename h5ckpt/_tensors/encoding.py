@@ -16,7 +16,7 @@ from h5ckpt._tensors import classes, private
 from h5ckpt._tensors.classes import COMPRESSED_SPARSE_PARTS, constant_name
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of
-from h5ckpt._tensors.offloading import is_any_module_offloaded
+from h5ckpt._tensors.offloading import has_emptied_weights, is_any_module_offloaded, is_emptied
 from h5ckpt._tensors.pickling import pickle_apart
 from h5ckpt._tensors.raw import is_strided
 from h5ckpt._tensors.states import state_of
@@ -42,8 +42,12 @@ class TorchEncoder(Encoder):
         self._is_in_branch = False
         self._meta_tensors, self._is_quiet = 0, quiet
 
+    _is_deepspeeds_own = False
+
     def _ordinary(self, tensor: torch.Tensor, path: Path) -> Node:
         """The quick way for nearly all tensors."""
+        if tensor.__dict__ and is_emptied(tensor):
+            self._refuse_emptied(path)
         index = None if tensor.__dict__ else self._datasets.add_as_before(tensor, path)
         if index is None and (tensor.__dict__ or not is_strided(tensor)):
             return self._nested(tensor, path, TorchEncoder._tensor)
@@ -95,6 +99,7 @@ class TorchEncoder(Encoder):
             ) from None
 
     def encode_tree(self, value: Any, path: str = "", *, inline: bool = False) -> Node:
+        self._is_deepspeeds_own = type(value) is dict and "ds_version" in value
         tree = super().encode_tree(value, path, inline=inline)
         if self._optimizers and self._modules:
             paths = {
@@ -123,7 +128,17 @@ class TorchEncoder(Encoder):
                 "and Accelerate has offloaded a model. Save h5ckpt.AppState(model) in place of its state dict, or "
                 "the module itself under a name that ends in .h5."
             )
+        if not self._is_quiet and private.module_versions(value) is not None and has_emptied_weights(value):
+            self._refuse_emptied(path)
         return node
+
+    def _refuse_emptied(self, path: Path) -> None:
+        if not self._is_deepspeeds_own:  # which has placeholders, beside the files with the shares
+            raise UnsupportedTypeError(
+                f"{self._file} was not saved: DeepSpeed's ZeRO stage 3 has emptied the weights in "
+                f"{self._describe(path)}. Use h5ckpt.deepspeed.background_saves(engine) and its save_checkpoint, or "
+                "save within deepspeed.zero.GatheredParameters(model.parameters())."
+            )
 
     def _instance(self, value: Any, path: Path) -> Node:
         hooks = classes.pytree_hooks(type(value))

@@ -1,15 +1,20 @@
-"""The weights that Accelerate has offloaded. Their module has meta tensors, and a hook of it knows the values."""
+"""Weights that are not in their module.
+
+Where Accelerate has offloaded them, it has meta tensors, and a hook knows the values. ZeRO stage 3 leaves empty ones.
+"""
 
 import gc
 import math
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from h5ckpt._tensors import private
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_on_disk
 
 
@@ -88,3 +93,22 @@ def is_any_module_offloaded() -> bool:
     """This searches the heap, so ask only where a state dict lacks values."""
     kind = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
     return kind is not None and any(type(hook) is kind and hook.offload for hook in gc.get_referrers(kind))
+
+
+def is_emptied(tensor: Any) -> bool:
+    """Between steps, ZeRO stage 3 leaves a parameter without elements, and keeps this rank's share elsewhere."""
+    return bool(vars(tensor).get("ds_numel")) and "ds_tensor" in vars(tensor) and not tensor.numel()
+
+
+def has_emptied_weights(state: Mapping[str, Any]) -> bool:
+    """A state dict has lost ZeRO's marks. So if it has empty tensors, the heap is searched for their parameters."""
+    empty = [value for value in state.values() if type(value) is torch.Tensor and not value.numel()]
+    is_mostly_empty = 2 * len(empty) > len(state)
+    if not empty or not (is_mostly_empty or "deepspeed" in sys.modules):
+        return False
+    emptied = [own for own in gc.get_objects() if issubclass(type(own), nn.Parameter) and is_emptied(own)]
+    storages = {private.storage_identity(own.untyped_storage()) for own in emptied}
+    plain = (value for value in empty if value.layout is torch.strided)
+    return bool(emptied) and (
+        is_mostly_empty or any(private.storage_identity(value.untyped_storage()) in storages for value in plain)
+    )

@@ -1,6 +1,5 @@
 """The commit of a folder that is made under another name, and counts as a checkpoint only when whole."""
 
-import fnmatch
 import os
 import shutil
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -10,9 +9,10 @@ from pathlib import Path
 
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place
+from h5ckpt._io.locations import Place, is_plain_name, write_small_file
 from h5ckpt._io.rights import Rights
 from h5ckpt._runtime import system
+from h5ckpt._stores.folders import WHOLE, FolderLayout, files_in, is_half_moved, matching
 from h5ckpt._write.plan import Written
 from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
 
@@ -22,22 +22,24 @@ class RenameFolder(Commit):
     """Syncs all that `draft` holds, moves it to `final`, and removes the folder that the draft was in.
 
     If `final` exists, or the mount refuses, the files move one by one, and whatever else `final` holds stays.
+    The layout's guards and its commit file are then removed before anything moves, and the new ones move last.
 
     Attributes:
-        gates: The files without which no reader takes the folder for a checkpoint. The old ones are removed before
-            anything moves, in this order, and the new ones move last, in reverse. Every draft has the first. One that
-            the draft lacks stays, as a hook may have written it for this checkpoint.
-        obsolete: The files of a checkpoint in another layout, which are removed after the gates.
+        obsolete: Globs for the files of the checkpoint that is being replaced, which go even if the draft lacks them.
     """
 
     draft: Path
     final: Path
-    gates: tuple[str, ...]
+    layout: FolderLayout
     obsolete: tuple[str, ...] = ()
 
     @property
     def _whole_mark(self) -> Path:
-        return self.draft.with_name(f"{self.draft.name}.whole")
+        return self.draft.with_name(self.draft.name + WHOLE)
+
+    @property
+    def _gates(self) -> tuple[str, ...]:
+        return *self.layout.guards, self.layout.commit_file
 
     def carry_out(
         self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
@@ -46,19 +48,29 @@ class RenameFolder(Commit):
             sync_folder = system.sync_folder if save.mode.fsync else lambda _: None
             contents = self._contents()
             for path in (*contents, self.draft) if save.mode.fsync else ():
-                self._sync(path)
+                sync(path)
             control.check_before_commit()
             if not self._rename_whole():
                 self._adopt_rights(contents)
-                self._whole_mark.touch()
-                sync_folder(str(self.draft.parent))
                 self.final.mkdir(exist_ok=True)
-                for name in (*(gate for gate in self.gates if self.draft / gate in contents), *self.obsolete):
-                    (self.final / name).unlink(missing_ok=True)
+                old, new = LocalPath(str(self.final)), self._names(contents)
+                obsolete = [
+                    name for name in matching({**old.entries(), **files_in(old)}, self.obsolete) if name not in new
+                ]
+                self._whole_mark.write_text("".join(f"{name}\n" for name in obsolete))
+                sync_folder(str(self.draft.parent))
+                self._remove([*matching([*new, *obsolete], self._gates), *obsolete])
                 self._move_files(contents, sync_folder)
             sync_folder(str(self.final.parent))
         shutil.rmtree(self.draft.parent, ignore_errors=True)
         return written
+
+    def _names(self, contents: list[Path]) -> dict[str, Path]:
+        return {path.relative_to(self.draft).as_posix(): path for path in contents}
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for path in map(self.final.joinpath, names):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
     def _contents(self) -> list[Path]:
         """Unlike `rglob`, this raises if a folder cannot be listed. Its files would be missing, or the older ones."""
@@ -69,18 +81,9 @@ class RenameFolder(Commit):
         walk = os.walk(self.draft, onerror=fail)
         return [Path(folder, name) for folder, folders, files in walk for name in (*folders, *files)]
 
-    @staticmethod
-    def _sync(path: Path) -> None:
-        if path.is_symlink():
-            return
-        if path.is_dir():
-            return system.sync_folder(str(path))
-        with open(path, "rb+" if os.name == "nt" else "rb") as file:  # a side file may be read-only
-            system.sync_file(file.fileno())
-
     def _adopt_rights(self, contents: list[Path]) -> None:
-        """A file that replaces none gets the rights of the old checkpoint's first gate."""
-        of_gate = Rights.of(str(self.final / self.gates[0]))
+        """A file that replaces none gets the rights of the old checkpoint's commit file."""
+        of_gate = Rights.of(str(self.final / self.layout.commit_file))
         for file in contents:
             rights = Rights.of(str(self.final / file.relative_to(self.draft))) or of_gate
             if rights and file.is_file() and not file.is_symlink():
@@ -94,7 +97,7 @@ class RenameFolder(Commit):
         return False
 
     def _move_files(self, contents: list[Path], sync_folder: Callable[[str], None]) -> None:
-        gates = [self.draft / name for name in reversed(self.gates)]
+        gates = [self.draft / name for name in reversed(matching(self._names(contents), self._gates))]
         for files in ([file for file in contents if file not in gates], gates):
             sync_folder(str(self.final))  # so that a power cut keeps the order
             for file in files:
@@ -110,9 +113,48 @@ class RenameFolder(Commit):
 
     def finish_if_cut_short(self) -> None:
         """Move the rest of the files, if a process died while it was moving them."""
-        if _exists(self._whole_mark) and _exists(self.final) and not _exists(self.final / self.gates[0]):
+        draft, final = LocalPath(str(self.draft)), LocalPath(str(self.final))
+        if _exists(self._whole_mark) and final.exists() and is_half_moved(draft, final, self.layout):
             with suppress(FileNotFoundError):  # a dead trainer's helper has finished them, and removed the draft
+                self._remove(name for name in self._whole_mark.read_text().splitlines() if _is_relative(name))
                 self._move_files(self._contents(), system.sync_folder)
+
+
+def _is_relative(path: str) -> bool:
+    return all(map(is_plain_name, path.split("/")))
+
+
+def sync(path: Path) -> None:
+    if path.is_symlink():
+        return
+    if path.is_dir():
+        return system.sync_folder(str(path))
+    with open(path, "rb+" if os.name == "nt" else "rb") as file:  # a side file may be read-only
+        system.sync_file(file.fileno())
+
+
+class WaitForRanks(Commit):
+    """For a folder of which every rank writes some files. Only rank 0 carries it out, before its own commits."""
+
+    def carry_out(
+        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
+    ) -> Written:
+        if control.gather(written) is None:
+            raise CheckpointError(f"{save.location.name} was not saved: a rank died before all files were written.")
+        return written
+
+
+@dataclass(frozen=True)
+class WriteSmallFile(Commit):
+    file: Place
+    data: bytes
+
+    def carry_out(
+        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
+    ) -> Written:
+        if save.mode.writer != "mock":
+            write_small_file(self.file, self.data, save.mode.fsync)
+        return written
 
 
 @dataclass(frozen=True)
@@ -127,7 +169,7 @@ class RemoveReplaced(Commit):
     @classmethod
     def of(cls, folder: Place, globs: Iterable[str]) -> "RemoveReplaced":
         names = folder.entries() if folder.is_folder() else {}
-        files = [folder.child(name) for glob in globs for name in fnmatch.filter(names, glob)]
+        files = list(map(folder.child, matching(names, globs)))
         return cls(tuple((file, file.version()) for file in files))
 
     def carry_out(

@@ -29,6 +29,7 @@ LAYERS = [
         "_frameworks",
         "_cli",
         "accelerate",
+        "deepspeed",
         "transformers",
         "pytorch_lightning",
         "distributed",
