@@ -15,13 +15,20 @@ from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._runs.folder import Listing, RunFolder
-from h5ckpt._runs.framework_steps import BEST, TRAINER_FOLDER, FrameworkStep, accelerate_naming, trainer_naming
+from h5ckpt._runs.framework_steps import (
+    ACCELERATE_FOLDER,
+    BEST,
+    TRAINER_FOLDER,
+    FrameworkStep,
+    accelerate_naming,
+    trainer_naming,
+)
 from h5ckpt._runs.retention import KEEP_ALL, Retention
 from h5ckpt._runs.run import History, Run
 from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Step, read_spec
 from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._stores.base import Checkpoint
-from h5ckpt._stores.folders import TRAINER, files_in
+from h5ckpt._stores.folders import files_in, layout_of
 from h5ckpt._stores.rank_values import Viewer
 
 _STEPS_AT_ONCE = 16  # in a store, where each takes several requests
@@ -69,10 +76,8 @@ def was_pruned(place: Place, error: Exception) -> bool:
     """Tell whether an error is only that a live run removed a checkpoint after it was listed."""
     with suppress(OSError):
         if isinstance(error, FileNotFoundError | CheckpointError):
-            if TRAINER_FOLDER.fullmatch(place.basename):
-                return not place.child(TRAINER.commit_file).exists()
-            if TRAINER_FOLDER.fullmatch(place.parent().basename):
-                return was_pruned(place.parent(), error)
+            if TRAINER_FOLDER.fullmatch(place.basename) or ACCELERATE_FOLDER.fullmatch(place.basename):
+                return layout_of(place.entries()) is None
             is_half_removed = STEP_NAME.fullmatch(place.basename) and place.is_folder()
             return (
                 not place.child(INDEX_NAME).exists()

@@ -172,6 +172,9 @@ def save_state(
     else:
         assert draft is not None
         ranks.all(lambda: _write_stock_files(draft, accelerator, parts, weights, safe_serialization, for_deepspeed))
+        samplers = [] if settings.torch_compatible else list(map(_sampler_state, parts.dataloaders))
+        if accelerator.is_main_process and any(samplers):
+            (draft.folder / _SAMPLERS_FILE).write_text(json.dumps(samplers))
 
     def make_request() -> SaveRequest:
         return sharded if is_sharded or draft is None else draft.request(is_collective)
@@ -294,8 +297,6 @@ def _write_stock_files(
         )
         for index, registered in enumerate(parts.custom_objects):
             checkpointing.save_custom_state(registered, folder, index)
-    if accelerator.is_main_process and any(samplers := list(map(_sampler_state, parts.dataloaders))):
-        (draft.folder / _SAMPLERS_FILE).write_text(json.dumps(samplers))
 
 
 def _fits_stock_safetensors(weights: dict[str, Any]) -> bool:
@@ -357,6 +358,11 @@ def _load_stock_files(
 ) -> None:
     """The stock code checks nothing, cuts optimizer state to its parameter's type, and does without a random state."""
     parts, failures = Registered.of(accelerator), list[Exception]()
+    if (saved := len(matching(folder.entries(), ["custom_checkpoint_*.pkl"]))) != len(parts.custom_objects):
+        raise CheckpointError(
+            f"{folder.name} holds {saved} registered objects, and the accelerator has {len(parts.custom_objects)}, so "
+            "nothing was loaded. Call register_for_checkpointing as the program that saved it did."
+        )
     verify_on_ranks(folder, accelerator.project_configuration.save_on_each_node)
 
     def with_our_optimizers(

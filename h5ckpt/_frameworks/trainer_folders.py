@@ -21,9 +21,9 @@ class TrainerFolders:
     def folder_of(self, step: int) -> Path:
         return self.run / self.step(step).place.basename
 
-    def commit_of(self, step: int) -> RenameFolder:
+    def commit_of(self, step: int, replaced: tuple[str, ...] = ()) -> RenameFolder:
         final = self.folder_of(step).absolute()
-        obsolete = STAMP_FILE, "global_step*/*_states.pt"
+        obsolete = *replaced, STAMP_FILE, "global_step*/*_states.pt"
         return RenameFolder(final.parent / DRAFTS / final.name, final, TRAINER, obsolete)
 
     def is_marked(self, step: int) -> bool:

@@ -91,7 +91,11 @@ class TrainerTier:
 
     def start(self) -> None:
         """Take the run for this job, and copy what an earlier one had not."""
-        history, durable, backlog = self.history(), self._durable.steps(), Backlog(self._durable.retention)
+        history, durable, backlog = (
+            self.history(),
+            self._durable.steps(),
+            Backlog(self._durable.retention, catches_up=True),
+        )
         self._run.take()
         for number, step in history.steps.items():
             is_durable = number in durable and not is_later(history.stamps[number], durable[number].stamp())

@@ -109,13 +109,14 @@ _AROUND_OVERRIDES = {"_save_checkpoint": _guarded, "_maybe_log_save_evaluate": _
 
 def _uploads_checkpoints(callback: Any) -> bool:
     """Return whether this is a reporting integration that uploads each checkpoint's folder."""
-    kinds = [kind for kind in type(callback).__mro__ if kind.__module__.startswith("transformers.integrations")]
-    if not any("on_save" in vars(kind) and kind.__name__ not in IDLE_INTEGRATIONS for kind in kinds):
+    kinds = [
+        kind for kind in type(callback).__mro__ if "on_save" in vars(kind) and kind is not transformers.TrainerCallback
+    ]
+    if not kinds or kinds[-1].__name__ in IDLE_INTEGRATIONS:
         return False
-    switches = (
-        vars(callback)[name] for name in ("_log_model", "_log_artifacts", "log_artifacts") if name in vars(callback)
-    )
-    return next(switches, True) not in (False, None, "false", "end")
+    is_integration = kinds[-1].__module__.startswith("transformers.integrations")
+    switches = (getattr(callback, name) for name in ("_log_model", "_log_artifacts") if hasattr(callback, name))
+    return next(switches, is_integration) not in (False, None, "false", "end")
 
 
 class H5TrainerMixin(_Trainer):
@@ -371,11 +372,10 @@ class H5TrainerMixin(_Trainer):
         """Return the save that commits it, if this rank takes part in that."""
         step, is_sharded, is_writer = self.state.global_step, self._h5_saves_shards(), self.args.should_save
         final = LocalPath(str(folders.folder_of(step)))
-        replaced = RemoveReplaced.of(final, shards.replaced_files(final) if is_writer else ())
         # Only a full state dict brings options here that stock files cannot hold.
         options = self._h5_options
         options = SaveOptions(fsync=options.fsync) if needs_own_layout(options, False) else options
-        draft = Draft(engine, folders.commit_of(step), options, [replaced])
+        draft = Draft(engine, folders.commit_of(step, shards.replaced_files(final)), options)
         draft.open()
         try:
             with (

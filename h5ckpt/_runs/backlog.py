@@ -21,8 +21,10 @@ class LocalStep:
 
 
 class Backlog:
-    def __init__(self, retention: Retention) -> None:
-        self._retention = retention
+    """Of the latest steps only the newest is copied, unless it `catches_up` on the others when the store is idle."""
+
+    def __init__(self, retention: Retention, catches_up: bool = False) -> None:
+        self._retention, self._catches_up = retention, catches_up
         self._waiting: list[LocalStep] = []  # in the order of their commits
         self.latest: list[int] = []  # the numbers of the last few commits, durable or not
         self._best: list[tuple[float, int]] = []
@@ -73,7 +75,11 @@ class Backlog:
     def note_durable(self, step: LocalStep) -> None:
         if step in self._waiting:
             position = self._waiting.index(step)
-            self._waiting[: position + 1] = filter(self._must_be_copied, self._waiting[:position])
+            self._waiting[: position + 1] = [
+                old
+                for old in self._waiting[:position]
+                if self._must_be_copied(old) or (self._catches_up and old.number in self.latest)
+            ]
 
     def note_unusable(self, step: LocalStep) -> None:
         if step in self._waiting:

@@ -129,7 +129,8 @@ class Uploads:
             if (damaged := self._folder.known.get(number)) is not None and damaged.version() == version:
                 self._folder.catalog.note_damage(damaged, version)
         self._folder.note_commit(self.step_in(self.durable, step))
-        self._folder.prune(min(step.number, last_saved.number), last_saved.stamp)
+        newest = last_saved.number if self._is_trainer else min(step.number, last_saved.number)  # it catches up
+        self._folder.prune(newest, last_saved.stamp)
 
 
 class Uploader:

@@ -10,12 +10,31 @@ import h5py
 import torch
 
 import h5ckpt
-from benchmarks.harness import Bench, warm
+from benchmarks.harness import Bench, remove, warm
 from benchmarks.states import Training
 
 
 def _size_of(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def noting_nans(bench: Bench) -> None:
+    """A manager's steps note which tensors are not finite, and other files do not."""
+    tensors, steps = Training(bench).tensors(), itertools.count()
+    with h5ckpt.Saver() as saver, h5ckpt.CheckpointManager(bench.folder / "run", saver=saver) as manager:
+        starts = {
+            "manager.save": lambda: manager.save(next(steps), tensors),
+            "async_save": lambda: saver.async_save(tensors, bench.folder / "run" / f"plain-{next(steps)}.h5"),
+        }
+
+        def clear(_: str) -> None:
+            saver.wait()
+            for file in bench.folder.glob("run/[sp]*"):
+                remove(file)
+
+        durable = {name: lambda start=start: start().result() for name, start in starts.items()}
+        bench.report("Durable save, with and without notes of NaN", bench.time(durable, clear))
+        bench.report("Training blocked, with and without notes of NaN", bench.time(starts, clear))
 
 
 def incremental(bench: Bench) -> None:

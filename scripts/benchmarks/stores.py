@@ -70,10 +70,8 @@ class _S3(BaseHTTPRequestHandler):
             return 204, {}, b""
         if "prefix" in query:
             prefix = f"{key.rstrip('/')}/{query['prefix'][0]}"
-            found = (
-                f"<Contents><Key>{name.split('/', 2)[2]}</Key><Size>1</Size></Contents>"
-                for name in objects
-                if name.startswith(prefix)
+            found = dict.fromkeys(
+                _listed(name, prefix, "delimiter" in query) for name in [*objects] if name.startswith(prefix)
             )
             return 200, {}, f"<ListBucketResult>{''.join(found)}</ListBucketResult>".encode()
         if key not in objects:
@@ -83,6 +81,13 @@ class _S3(BaseHTTPRequestHandler):
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return 206, tag, memoryview(objects[key])[int(wanted[1]) : int(wanted[2]) + 1]
         return 200, tag, objects[key]
+
+
+def _listed(name: str, prefix: str, by_folder: bool) -> str:
+    own, slash, _ = name.removeprefix(prefix).partition("/")
+    if by_folder and slash:
+        return f"<CommonPrefixes><Prefix>{(prefix + own).split('/', 2)[2]}/</Prefix></CommonPrefixes>"
+    return f"<Contents><Key>{name.split('/', 2)[2]}</Key><Size>1</Size></Contents>"
 
 
 def _serve(port: Any, sent_bytes: Any) -> None:

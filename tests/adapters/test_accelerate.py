@@ -1,7 +1,9 @@
 import copy
 import errno
+import inspect
 import os
 import random
+import shutil
 import warnings
 from pathlib import Path
 
@@ -65,16 +67,17 @@ def resume_exactly(folder):
     first.accelerator.save_state(folder / "stock")
     saving = save_state(first.accelerator, folder / "ours")
     save_state(first.accelerator, folder / "compatible", torch_compatible=True)
+    save_state(first.accelerator, folder / "sharded", compression="zstd")
     expected = first.epoch(1)
     second = Run(0)
     load_state(second.accelerator, folder / "compatible")
     assert_same(second.epoch(1), expected)
     assert sorted(os.listdir(folder / "compatible")) == sorted(os.listdir(folder / "stock"))
-    for name, seed in (("ours", 5), ("stock", 0)):  # stock folders lack the sampler's seed
+    for name, seed in (("ours", 5), ("sharded", 6), ("stock", 0)):  # stock folders lack the sampler's seed
         second = Run(seed)
         load_state(second.accelerator, folder / name)
         assert_same(second.epoch(1), expected)
-    assert os.listdir(folder / "ours") == ["state.h5"]
+    assert {*os.listdir(folder / "ours")} == {*os.listdir(folder / "stock"), "samplers.json"}
     return saving.result() is not None
 
 
@@ -92,8 +95,9 @@ def as_rank(rank, folder):
 def test_two_ranks_and_then_one(tmp_path):
     assert run_ranks(2, as_rank, tmp_path) == [True, False]
     with pytest.warns(UserWarning, match="saved on 2 ranks, not 1"):
-        load_state((run := Run(1)).accelerator, tmp_path / "ours")
-    assert run.tally.count == 2
+        load_state((run := Run(1)).accelerator, tmp_path / "sharded")
+    load_state((other := Run(1)).accelerator, tmp_path / "ours")
+    assert run.tally.count == other.tally.count == 2
 
 
 def test_the_scaler_and_the_step_come_back(tmp_path):
@@ -114,7 +118,7 @@ def test_automatic_names_rotate_only_after_the_commit(tmp_path, request):
     disk, run.tally.count = request.getfixturevalue("slow_disk"), 7
     saving = save_state(run.accelerator)
     disk.reached.wait()
-    assert not saving.done() and (tmp_path / "checkpoints/checkpoint_0/state.h5").exists()
+    assert not saving.done() and (tmp_path / "checkpoints/checkpoint_0/model.safetensors").exists()
     disk.release()
     saving.result()
     assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_1"]
@@ -135,7 +139,7 @@ def test_hooks_may_take_a_model_over(tmp_path):
     save_state(first.accelerator, tmp_path / "new")
     load_state(second.accelerator, tmp_path / "new")
     assert_same([model.state_dict() for model in second.parts[:2]], [model.state_dict() for model in first.parts[:2]])
-    assert "models.1" not in h5ckpt.inspect(tmp_path / "new/state.h5").tree
+    assert [file.name for file in tmp_path.glob("new/model*")] == ["model.safetensors"]
 
 
 def test_mistakes(tmp_path):
@@ -144,11 +148,11 @@ def test_mistakes(tmp_path):
         load_state(run.accelerator, tmp_path)
     save_state(run.accelerator, tmp_path)
     run.accelerator.register_for_checkpointing(Tally())
-    with pytest.raises(h5ckpt.CheckpointError, match="missing from the file: 'objects.1'"):
+    with pytest.raises(h5ckpt.CheckpointError, match="holds 1 registered objects, and the accelerator has 2"):
         load_state(run.accelerator, tmp_path)
     with pytest.raises(ValueError, match="Pass a directory"):
         save_state(run.accelerator)
-    with pytest.raises(ValueError, match="only local folders"):
+    with pytest.raises(ValueError, match="is a URI, and Accelerate takes only paths"):
         save_state(run.accelerator, "memory://run", torch_compatible=True)
 
 
@@ -216,7 +220,7 @@ def test_a_draft_that_cannot_be_listed_replaces_nothing(tmp_path, monkeypatch, r
     saving = save_state(run.accelerator, tmp_path, torch_compatible=True)
 
     def failing(path):
-        if str(path).endswith("draft/state"):
+        if str(path).endswith(f"draft/{tmp_path.name}"):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         return scandir(path)
 
@@ -276,12 +280,68 @@ def test_the_folder_stands_for_its_file(tmp_path):
     assert_same_tensors(h5ckpt.load(tmp_path / "out", "cpu"), run.parts[0].state_dict())
 
 
-@pytest.mark.parametrize(("kind", "name"), [("DEEPSPEED", "DeepSpeed"), ("FSDP", "FSDP1"), ("XLA", "XLA")])
+@pytest.mark.parametrize(("kind", "name"), [("FSDP", "FSDP1"), ("XLA", "XLA")])
 def test_other_parallelism_is_left_to_the_accelerator_with_one_notice(tmp_path, monkeypatch, kind, name):
     accelerator, asked = Run(0).accelerator, []
     monkeypatch.setattr(accelerate.Accelerator, "distributed_type", accelerate.DistributedType(kind))
-    monkeypatch.setattr(accelerator, "save_state", asked.append)
+    monkeypatch.setattr(accelerator, "save_state", lambda folder, *_: asked.append(folder))
     with pytest.warns(UserWarning, match=f"does not handle {name},") as notices:
         warnings.simplefilter("default")
         assert [save_state(accelerator, tmp_path / step).result() for step in "ab"] == [None, None]
     assert len(notices) == 1 and asked == [str(tmp_path / step) for step in "ab"] and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["save_state", "load_state"])
+def test_every_keyword_of_the_stock_call_is_taken(name):
+    ours, theirs = (
+        inspect.signature(call).parameters for call in (globals()[name], getattr(accelerate.Accelerator, name))
+    )
+    for keyword, parameter in list(theirs.items())[1:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            assert any(own.kind is own.VAR_KEYWORD for own in ours.values())
+        else:
+            assert ours[keyword].default == parameter.default
+    assert list(ours)[2] == list(theirs)[2] or list(theirs.values())[2].kind is inspect.Parameter.VAR_KEYWORD
+
+
+LAYOUTS = {"stock": {}, "bin": {"safe_serialization": False}, "sharded": {"incremental": True}}
+
+
+@pytest.mark.parametrize("second", LAYOUTS)
+@pytest.mark.parametrize("first", [*LAYOUTS, "state.h5"])
+def test_a_folder_that_is_saved_over_in_any_layout_gives_the_later_state(tmp_path, first, second):
+    run, folder = Run(0), tmp_path / "latest"
+    save_weights_too = lambda _, weights, to: torch.save(run.tally.count, f"{to}/count.pt")  # noqa: E731
+    run.accelerator.register_save_state_pre_hook(save_weights_too)
+    if first == "state.h5":
+        shutil.copytree(ROOT / "tests/adapters/released_files/accelerate", folder)
+    else:
+        save_state(run.accelerator, folder, **LAYOUTS[first]).result()
+    expected = copy.deepcopy(run.epoch(0))
+    save_state(run.accelerator, output_dir=folder, **LAYOUTS[second])
+    load_state((other := Run(1)).accelerator, input_dir=folder, strict=True, map_location="cpu")
+    assert_same([part.state_dict() for part in (*other.parts, other.scheduler, other.tally)], expected)
+    h5ckpt.load_into(model := Run(2).parts[1], folder, key="models.1")
+    assert_same(model.state_dict(), expected[1])
+    assert torch.load(folder / "count.pt") == 4 and cli("verify", folder) == 0
+
+
+def test_views_of_one_storage_are_not_taken_for_ties(tmp_path):
+    accelerator, model, flat = accelerate.Accelerator(cpu=True), nn.Linear(2, 2), torch.arange(6.0)
+    model.weight.data, model.bias.data = flat[:4].view(2, 2), flat[4:]
+    accelerator.prepare(model)
+    save_state(accelerator, tmp_path)
+    flat.zero_()
+    load_state(accelerator, tmp_path)
+    assert flat.equal(torch.arange(6.0))
+
+
+def test_a_restarted_job_numbers_on_from_the_highest_checkpoint(tmp_path):
+    project = {"project_dir": str(tmp_path), "automatic_checkpoint_naming": True, "total_limit": 1}
+    first = Run(0, **project).accelerator
+    save_state(first), save_state(first).result()
+    with pytest.raises(ValueError, match="checkpoint_1 exists. Resume from it"):
+        save_state(second := Run(0, **project).accelerator)
+    load_state(second)
+    save_state(second).result()
+    assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_2"]

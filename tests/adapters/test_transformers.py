@@ -348,7 +348,7 @@ def test_a_just_in_time_save_leaves_alone_the_step_that_was_resumed(tmp_path):
     assert (tmp_path / "checkpoint-2/optimizer.pt").stat().st_mtime_ns == before
 
 
-def test_a_folder_that_is_named_is_finished_first_or_warned_of(tmp_path):
+def test_a_folder_that_is_named_is_finished_first_or_refused(tmp_path):
     trained(H5Trainer, tmp_path / "old", max_steps=2)
     (draft := tmp_path / "old/.h5ckpt-draft/checkpoint-2").mkdir(parents=True)
     draft.with_suffix(".whole").touch()
@@ -356,7 +356,7 @@ def test_a_folder_that_is_named_is_finished_first_or_warned_of(tmp_path):
     trained(H5Trainer, tmp_path / "new", tmp_path / "old/checkpoint-2", max_steps=3)
     assert os.listdir(tmp_path / "new") == ["checkpoint-3"]
     (tmp_path / "old/.h5ckpt-unfinished-2").touch()
-    with pytest.warns(UserWarning, match="checkpoint-2 may mix two saves"):
+    with pytest.raises(h5ckpt.CheckpointError, match="checkpoint-2 may mix two saves"):
         trained(H5Trainer, tmp_path / "new", tmp_path / "old/checkpoint-2", max_steps=3)
 
 
@@ -479,6 +479,7 @@ def test_the_private_names_are_there():
     overridden = [
         name for name, value in vars(H5TrainerMixin).items() if inspect.isfunction(value) and "h5" not in name
     ]
+    overridden.remove("latest_checkpoint")
     assert len(overridden) == 9
     assert hasattr(STOCK, "_get_output_dir") and hasattr(STOCK, "_push_from_checkpoint")
     for name in overridden:
@@ -487,8 +488,8 @@ def test_the_private_names_are_there():
         assert ours == theirs or theirs[: len(named)] == named, name
     assert hasattr(transformers.trainer_utils, "rotate_checkpoints") or hasattr(STOCK, "_rotate_checkpoints")
     assert all(callable(getattr(sys.modules[module], name)) for module, name in SAFETENSORS_WRITERS)
-    for callback, switch in adapter.UPLOAD_SWITCHES.items():
-        assert f"self.{switch}" in inspect.getsource(getattr(transformers.integrations, callback).on_save)
+    for name in filter(vars(transformers.integrations.integration_utils).get, adapter.IDLE_INTEGRATIONS):
+        assert "checkpoint-" not in inspect.getsource(getattr(transformers.integrations, name).on_save)
 
 
 class WideMoments(torch.optim.SGD):
@@ -514,10 +515,14 @@ def test_optimizer_state_that_is_wider_than_its_parameter_resumes_whole(tmp_path
 
 @pytest.mark.parametrize("options", [{"compression": "zstd"}, {"incremental": True}, {"fsync": False}])
 def test_checkpoint_options_and_logging_in_one_process(tmp_path, options):
-    trainer = new_trainer(H5Trainer, tmp_path / "first", max_steps=4)
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.append(logs.get("checkpoint_step"))
+
+    trainer, logged = new_trainer(H5Trainer, tmp_path / "first", max_steps=4, callbacks=[Logger()]), []
     trainer.checkpoint_options = options
     trainer.train()
-    assert [entry.get("checkpoint_step") for entry in trainer.state.log_history] == [2, 4, None]
+    assert logged == [2, 4, None] and len(trainer.state.log_history) == 1
     assert (tmp_path / "first/checkpoint-4/index.h5").exists() == ("fsync" not in options)
     resumed = trained(H5Trainer, tmp_path / "first", tmp_path / "first/checkpoint-2", max_steps=4)
     assert_same_tensors(resumed, trainer.model.state_dict())
