@@ -128,7 +128,8 @@ class TorchEncoder(Encoder):
                 "and Accelerate has offloaded a model. Save h5ckpt.AppState(model) in place of its state dict, or "
                 "the module itself under a name that ends in .h5."
             )
-        if not self._is_quiet and private.module_versions(value) is not None and has_emptied_weights(value):
+        is_checked = not self._is_quiet and not self._is_deepspeeds_own and private.module_versions(value) is not None
+        if is_checked and has_emptied_weights(value):
             self._refuse_emptied(path)
         return node
 

@@ -28,7 +28,7 @@ def noting_nans(bench: Bench) -> None:
         }
 
         def clear(_: str) -> None:
-            saver.wait()
+            saver.finalize(blocking=True)
             for file in bench.folder.glob("run/[sp]*"):
                 remove(file)
 

@@ -91,6 +91,7 @@ def _listed(name: str, prefix: str, by_folder: bool) -> str:
 
 
 def _serve(port: Any, sent_bytes: Any) -> None:
+    os.nice(19)  # a real store takes none of the trainer's cores
     ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer(("127.0.0.1", 0), _S3)
     vars(server).update(objects={}, parts={}, sent_bytes=sent_bytes, counting=threading.Lock(), busy_until=0.0)
