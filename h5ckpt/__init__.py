@@ -31,22 +31,24 @@ __all__ = [
 
 # Imported at first use, so that the command line can answer without importing torch.
 _HOMES = {
-    "AppState": "_state.app",
+    "AppState": "_restore.app_state",
     "CheckpointInfo": "_load.info",
     "CheckpointManager": "_runs.manager",
-    "RNGState": "_state.per_rank",
+    "RNGState": "_restore.per_rank",
     "SaveArgs": "_save.options",
-    "SaveResult": "_save.result",
+    "SaveResult": "_save.futures",
     "register_type": "_tree.registry",
-    **dict.fromkeys(["Saver", "async_save", "save"], "_save.saver"),
+    **dict.fromkeys(["Saver", "async_save", "save"], "_save.api"),
     "inspect": "_load.info",
     "verify": "_load.verifying",
-    **dict.fromkeys(["load", "load_into"], "_load.api"),
+    "load": "_load.api",
+    "load_into": "_restore.into",
 }
 
 if _TYPE_CHECKING:
-    from h5ckpt._load.api import load, load_into
+    from h5ckpt._load.api import load
     from h5ckpt._load.info import CheckpointInfo, inspect
+    from h5ckpt._load.into import load_into
     from h5ckpt._load.verifying import verify
     from h5ckpt._runs.manager import CheckpointManager
     from h5ckpt._save.options import SaveArgs
@@ -58,7 +60,15 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("accelerate", "distributed", "lightning", "numpy", "pytorch_lightning", "transformers"):
+        if name in (
+            "accelerate",
+            "deepspeed",
+            "distributed",
+            "lightning",
+            "numpy",
+            "pytorch_lightning",
+            "transformers",
+        ):
             return _import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

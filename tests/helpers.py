@@ -143,7 +143,9 @@ def hdf5_tool(*command, plugins=False):
 
 # Real processes that start quickly: each is forked from a server that has imported torch and done nothing else.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["torch", "torch._dynamo", "h5ckpt._load.api", "h5ckpt.distributed"])
+processes.set_forkserver_preload(
+    ["torch", "torch._dynamo", "h5ckpt._load.api", "h5ckpt._restore.into", "h5ckpt.distributed"]
+)
 
 
 def _report(function, args, pipe):

@@ -36,7 +36,7 @@ from h5ckpt._frameworks.sharded import (
 from h5ckpt._io.files import PathLike, StorageOptions, locate_place
 from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._io.locations import Place
-from h5ckpt._load.api import load_into
+from h5ckpt._load.into import load_into
 from h5ckpt._ranks import ranks_of
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.framework_steps import ACCELERATE_FOLDER, accelerate_naming

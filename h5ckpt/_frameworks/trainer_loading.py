@@ -11,8 +11,8 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from h5ckpt._frameworks.sharded import NamedState
 from h5ckpt._frameworks.trainer_shards import holds_shards, weights_of
 from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._load.api import load_into
 from h5ckpt._load.identify import Format
+from h5ckpt._load.into import load_into
 from h5ckpt._load.opening import identified
 from h5ckpt._runtime.patches import standing_in
 

@@ -1,9 +1,8 @@
-"""The public ways to load."""
+"""`load`, which builds the tree of a checkpoint."""
 
 import functools
 import inspect
 import logging
-from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -11,18 +10,15 @@ import torch
 
 from h5ckpt._errors import logger, size_text
 from h5ckpt._format.nodes import has_cycle, tagged_in
-from h5ckpt._format.renaming import Rename
 from h5ckpt._format.spec import Spec
 from h5ckpt._io.files import FileLike, StorageOptions, file_or_f, locate
 from h5ckpt._io.locations import Place
 from h5ckpt._io.sources import Source
 from h5ckpt._load import torch_files
 from h5ckpt._load.identify import Format
-from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import identified, open_checkpoint, open_identified, scan_torch_file
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._load.read_once import reads_once
-from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._load.tree import build_tree, build_tree_together
 from h5ckpt._ranks import Ranks
 from h5ckpt._runtime import memory
@@ -149,36 +145,3 @@ def _log_memory(file: str, moment: str) -> None:
     if logger.isEnabledFor(logging.DEBUG):
         used, available = size_text(memory.resident_bytes()), size_text(memory.available_bytes())
         logger.debug("%s: memory %s loading: %s used, %s available", file, moment, used, available)
-
-
-def load_into(
-    target: Any,
-    file: FileLike,
-    *,
-    key: str | None = None,
-    strict: bool = True,
-    rename: Rename = None,
-    ignore: str | Iterable[str] = (),
-    device: str | int | torch.device | None = None,
-    verify: bool = True,
-    allow_pickle: bool = False,
-    progress: bool = False,
-    storage_options: StorageOptions = None,
-) -> IncompatibleKeys:
-    """Fill modules, optimizers, tensors, other stateful objects, or a dict or list of them, in place.
-
-    Bytes go from the file to the target's own memory. Keys and shapes are checked before anything changes.
-    After a strict load that returns, the target equals what was saved.
-
-    Args:
-        target: What to fill.
-        file: As for `load`, like the options that are not listed here.
-        key: The tensor path of the branch to load, such as "model". By default, the whole tree.
-        strict: Refuse whatever would leave the target unlike what was saved. If False, missing and unexpected keys
-            are passed over and returned, and the rest is warned of.
-        rename: A dict of prefixes, old to new, or a function from a path in the file, below `key`, to the target's.
-        ignore: Globs of paths, after renaming, that are left alone on both sides and not reported.
-        device: Where a meta tensor gets its memory. By default, the CPU.
-    """
-    location = locate(file, storage_options)
-    return LoadOptions(key, strict, rename, ignore, device, allow_pickle, progress).fill(target, location, verify)

@@ -12,6 +12,7 @@ from h5ckpt._errors import malformed
 from h5ckpt._format.names import join
 from h5ckpt._format.nodes import Node, Path, Tagged, relocated, select, tagged_in
 from h5ckpt._format.renaming import Rename, check_rename, renamed
+from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._io.locations import Location, Place
 from h5ckpt._load.executing import execute
 from h5ckpt._load.memory import TargetMemory
@@ -150,3 +151,36 @@ def _unexpected_everywhere(by_rank: list[list[str]]) -> set[str]:
     distinct = set(map(frozenset, by_rank))
     paths = set(itertools.chain.from_iterable(by_rank))
     return {path for path in paths if not any(with_ancestors(path).isdisjoint(others) for others in distinct)}
+
+
+def load_into(
+    target: Any,
+    file: FileLike,
+    *,
+    key: str | None = None,
+    strict: bool = True,
+    rename: Rename = None,
+    ignore: str | Iterable[str] = (),
+    device: str | int | torch.device | None = None,
+    verify: bool = True,
+    allow_pickle: bool = False,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> IncompatibleKeys:
+    """Fill modules, optimizers, tensors, other stateful objects, or a dict or list of them, in place.
+
+    Bytes go from the file to the target's own memory. Keys and shapes are checked before anything changes.
+    After a strict load that returns, the target equals what was saved.
+
+    Args:
+        target: What to fill.
+        file: As for `load`, like the options that are not listed here.
+        key: The tensor path of the branch to load, such as "model". By default, the whole tree.
+        strict: Refuse whatever would leave the target unlike what was saved. If False, missing and unexpected keys
+            are passed over and returned, and the rest is warned of.
+        rename: A dict of prefixes, old to new, or a function from a path in the file, below `key`, to the target's.
+        ignore: Globs of paths, after renaming, that are left alone on both sides and not reported.
+        device: Where a meta tensor gets its memory. By default, the CPU.
+    """
+    location = locate(file, storage_options)
+    return LoadOptions(key, strict, rename, ignore, device, allow_pickle, progress).fill(target, location, verify)

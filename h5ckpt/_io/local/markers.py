@@ -17,7 +17,7 @@ from h5ckpt._runtime.threads import start_thread
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0  # after this, a writer counts as dead. NFS clients cache a file's times for some seconds.
 _POLL_SECONDS = 0.02
-_NAME = re.compile(r"\.(?P<target>.*)\.h5ckpt-pending", re.DOTALL)
+_MARKER_NAME = re.compile(r"\.(?P<target>.*)\.h5ckpt-pending", re.DOTALL)
 _MOST_BYTES = 4096
 
 
@@ -110,7 +110,7 @@ def wait_for_other_process(path: str) -> None:
 
 def remove_if_stale(folder: str, name: str, targets: re.Pattern[str] | None = None) -> None:
     """Remove this file if it is the marker of a dead writer, for a name that matches."""
-    if (match := _NAME.fullmatch(name)) and (targets is None or targets.fullmatch(match["target"])):
+    if (match := _MARKER_NAME.fullmatch(name)) and (targets is None or targets.fullmatch(match["target"])):
         marker, shown = os.path.join(folder, name), _shown.get()
         with suppress(OSError), open(marker, "rb", buffering=0) as file, shown.lock:
             is_ours = _read(file.fileno())[0] == process_tag()  # its removal may have failed
