@@ -48,14 +48,14 @@ _HOMES = {
 if _TYPE_CHECKING:
     from h5ckpt._load.api import load
     from h5ckpt._load.info import CheckpointInfo, inspect
-    from h5ckpt._load.into import load_into
     from h5ckpt._load.verifying import verify
+    from h5ckpt._restore.app_state import AppState
+    from h5ckpt._restore.into import load_into
+    from h5ckpt._restore.per_rank import RNGState
     from h5ckpt._runs.manager import CheckpointManager
+    from h5ckpt._save.api import Saver, async_save, save
+    from h5ckpt._save.futures import SaveResult
     from h5ckpt._save.options import SaveArgs
-    from h5ckpt._save.result import SaveResult
-    from h5ckpt._save.saver import Saver, async_save, save
-    from h5ckpt._state.app import AppState
-    from h5ckpt._state.per_rank import RNGState
     from h5ckpt._tree.registry import register_type
 else:
 

@@ -132,7 +132,7 @@ def size_text(nbytes: float) -> str:
 
 
 def is_system_error(error: BaseException) -> bool:
-    """Tell the system's failures from the `OSError`s that parsers raise for bad content."""
+    """Return whether the system has failed. Parsers raise `OSError` for bad content too."""
     if isinstance(error, RuntimeError) and _NO_MEMORY.match(str(error)):
         return True
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno is not None)

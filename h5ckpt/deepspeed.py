@@ -1,5 +1,5 @@
 """Background checkpoints for a DeepSpeed engine."""
 
-from h5ckpt._frameworks.deepspeed import background_saves
+from h5ckpt._integrations.deepspeed import background_saves
 
 __all__ = ["background_saves"]

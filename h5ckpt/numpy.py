@@ -1,5 +1,5 @@
 """Checkpoints as NumPy arrays, without torch."""
 
-from h5ckpt._load.as_numpy import load
+from h5ckpt._load.arrays import load
 
 __all__ = ["load"]

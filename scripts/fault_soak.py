@@ -23,10 +23,10 @@ import torch
 from run_soaking import KINDS, Save, random_rules, tapped
 
 import h5ckpt
-from h5ckpt._io.files import locate_place
-from h5ckpt._io.locations import write_small_file
-from h5ckpt._io.temporaries import process_tag
 from h5ckpt._runs.lease import LEASE_FILE
+from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage.locations import write_small_file
+from h5ckpt._storage.temporaries import process_tag
 
 # How often each is chosen.
 OPERATIONS = {
@@ -146,7 +146,7 @@ def s3_storage(weather: Weather, directory: str | None) -> Iterator[Storage]:
         stack.callback(server.shutdown)
         stack.callback(s3_backends.reset)  # moto keeps its buckets for the process, and not for one server
         stack.enter_context(mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"))
-        stack.enter_context(mock.patch("h5ckpt._io.remote.client.RETRY_DELAYS_SECONDS", (0.0,)))
+        stack.enter_context(mock.patch("h5ckpt._storage.client.RETRY_DELAYS_SECONDS", (0.0,)))
         stack.enter_context(mock.patch.object(s3fs.S3FileSystem, "retries", 1))
         system = s3fs.S3FileSystem(**options)
         system.mkdir("bucket")

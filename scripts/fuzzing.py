@@ -19,7 +19,7 @@ SECONDS_PER_INPUT = 10
 
 
 def begin(description: str) -> range:
-    """Give the numbers of the inputs that the command line asks for."""
+    """Return the numbers of the inputs that the command line asks for."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--inputs", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the number of the first input, which is also its seed")

@@ -163,7 +163,7 @@ def kill(victim: str, trainer: Any, committed: Any, delay: float) -> None:
 
 
 def kill_ranks(victim: str, trainers: list[Any], place: Path, staged: Any, chance: random.Random) -> int:
-    """Give the step that must be there now. It is the last that both ranks staged, if their helpers were spared."""
+    """Return the step that must be there now. It is the last that both ranks staged, if their helpers were spared."""
     helpers = [helper for trainer in trainers for helper in psutil.Process(trainer.pid).children()]
     time.sleep(chance.uniform(0, 0.08))
     if chance.random() < 0.5:  # aim at the moment when a save has just been staged
@@ -197,7 +197,7 @@ def latest_step(place: Path) -> int:
 
 
 def run_and_kill(context: Any, way: str, place: Path, first: int, chance: random.Random) -> tuple[int, int]:
-    """Give the last step that was reported as saved, and the least that must be there."""
+    """Return the last step that was reported as saved, and the least that must be there."""
     committed, staged = context.RawValue("q", 0), context.RawArray("q", 2)
     if "two ranks" not in way:
         work = keep_saving_locally if "local directory" in way else keep_saving

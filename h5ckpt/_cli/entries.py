@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from h5ckpt._errors import CheckpointError, listed, malformed
-from h5ckpt._format.names import BARE_VALUE, join
-from h5ckpt._format.nodes import bare, children
+from h5ckpt._format.nodes import BARE_VALUE, bare, children, join
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
-from h5ckpt._io.files import locate
 from h5ckpt._load.opening import open_checkpoint
-from h5ckpt._stores.base import Checkpoint
-from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
+from h5ckpt._read.sharded import ONE_PROCESS, Viewer
+from h5ckpt._storage.locating import locate
+from h5ckpt._storage.records import Checkpoint
 
 
 def open_argument(file: str, options: Namespace, *, tolerant: bool = False, viewer: Viewer = ONE_PROCESS) -> Checkpoint:

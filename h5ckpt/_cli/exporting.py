@@ -11,36 +11,34 @@ from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
 from h5ckpt._errors import CheckpointError, PickleWarning, listed
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
-from h5ckpt._format.names import key_text
-from h5ckpt._format.nodes import Node, bare, dict_node, tagged_in
-from h5ckpt._io.locations import Place
-from h5ckpt._io.sinks import WriteMode
+from h5ckpt._format.nodes import Node, bare, dict_node, key_text, tagged_in
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.placement import Placement
 from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._save.archiving import LARGE_ARRAY_BYTES
-from h5ckpt._save.encoding import PlanEncoder
-from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tensors.decoding import TorchDecoder
-from h5ckpt._tree.payloads import PayloadStore, StoredPayload
+from h5ckpt._save.planning import PlanEncoder, plan_of_file
+from h5ckpt._storage.locations import Place
+from h5ckpt._storage.records import Checkpoint
+from h5ckpt._storage.sinks import WriteMode
+from h5ckpt._tensors.from_nodes import TorchDecoder
+from h5ckpt._tree.datasets import PayloadStore, StoredPayload
 from h5ckpt._write.files import FileWriter
-from h5ckpt._write.plan import Control, Destination, Plan, Tuning, Written
+from h5ckpt._write.plan import Control, Destination, FilePlan, Tuning, Written
 from h5ckpt._write.safetensors import as_safetensors
 
 
-def export(plan: Plan, source: str, target: str, destination: Place, mode: WriteMode, *, allow_pickle: bool) -> int:
-    """Write "torch" or "safetensors", and give the size of the file."""
+def export(plan: FilePlan, source: str, target: str, destination: Place, mode: WriteMode, *, allow_pickle: bool) -> int:
+    """Write "torch" or "safetensors", and return the size of the file."""
     if target == "torch":
         return write_plan(_for_torch(_view_of(plan, source), destination.name, allow_pickle), destination, mode).nbytes
     return write_plan(safetensors_parts(plan, source, None)[0], destination, mode).nbytes
 
 
 def safetensors_parts(
-    plan: Plan, source: str, most_bytes: int | None, rename: Callable[[list[str]], dict[str, str]] | None = None
-) -> list[Plan]:
-    """Give the plans of files with at most so many bytes of tensors each. A larger tensor gets a file of its own.
+    plan: FilePlan, source: str, most_bytes: int | None, rename: Callable[[list[str]], dict[str, str]] | None = None
+) -> list[FilePlan]:
+    """Return the plans of files with at most so many bytes of tensors each. A larger tensor gets a file of its own.
 
     `rename` returns the new name of each tensor that is to stay.
     """
@@ -57,11 +55,11 @@ def safetensors_parts(
     return [as_safetensors(plan.select(dict_node(names)), metadata) for names in parts]
 
 
-def _view_of(plan: Plan, source: str) -> Checkpoint:
+def _view_of(plan: FilePlan, source: str) -> Checkpoint:
     return Checkpoint(plan.spec, PayloadStore(source, plan.spec.records, plan.payloads), size=0)
 
 
-def write_plan(plan: Plan, destination: Place, mode: WriteMode) -> Written:
+def write_plan(plan: FilePlan, destination: Place, mode: WriteMode) -> Written:
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
         return FileWriter().write(plan, Destination(destination, mode, Tuning()), _Counting(advance))
 
@@ -89,7 +87,7 @@ class _Unread(Placement):
                 self.sources[array.ctypes.data] = index
 
 
-def _for_torch(view: Checkpoint, file: str, allow_pickle: bool) -> Plan:
+def _for_torch(view: Checkpoint, file: str, allow_pickle: bool) -> FilePlan:
     """Only its class knows how an object is pickled. Dense tensors stay lazy, and so are still streamed.
 
     They load on the CPU, so that the file opens on any machine without `map_location`.

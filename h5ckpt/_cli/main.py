@@ -61,49 +61,41 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--storage-options", type=_json_object, metavar="JSON", help="fsspec's options for URIs")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, module: str, summary: str, more: str = "") -> argparse.ArgumentParser:
-        added = commands.add_parser(name, parents=[shared], help=summary, description=f"{summary.capitalize()}. {more}")
-        added.set_defaults(module=module)
-        return added
+    def command(name: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+        return commands.add_parser(name, parents=[shared], help=summary, description=f"{summary.capitalize()}. {more}")
 
-    ls = command(
-        "ls", "listing", "show a checkpoint's tree, with shapes, dtypes, sizes and small values; or a run's steps"
-    )
+    ls = command("ls", "show a checkpoint's tree, with shapes, dtypes, sizes and small values; or a run's steps")
     ls.add_argument("file", metavar="FILE", help="a checkpoint, or a run's folder")
     ls.add_argument("glob", metavar="GLOB", nargs="?", help="show only matching paths, and what is below them")
     ls.add_argument("--depth", type=_positive, metavar="N", help="show N levels")
     ls.add_argument("--json", action="store_true", help="print JSON")
     ls.add_argument("--stats", action="store_true", help="read each tensor for its min, max, mean, NaNs and infinities")
 
-    verify = command(
-        "verify", "verifying", "read everything, and name each damaged tensor", "Exits 1 if any is damaged."
-    )
+    verify = command("verify", "read everything, and name each damaged tensor", "Exits 1 if any is damaged.")
     verify.add_argument("files", metavar="FILE", nargs="+", help="a checkpoint, or a folder of them, such as a run")
 
-    diff = command("diff", "comparing", "show what differs between two checkpoints", "Exits 0 if nothing, else 1.")
+    diff = command("diff", "show what differs between two checkpoints", "Exits 0 if nothing, else 1.")
     diff.add_argument("first", metavar="A")
     diff.add_argument("second", metavar="B")
     diff.add_argument("glob", metavar="GLOB", nargs="?", help="compare only matching paths, and what is below them")
     diff.add_argument("--sort", action="store_true", help="put the tensors with the largest relative change first")
 
-    copy = command(
-        "copy", "copying", "copy a file, a step or a run, verified and all or nothing", "Exits 1 if any is damaged."
-    )
+    copy = command("copy", "copy a file, a step or a run, verified and all or nothing", "Exits 1 if any is damaged.")
     copy.add_argument("source", metavar="SOURCE")
     copy.add_argument("destination", metavar="DESTINATION", help="the copy's name, or a folder to copy into")
     copy.add_argument("--force", action="store_true", help="overwrite a checkpoint that differs")
 
-    convert = command("convert", "converting", "write a checkpoint, or part of it, in another format")
+    convert = command("convert", "write a checkpoint, or part of it, in another format")
     convert.add_argument("source", metavar="SRC", help="a checkpoint, or a run for its latest step")
     convert.add_argument("destination", metavar="DST")
     _add_output_options(convert)
 
-    average = command("average", "averaging", "write the mean of checkpoints", "Counters are those of the last.")
+    average = command("average", "write the mean of checkpoints", "Counters are those of the last.")
     average.add_argument("sources", metavar="SOURCE", nargs="+")
     average.add_argument("--output", dest="destination", metavar="DST", required=True)
     _add_output_options(average)
 
-    prune = command("prune", "pruning", "remove the steps of a run that no rule keeps, and the abandoned ones")
+    prune = command("prune", "remove the steps of a run that no rule keeps, and the abandoned ones")
     prune.add_argument("run", metavar="RUN")
     prune.add_argument("--keep-last", type=_positive, metavar="N", required=True, help="keep the N latest steps")
     prune.add_argument("--keep-every", type=_positive, metavar="N", help="and the first at or after each multiple of N")
@@ -148,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
-            status: int = import_module(f"h5ckpt._cli.{options.module}").run(options)
+            status: int = import_module(f"h5ckpt._cli.{options.command}").run(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

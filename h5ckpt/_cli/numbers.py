@@ -8,13 +8,13 @@ import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES
 from h5ckpt._runtime.progress import Advance
-from h5ckpt._stores.base import Piece, Store
+from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tensors.raw import allocate, as_bits, dtype_of, host_bytes
 
 _STEP_ELEMENTS = 1 << 21
 
 
-def _steps(store: Store, index: int) -> Iterator[torch.Tensor]:
+def _steps(store: RecordStore, index: int) -> Iterator[torch.Tensor]:
     record = store.records[index]
     count = math.prod(record.shape)
     for first in range(0, count, _STEP_ELEMENTS):
@@ -32,8 +32,8 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
-def statistics(store: Store, index: int, advance: Advance) -> dict[str, Any] | None:
-    """Give min, max and mean of the finite values (of magnitudes, if complex), and counts of the others."""
+def statistics(store: RecordStore, index: int, advance: Advance) -> dict[str, Any] | None:
+    """Return min, max and mean of the finite values (of magnitudes, if complex), and counts of the others."""
     if not _is_numeric(store.records[index].dtype):
         return None
     low, high, mean, count, nans, infinities = math.inf, -math.inf, 0.0, 0, 0, 0
@@ -59,7 +59,9 @@ class Difference(NamedTuple):
     relative: float  # the norm of the difference, over that of the first tensor's finite values
 
 
-def difference(first: tuple[Store, int], second: tuple[Store, int], advance: Advance, with_norms: bool) -> Difference:
+def difference(
+    first: tuple[RecordStore, int], second: tuple[RecordStore, int], advance: Advance, with_norms: bool
+) -> Difference:
     """Compare two tensors of one shape."""
     numeric = all(_is_numeric(store.records[index].dtype) for store, index in (first, second))
     count, largest, norm, norm_of_change = 0, 0.0, 0.0, 0.0

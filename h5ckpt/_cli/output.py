@@ -4,7 +4,7 @@ import re
 import sys
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, escaped
-from h5ckpt._io.sources import FileReplaced
+from h5ckpt._storage.sources import FileReplaced
 
 DAMAGED, TROUBLE = 1, 2
 # After these, a command goes on to its next checkpoint.
@@ -32,7 +32,7 @@ def report(error: Exception) -> None:
 
 
 def outcome_of(error: Exception) -> int:
-    """Report a failure, and give its exit status."""
+    """Report a failure, and return its exit status."""
     if not isinstance(error, CorruptCheckpointError) or isinstance(error, FileReplaced):
         report(error)
         return TROUBLE

@@ -11,9 +11,9 @@ from h5ckpt._cli.output import TROUBLE, complain, counted, say
 from h5ckpt._errors import CheckpointError, NewerFormatError, listed, malformed, size_text
 from h5ckpt._format.nodes import children
 from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place
 from h5ckpt._load.opening import open_checkpoint
+from h5ckpt._read.folders import files_in, layout_of
+from h5ckpt._read.sharded import Viewer
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.framework_steps import (
     ACCELERATE_FOLDER,
@@ -25,11 +25,11 @@ from h5ckpt._runs.framework_steps import (
 )
 from h5ckpt._runs.retention import KEEP_ALL, Retention
 from h5ckpt._runs.run import History, Run
-from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Step, read_spec
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Step, read_spec
 from h5ckpt._runtime.threads import run_parallel
-from h5ckpt._stores.base import Checkpoint
-from h5ckpt._stores.folders import files_in, layout_of
-from h5ckpt._stores.rank_values import Viewer
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place
+from h5ckpt._storage.records import Checkpoint
 
 _STEPS_AT_ONCE = 16  # in a store, where each takes several requests
 
@@ -73,7 +73,7 @@ def latest_step(place: Place) -> Step | None:
 
 
 def was_pruned(place: Place, error: Exception) -> bool:
-    """Tell whether an error is only that a live run removed a checkpoint after it was listed."""
+    """Return whether an error is only that a live run removed a checkpoint after it was listed."""
     with suppress(OSError):
         if isinstance(error, FileNotFoundError | CheckpointError):
             if TRAINER_FOLDER.fullmatch(place.basename) or ACCELERATE_FOLDER.fullmatch(place.basename):
@@ -125,7 +125,7 @@ def _note_history(rows: list[Row], run: Place, listing: Listing) -> None:
 
 
 def _row(step: Step, listing: Listing) -> Row | None:
-    """Give None for a step that was pruned meanwhile."""
+    """Return None for a step that was pruned meanwhile."""
     row: Row = {"step": step.number, "path": step.place.name, "sharded": step.is_folder, "state": "whole"}
     row.update(dict.fromkeys(["problem", "time", "metrics", "own_bytes", "shared_bytes"]))
     try:
@@ -147,7 +147,7 @@ def _row(step: Step, listing: Listing) -> Row | None:
     except (OSError, CheckpointError) as error:
         if was_pruned(step.place, error):
             return None
-        is_damaged = isinstance(error, CheckpointError) and not isinstance(error, (*PASSING_ERRORS, NewerFormatError))
+        is_damaged = isinstance(error, CheckpointError) and not isinstance(error, (*TRANSIENT_ERRORS, NewerFormatError))
         row.update(state="damaged" if is_damaged else "unreadable", problem=str(error))
     return row
 

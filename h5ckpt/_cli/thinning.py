@@ -7,21 +7,18 @@ from typing import Any
 import numpy as np
 
 from h5ckpt._cli.exporting import write_plan
-from h5ckpt._distributed.index import IndexTensors, chunk_key, own_values_node, rank_file_mark
+from h5ckpt._distributed.merging import IndexTensors, chunk_key, own_values_node, rank_file_mark
 from h5ckpt._format.codecs import Zstd
-from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import Node, Path, Tagged, dict_node, relocated, rewritten
-from h5ckpt._format.records import Record
+from h5ckpt._format.nodes import Node, Path, Tagged, dict_node, join, names_for, relocated, rewritten
 from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE, Chunk, rank_file_name
-from h5ckpt._io.locations import Place
-from h5ckpt._io.sinks import WriteMode
-from h5ckpt._stores.base import Checkpoint, Store
-from h5ckpt._stores.sharded import ShardedStore
-from h5ckpt._tree.datasets import Datasets, Storage
-from h5ckpt._tree.payloads import StoredPayload
-from h5ckpt._write.plan import Plan, Reference, Written
-from h5ckpt._write.shard_commit import remove_uncommitted
-from h5ckpt._write.shard_index import ShardIndex, packed
+from h5ckpt._format.spec import Record
+from h5ckpt._read.sharded import ShardedStore
+from h5ckpt._storage.locations import Place
+from h5ckpt._storage.records import Checkpoint, RecordStore
+from h5ckpt._storage.sinks import WriteMode
+from h5ckpt._tree.datasets import Datasets, Storage, StoredPayload
+from h5ckpt._write.plan import FilePlan, Reference, Written
+from h5ckpt._write.shard_commit import ShardIndex, packed, remove_uncommitted
 
 
 class _File:
@@ -31,7 +28,7 @@ class _File:
         self.place, self.datasets, self._mode, self._compress = place, Datasets(place.name), mode, compress
         self.references: dict[int, Reference] = {}
 
-    def add(self, store: Store, index: int, path: Path) -> int:
+    def add(self, store: RecordStore, index: int, path: Path) -> int:
         path, index = self.datasets.path_for(path), store.owner(index)
         if tied := self.datasets.link(path, (store, index)):
             return tied
@@ -44,16 +41,16 @@ class _File:
         )
         return self.datasets.add(record, StoredPayload(store, index), storage.codec)
 
-    def write(self, tree: Node, metadata: Node, run: dict[str, Any] | None, way_to_run: str = "") -> Written:
-        plan = Plan.of(tree, self.datasets, metadata)
+    def write(self, tree: Node, metadata: Node, run: dict[str, Any] | None, relative_dir: str = "") -> Written:
+        plan = FilePlan.of(tree, self.datasets, metadata)
         if run is not None:
             plan.spec.run = run
             plan.note_nonfinite()
-        return write_plan(plan.with_references(self.references, way_to_run), self.place, self._mode)
+        return write_plan(plan.with_references(self.references, relative_dir), self.place, self._mode)
 
 
 def thin(source: Checkpoint, tree: Node, place: Place, mode: WriteMode, compress: bool) -> int:
-    """Replace a step with `tree`, made of its own nodes, and give the new size of its own files."""
+    """Replace a step with `tree`, made of its own nodes, and return the new size of its own files."""
     with closing(store := source.store):
         if isinstance(store, ShardedStore):
             return _thin_sharded(source, store, tree, mode, compress)
@@ -80,12 +77,13 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, mode: Wri
     def add_tensor(old: int, path: Path) -> int:
         number = wholes.add(store.records[old], path, store.owner(old))
         whole = wholes[number]
-        for chunk in store.chunks(old) if whole.record.link is None and whole.record.nbytes else ():
-            key, file = chunk_key(f"{number}-{whole.record.path[-100:]}", chunk.corner), files[chunk.rank]
-            at = join("tensors", names_for([key])[0])
-            added = file.add(store.store_of(old, chunk), chunk.record, at)
-            tensors[chunk.rank][key] = _node_for(file.datasets.records[added], added)
-            whole.chunks.append(Chunk(chunk.rank, added, chunk.corner, chunk.sizes, at))
+        if whole.record.link is None and whole.record.nbytes:
+            for chunk in store.chunks(old):
+                key, file = chunk_key(f"{number}-{whole.record.path[-100:]}", chunk.corner), files[chunk.rank]
+                at = join("tensors", names_for([key])[0])
+                added = file.add(store.store_of(old, chunk), chunk.record, at)
+                tensors[chunk.rank][key] = _node_for(file.datasets.records[added], added)
+                whole.chunks.append(Chunk(chunk.rank, added, chunk.corner, chunk.sizes, at))
         return number
 
     def add_per_rank(node: Tagged, path: Path) -> Node:

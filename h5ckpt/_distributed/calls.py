@@ -9,13 +9,13 @@ from typing_extensions import Unpack
 
 from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._format.renaming import Rename
-from h5ckpt._io.files import PathLike, StorageOptions, locate_place
-from h5ckpt._load.into import LoadOptions
-from h5ckpt._load.report import IncompatibleKeys
 from h5ckpt._ranks import Group, ranks_of
+from h5ckpt._restore.into import LoadOptions
+from h5ckpt._restore.report import IncompatibleKeys
+from h5ckpt._save.api import Saver, engine_of
+from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions
-from h5ckpt._save.result import SaveResult
-from h5ckpt._save.saver import Saver, engine_of
+from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
 
 
 def save(

@@ -1,20 +1,113 @@
-"""Rank 0's part in planning a sharded save: it merges the ranks' trees, and tells each rank its share."""
+"""Rank 0's part in planning a sharded save."""
 
+import math
 import secrets
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from h5ckpt._distributed.assigning import Share, assign
-from h5ckpt._distributed.encoding import Part
-from h5ckpt._distributed.merging import Alike, Merged, merge, shared_records
-from h5ckpt._distributed.outlines import Outline
+from h5ckpt._distributed.merging import Alike, IndexTensors, Merged, WholeTensor, chunk_key, merge, shared_records
+from h5ckpt._distributed.outlines import Outline, Part
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._format.nodes import Node
-from h5ckpt._io.locations import Place
-from h5ckpt._write.plan import Basis
-from h5ckpt._write.shard_commit import committed_save
-from h5ckpt._write.shard_index import packed
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.nodes import Node, names_for
+from h5ckpt._format.shards import Chunk
+from h5ckpt._runtime.memory import collector_paused
+from h5ckpt._storage.locations import Place
+from h5ckpt._write.plan import DedupSource
+from h5ckpt._write.shard_commit import committed_save, packed
+
+# Decides which rank writes what. It is a pure function of the ranks' structures, so its result can be kept.
+
+
+# Small tensors are kept together, so that a load of counters and statistics opens few files.
+_SMALL_BYTES = 1 << 20
+
+# The chunks that one rank writes: the key of each in its file, and the number of that rank's own record.
+Share = dict[str, int]
+
+
+class _Holder(NamedTuple):
+    rank: int
+    record: int
+
+
+class _Box(NamedTuple):
+    tensor: int
+    corner: tuple[int, ...]
+    sizes: tuple[int, ...]
+    nbytes: int
+    holders: list[_Holder]  # in the order of their ranks
+
+
+@collector_paused
+def assign(
+    file: str,
+    wholes: Sequence[WholeTensor],
+    ranks_by_outline: Sequence[Sequence[int]],
+    parts_by_rank: Sequence[Mapping[int, list[Part]]],
+) -> tuple[IndexTensors, list[Share]]:
+    tensors, boxes = IndexTensors(file), list[_Box]()
+    for whole in wholes:
+        number = tensors.add(whole.record, whole.path, tie=(whole.sources, whole.ranks))
+        if tensors[number].record.link is None and whole.record.nbytes:
+            holders = sorted(
+                _Holder(rank, record) for outline, record in whole.sources for rank in ranks_by_outline[outline]
+            )
+            if whole.ranks is not None:
+                holders = [holder for holder in holders if holder.rank in whole.ranks]
+            boxes += _boxes(number, whole, holders, parts_by_rank)
+    shares: list[Share] = []
+    for rank, given in enumerate(_share_out(boxes, len(parts_by_rank))):
+        given.sort()
+        keys = [chunk_key(tensors[number].record.path, corner) for number, corner, *_ in given]
+        for position, ((number, corner, sizes, _), name) in enumerate(zip(given, names_for(keys), strict=True)):
+            tensors[number].chunks.append(Chunk(rank, position, corner, sizes, f"tensors/{name}"))
+        shares.append({key: record for key, (*_, record) in zip(keys, given, strict=True)})
+    tensors.check_chunks()
+    return tensors, shares
+
+
+def _boxes(
+    number: int, whole: WholeTensor, holders: list[_Holder], parts_by_rank: Sequence[Mapping[int, list[Part]]]
+) -> list[_Box]:
+    shape, itemsize = whole.record.shape, ITEMSIZE[whole.record.dtype]
+    by_box: dict[tuple[tuple[int, ...], tuple[int, ...]], list[_Holder]] = {}
+    if whole.is_sharded:
+        for rank, record in holders:
+            for corner, sizes, part in parts_by_rank[rank].get(record, ()):
+                by_box.setdefault((corner, sizes), []).append(_Holder(rank, part))
+    else:
+        by_box[(0,) * len(shape), shape] = holders
+    return [_Box(number, *box, math.prod(box[1]) * itemsize, found) for box, found in by_box.items()]
+
+
+def _share_out(boxes: list[_Box], world_size: int) -> list[list[tuple[int, tuple[int, ...], tuple[int, ...], int]]]:
+    """Return each rank's boxes as their tensor, corner, sizes and record. None gets more than its part and one box."""
+    loads = [0] * world_size
+    given: list[list[tuple[int, tuple[int, ...], tuple[int, ...], int]]] = [[] for _ in loads]
+
+    def give(box: _Box, holder: _Holder) -> None:
+        loads[holder.rank] += box.nbytes
+        given[holder.rank].append((box.tensor, box.corner, box.sizes, holder.record))
+
+    # The smallest go to their first holder, for up to half of an even share. The rest even out the loads.
+    room, rest = sum(box.nbytes for box in boxes) // (2 * world_size), []
+    for box in sorted(boxes, key=lambda box: box.nbytes):
+        if len(box.holders) == 1:
+            give(box, box.holders[0])
+        elif box.nbytes < min(room, _SMALL_BYTES):
+            room -= box.nbytes
+            give(box, box.holders[0])
+        else:
+            rest.append(box)
+    for box in reversed(rest):
+        give(box, min(box.holders, key=lambda holder: loads[holder.rank]))
+    return given
+
+
+# Rank 0's part in planning a sharded save: it merges the ranks' trees, and tells each rank its share.
+
 
 _EARLIER_SAVES_KEPT = 8
 
@@ -77,7 +170,7 @@ class Coordinator:
         self.paths: list[str] = []  # of the whole tensors
 
     def rounds(
-        self, folder: Place, basis: Basis | None, summaries: list[Summary]
+        self, folder: Place, dedup_source: DedupSource | None, summaries: list[Summary]
     ) -> Generator[list[Question] | list[Answer], list[Details], None]:
         """Yield a question for each rank and take the replies, until it yields the answers."""
         if len(names := dict.fromkeys(summary.folder for summary in summaries)) > 1:
@@ -116,10 +209,12 @@ class Coordinator:
             self.packed_tensors, self.paths = packed(tensors), [tensor.record.path for tensor in tensors]
             self._assigned_for = assigned_for
         self.tree, self._structure = merged.tree, structure
-        yield self._answers(folder, basis, summaries, merged)
+        yield self._answers(folder, dedup_source, summaries, merged)
 
-    def _answers(self, folder: Place, basis: Basis | None, summaries: list[Summary], merged: Merged) -> list[Answer]:
-        earlier, reconnects = self._earlier_saves(basis), any(summary.is_cut_off for summary in summaries)
+    def _answers(
+        self, folder: Place, dedup_source: DedupSource | None, summaries: list[Summary], merged: Merged
+    ) -> list[Answer]:
+        earlier, reconnects = self._earlier_saves(dedup_source), any(summary.is_cut_off for summary in summaries)
         common = Answer(secrets.token_hex(6), self._saves, earlier, _state_size(merged, summaries), reconnects)
         self._remember(folder, common.save_id)
         answers = [
@@ -130,15 +225,16 @@ class Coordinator:
             answers[rank] = answers[rank]._replace(variants=variants)
         return answers
 
-    def _earlier_saves(self, basis: Basis | None) -> list[tuple[str, str]]:
+    def _earlier_saves(self, dedup_source: DedupSource | None) -> list[tuple[str, str]]:
         """An index is read only for a run's first save. The later ones follow saves that may still be pending."""
-        folders = basis.earlier if basis else ()
+        folders = dedup_source.earlier if dedup_source else ()
         known = [(folder.basename, found) for folder in folders if (found := self._save_ids.get(folder.identity))]
-        for folder in folders if not known or folders[0].basename != known[0][0] else ():
-            with suppress(OSError, CheckpointError):
-                if (save_id := committed_save(folder)) is not None:
-                    self._remember(folder, save_id)
-                    return [(folder.basename, save_id), *known]
+        if not known or folders[0].basename != known[0][0]:
+            for folder in folders:
+                with suppress(OSError, CheckpointError):
+                    if (save_id := committed_save(folder)) is not None:
+                        self._remember(folder, save_id)
+                        return [(folder.basename, save_id), *known]
         return known
 
     def _remember(self, folder: Place, save_id: str) -> None:

@@ -20,13 +20,13 @@ from h5ckpt._distributed.dcp_writer import finished_future, is_path
 from h5ckpt._errors import CheckpointError, malformed
 from h5ckpt._format.blocks import box_slices
 from h5ckpt._format.nodes import Node, Tagged, dict_node, rewritten
-from h5ckpt._io.files import PathLike, StorageOptions, locate_place
-from h5ckpt._load.containers import matched_keys
+from h5ckpt._load.api import build_tree
 from h5ckpt._load.opening import open_checkpoint
-from h5ckpt._load.tree import build_tree
 from h5ckpt._ranks import rank_and_size
-from h5ckpt._state.app import WITH_STATE
-from h5ckpt._stores.rank_values import Viewer
+from h5ckpt._read.sharded import Viewer
+from h5ckpt._restore.app_state import WITH_STATE
+from h5ckpt._restore.containers import matched_keys
+from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor, file_run
 from h5ckpt._tensors.raw import can_read_into, is_ordinary, is_strided

@@ -1,44 +1,58 @@
-"""The storage writer for `dcp.save`. DCP plans who writes what, and each file is an ordinary save."""
+"""The storage writer for `dcp.save` and `dcp.async_save`."""
 
+import copy
 import dataclasses
 import functools
 import secrets
 import threading
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from typing_extensions import Unpack
 
-from h5ckpt._distributed.index import IndexTensors, chunk_key, rank_file_mark, value_node
-from h5ckpt._distributed.outlines import is_running_statistic, leaf_hashes
+from h5ckpt._distributed.merging import IndexTensors, chunk_key, rank_file_mark, value_node
+from h5ckpt._distributed.outlines import is_running_statistic, leaf_hashes, parts_to_save
 from h5ckpt._errors import CheckpointError
-from h5ckpt._foreign.dcp import nested_as_dcp
-from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import Node, Path, Tagged, datasets_in
-from h5ckpt._format.records import Record
+from h5ckpt._format.nodes import Node, Path, Tagged, datasets_in, join, names_for
 from h5ckpt._format.shards import INDEX_NAME, Chunk, rank_file_name
-from h5ckpt._io.locations import Place
+from h5ckpt._format.spec import Record
 from h5ckpt._ranks import rank_and_size
-from h5ckpt._save.encoding import encode_metadata
+from h5ckpt._read.foreign.dcp import nested_as_dcp
+from h5ckpt._runtime import forks, signals
+from h5ckpt._save.capture import Capture
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.formats import refuse_torch_compatible
-from h5ckpt._save.options import SaveOptions, StorageRules
-from h5ckpt._save.requests import SaveRequest
-from h5ckpt._tensors.datasets import is_step_count
+from h5ckpt._save.options import SaveKeywords, SaveOptions, StorageRules
+from h5ckpt._save.planning import SaveRequest, encode_metadata, refuse_torch_compatible
+from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
+from h5ckpt._storage.locations import Place
+from h5ckpt._tensors import private
+from h5ckpt._tensors.datasets import TensorDatasets, is_step_count
 from h5ckpt._tensors.digest import digests
 from h5ckpt._tensors.payloads import tensor_payload
-from h5ckpt._tensors.raw import is_ordinary
+from h5ckpt._tensors.raw import is_ordinary, is_strided
 from h5ckpt._tensors.shards import Corner, is_fully_sharded, is_sharded, local_parts
-from h5ckpt._tree.datasets import Datasets, Storage
-from h5ckpt._tree.encoding import Encoder, Reference
-from h5ckpt._write.plan import Plan
-from h5ckpt._write.shard_commit import LAG_SECONDS, WriteIndex, remove_uncommitted
-from h5ckpt._write.shard_index import ShardIndex, packed
+from h5ckpt._tree.datasets import Datasets, MemoryPayload, Storage
+from h5ckpt._tree.encoding import DeferredNode, Encoder
+from h5ckpt._write.plan import FilePlan
+from h5ckpt._write.shard_commit import LAG_SECONDS, ShardIndex, WriteIndex, packed, remove_uncommitted
+
+# The storage writer for `dcp.save`. DCP plans who writes what, and each file is an ordinary save.
+
 
 # Users make a writer for each save, so the queue, the staging memory and the helper process are kept here.
 # DCP's calls cannot wait for part of a state to be written, so all of it is staged.
@@ -85,7 +99,7 @@ def is_path(checkpoint_id: Any) -> bool:
     return isinstance(checkpoint_id, str) or hasattr(checkpoint_id, "__fspath__")
 
 
-def _write(plan: Plan, place: Place, options: SaveOptions) -> None:
+def _write(plan: FilePlan, place: Place, options: SaveOptions) -> None:
     """DCP's thread waits for it, but training does not. So what was staged can go through the helper process."""
     engine.submit(SaveRequest(plan, place, options, is_staged=True), blocking=True)
 
@@ -102,7 +116,7 @@ def _is_kept_by_each_rank(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or (not is_sharded(value) and value.nbytes <= _SMALL_TENSOR_BYTES)
 
 
-def _held_in(state: Mapping[str, Any], plan: Plan) -> _Held:
+def _held_in(state: Mapping[str, Any], plan: FilePlan) -> _Held:
     tree: Any = plan.spec.tree
     nodes, records = dict(zip(tree["values"][1]["keys"], tree["values"][1]["values"], strict=True)), plan.spec.records
     nodes = {name: node for name, node in nodes.items() if name in state}
@@ -262,7 +276,7 @@ def _value_of(item: WriteItem, planner: Any) -> Any:
     return torch.load(pickled, weights_only=False)
 
 
-def _chunk_results(chunks: list[WriteItem], plan: Plan, rank: int) -> list[WriteResult]:
+def _chunk_results(chunks: list[WriteItem], plan: FilePlan, rank: int) -> list[WriteResult]:
     results = []
     tree: Any = plan.spec.tree
     for item, node in zip(chunks, tree["values"][0]["values"], strict=True):
@@ -303,7 +317,160 @@ def _describe(index: IndexTensors, metadata: Metadata, results: list[list[WriteR
         return {"type": "tensor", "dataset": number}
 
     steps = metadata.planner_data or {}
-    leaves = {name: Reference(functools.partial(node_of, name)) for name in {**steps, **metadata.state_dict_metadata}}
+    leaves = {
+        name: DeferredNode(functools.partial(node_of, name)) for name in {**steps, **metadata.state_dict_metadata}
+    }
     tree = Encoder(Datasets(index.file), allow_pickle=False).encode_tree(nested_as_dcp(leaves, steps))
     index.check_chunks()
     return tree
+
+
+# The writer that users pass to DCP, which also stages the state for `dcp.async_save`.
+
+
+# DCP has no hook to say that a save has died, and a kept exception can hold its state for ever.
+_PATIENCE_SECONDS = 10.0
+# Each lives as long as the staged tensor that was made of it.
+_lent_views: list["weakref.ref[memoryview]"] = []
+_last_capture: list[Capture] = []
+forks.in_child(_last_capture.clear)
+
+
+class _StagedState(dict[str, Any]):
+    """Unlike a dict, this can be watched for being dropped. It pickles as a plain one."""
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class _StagedParts(torch.Tensor):
+    """Stands in for a sharded tensor, with the staged copies of its parts."""
+
+    parts: dict[Corner, torch.Tensor]
+
+    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        properties = TensorProperties(dtype=self.dtype)
+        return [
+            WriteItem(
+                index=MetadataIndex(name, corner),
+                type=WriteItemType.SHARD,
+                tensor_data=TensorWriteData(
+                    ChunkStorageMetadata(torch.Size(corner), part.shape), properties, self.shape
+                ),
+            )
+            for corner, part in self.parts.items()
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        return self.parts[tuple(index.offset or ())]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _staged_parts, (tuple(self.shape), self.dtype, self.parts)
+
+
+def _staged_parts(shape: tuple[int, ...], dtype: torch.dtype, parts: dict[Corner, torch.Tensor]) -> _StagedParts:
+    whole = private.as_subclass(_StagedParts, torch.empty(shape, dtype=dtype, device="meta"))
+    whole.parts = parts
+    return whole
+
+
+class H5StorageWriter(DcpWriter, AsyncStager):
+    """Stores a DCP checkpoint as an h5ckpt folder. Takes the keywords of `h5ckpt.save`.
+
+    `path`, which stands for `directory`, and `overwrite` are as for DCP's own writer.
+
+    With `dcp.async_save` it also stages the state, in pinned memory that is reused from save to save.
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        directory: PathLike | None = None,
+        *,
+        path: PathLike | None = None,
+        overwrite: bool = True,
+        storage_options: StorageOptions = None,
+        **options: Unpack[SaveKeywords],
+    ) -> None:
+        super().__init__(SaveOptions.of(options), overwrite)
+        self._storage_options = storage_options
+        self.reset(path if directory is None else directory)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        if checkpoint_id is not None:
+            self._folder = locate_place(checkpoint_id, self._storage_options)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        datasets = TensorDatasets(self._folder.name if self._folder else "The checkpoint")
+        recipes = map_leaves(dict(state_dict), lambda leaf: _recipe(leaf, datasets))
+        plan, capture = FilePlan.of(None, datasets), Capture()
+        with signals.held():
+            try:
+                _stage(plan, capture)
+                state = _StagedState(map_leaves(recipes, lambda recipe: recipe(plan)))
+            except BaseException:
+                capture.release()
+                raise
+            weakref.finalize(state, capture.release)
+        return state
+
+    def synchronize_staging(self) -> None:
+        """`stage` has already waited."""
+
+    def close(self) -> None:
+        """Free the staging memory."""
+        engine.resources.stager.drop_memory()
+        _last_capture.clear()
+
+
+def _stage(plan: FilePlan, capture: Capture) -> None:
+    stager, last = engine.resources.stager, _last_capture[:]
+    _last_capture[:] = [capture]
+    # One staged state at a time, as DCP keeps each until its save is over.
+    while last and not last[0].released.wait(_PATIENCE_SECONDS) and not engine.is_idle:
+        pass
+    # The program may have kept the last staged state, or a tensor of it.
+    if (last and not last[0].released.is_set) or any(view() is not None for view in _lent_views):
+        stager.drop_memory()
+    _lent_views.clear()
+    stager.copy(*stager.arrange(plan, capture, shared=engine.resources.workers.may_use_helper(plan.size)), capture)
+    capture.wait_until_copied()  # process mode reads the copies without asking us
+
+
+def _recipe(leaf: Any, datasets: TensorDatasets) -> Callable[[FilePlan], Any]:
+    """Return what makes the copy of a leaf, once `datasets` are staged."""
+    if not (is_sharded(leaf) or (is_ordinary(leaf) and is_strided(leaf))) or not all(leaf.shape):
+        copied = _copy_of(leaf)
+        return lambda plan: copied
+    parts = parts_to_save(leaf, datasets.file, "a tensor")
+    numbers = {corner: datasets.add_tensor(part, None) for corner, part in parts.items()}
+
+    def staged(plan: FilePlan, index: int) -> torch.Tensor:
+        record = plan.spec.records[index]
+        payload = plan.payloads[index if record.link is None else record.link]
+        assert isinstance(payload, MemoryPayload)
+        view = payload.view(record.nbytes)
+        _lent_views.append(weakref.ref(view))
+        return torch.frombuffer(view, dtype=leaf.dtype).view(record.shape)
+
+    if not is_sharded(leaf):
+        return lambda plan: staged(plan, *numbers.values())
+    return lambda plan: _staged_parts(tuple(leaf.shape), leaf.dtype, {c: staged(plan, n) for c, n in numbers.items()})
+
+
+def _copy_of(value: Any) -> Any:
+    with suppress(Exception):  # what cannot be copied cannot be pickled either, and saving will say so
+        return copy.deepcopy(value)
+    if type(value) is tuple:
+        return tuple(map(_copy_of, value))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value  # one that is not a leaf
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Look into what DCP's flattening does: mappings and lists."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(member, change) for key, member in tree.items()}
+    return [map_leaves(member, change) for member in tree] if type(tree) is list else change(tree)

@@ -7,28 +7,23 @@ import weakref
 from itertools import chain
 from typing import Any
 
-from h5ckpt._distributed.assigning import Share
-from h5ckpt._distributed.coordinator import Answer, Assigned, Coordinator, Details, Question, Summary
-from h5ckpt._distributed.encoding import LocalState, ShardEncoder
-from h5ckpt._distributed.index import rank_file_mark
-from h5ckpt._distributed.outlines import Outline, leaf_hashes, taken_apart
+from h5ckpt._distributed.coordinator import Answer, Assigned, Coordinator, Details, Question, Share, Summary
+from h5ckpt._distributed.merging import rank_file_mark
+from h5ckpt._distributed.outlines import LocalState, Outline, ShardEncoder, leaf_hashes, taken_apart
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.nodes import Node, datasets_in, dict_node, type_of
 from h5ckpt._format.shards import INDEX_NAME, rank_file_name
-from h5ckpt._io.locations import Place
 from h5ckpt._ranks import Group, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.engine import Engine, EngineRanks
-from h5ckpt._save.formats import refuse_torch_compatible
 from h5ckpt._save.options import SaveOptions, StorageRules
-from h5ckpt._save.requests import SaveRequest, SaverResources
+from h5ckpt._save.planning import SaveRequest, SaverResources, refuse_torch_compatible
+from h5ckpt._storage.locations import Place
 from h5ckpt._tensors.digest import digests
-from h5ckpt._write.plan import Basis, Plan
-from h5ckpt._write.saves import Output, SavePlan
-from h5ckpt._write.shard_commit import WriteIndex
-from h5ckpt._write.shard_index import ShardIndex
+from h5ckpt._write.plan import DedupSource, FilePlan, Output, SavePlan
+from h5ckpt._write.shard_commit import ShardIndex, WriteIndex
 
 
 def sharded_request(
@@ -37,7 +32,7 @@ def sharded_request(
     options: SaveOptions,
     engine: Engine,
     group: Group = None,
-    basis: Basis | None = None,
+    dedup_source: DedupSource | None = None,
     is_folder_shared: bool = True,
 ) -> SaveRequest:
     refuse_torch_compatible(folder.name, options)
@@ -45,13 +40,13 @@ def sharded_request(
     planner = _planners.get(ranks) or _planners.setdefault(ranks, ShardPlanner())
     agreement = Agreement(folder.name) if ranks.in_planning.size > 1 else None
     plan = functools.partial(planner.plan, ranks, is_folder_shared)
-    return SaveRequest(state, folder, options, basis, plan, ranks.in_planning, agreement, members=[INDEX_NAME])
+    return SaveRequest(state, folder, options, dedup_source, plan, ranks.in_planning, agreement, members=[INDEX_NAME])
 
 
 class _OwnTree:
     """One rank's tree in one save, and what rank 0 may ask about it."""
 
-    def __init__(self, plan: Plan, local: LocalState) -> None:
+    def __init__(self, plan: FilePlan, local: LocalState) -> None:
         self._plan, self._local, records = plan, local, plan.spec.records
         self._sharded = frozenset(
             index
@@ -136,7 +131,7 @@ class ShardPlanner:
             tree = _OwnTree(whole, local)
             summary = self._summary(folder, tree, whole, lanes.in_background.is_closed)
         with ranks.exclusively():
-            answer = self._exchange(ranks, folder, request.basis, summary, tree)
+            answer = self._exchange(ranks, folder, request.dedup_source, summary, tree)
             assigned = self._assigned = answer.assigned or self._assigned
             if answer.reconnects:
                 lanes.reconnect_background()
@@ -161,11 +156,12 @@ class ShardPlanner:
         own.spec.metadata = rank_file_mark(answer.save_id, ranks.rank)
         if request.run is not None:
             own.note_nonfinite()
-        if (basis := request.basis) is not None:
+        if (dedup_source := request.dedup_source) is not None:
             earlier = (
-                basis.folder.child(name).child(rank_file_name(found, ranks.rank)) for name, found in answer.earlier
+                dedup_source.folder.child(name).child(rank_file_name(found, ranks.rank))
+                for name, found in answer.earlier
             )
-            own.basis = basis._replace(earlier=tuple(earlier), way_there="../")
+            own.dedup_source = dedup_source._replace(earlier=tuple(earlier), relative_dir="../")
         return SavePlan(
             folder,
             Output(folder.child(rank_file_name(answer.save_id, ranks.rank)), own),
@@ -176,14 +172,16 @@ class ShardPlanner:
             state_size=answer.state_size,
         )
 
-    def _summary(self, folder: Place, tree: _OwnTree, whole: Plan, is_cut_off: bool) -> Summary:
+    def _summary(self, folder: Place, tree: _OwnTree, whole: FilePlan, is_cut_off: bool) -> Summary:
         shared, structure = self._shared
         if structure == (tree.outline_id, tree.parts_id):
             tree.take_digests(shared)
         name, assignment = os.path.basename(folder.name.rstrip("/")), self._assigned and self._assigned.number
         return Summary(name, tree.outline_id, tree.parts_id, tree.values_id(), assignment, whole.size, is_cut_off)
 
-    def _exchange(self, ranks: Ranks, folder: Place, basis: Basis | None, summary: Summary, tree: _OwnTree) -> Answer:
+    def _exchange(
+        self, ranks: Ranks, folder: Place, dedup_source: DedupSource | None, summary: Summary, tree: _OwnTree
+    ) -> Answer:
         """One round of messages while all ranks' trees are equal, two if not, and three for a new structure."""
         rounds: list[Any] = []
 
@@ -195,7 +193,7 @@ class ShardPlanner:
 
         def next_round(said: list[Any]) -> list[Any]:
             if not rounds:
-                rounds.append(self._coordinator.rounds(folder, basis, said))
+                rounds.append(self._coordinator.rounds(folder, dedup_source, said))
             replies = rounds[0].send(said if isinstance(said[0], Details) else None)
             while isinstance(replies[0], Question) and set(replies[1:]) <= {Question()}:
                 replies = rounds[0].send([details(replies[0])])
@@ -211,7 +209,7 @@ class ShardPlanner:
 _planners: "weakref.WeakKeyDictionary[EngineRanks, ShardPlanner]" = weakref.WeakKeyDictionary()
 
 
-def _tree_of_rank(whole: Plan, share: Share, values: dict[str, Node]) -> Node:
+def _tree_of_rank(whole: FilePlan, share: Share, values: dict[str, Node]) -> Node:
     def chunk(index: int) -> Node:
         record = whole.spec.records[index]
         if record.device is not None:

@@ -21,7 +21,7 @@ def checksum(data: bytes | bytearray | memoryview) -> int:
 
 
 def choose_block(shape: Sequence[int], itemsize: int, most_bytes: int) -> tuple[int, int] | None:
-    """Give the axis to cut and the rows in a block, or None if the array is one block."""
+    """Return the axis to cut and the rows in a block, or None if the array is one block."""
     row_bytes = math.prod(shape) * itemsize
     if row_bytes <= most_bytes or not shape:
         return None
@@ -71,7 +71,7 @@ class Grid:
         return run * self._per_run + within // self.chunk_bytes
 
     def covering(self, start: int, stop: int) -> range:
-        """Give the numbers of the blocks that hold the bytes `[start, stop)`."""
+        """Return the numbers of the blocks that hold the bytes `[start, stop)`."""
         return range(self.number_at(start), self.number_at(stop - 1) + 1) if start < stop else range(0)
 
     def spans(self, start: int, stop: int) -> tuple[int, list[tuple[int, int]]]:
@@ -147,7 +147,7 @@ class View(NamedTuple):
 
     @property
     def is_run(self) -> bool:
-        """Tell whether the elements, in C order, follow one another."""
+        """Return whether the elements, in C order, follow one another."""
         steps = zip(self.sizes, self.strides, c_strides(self.sizes), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in steps)
 

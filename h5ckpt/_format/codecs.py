@@ -13,7 +13,7 @@ import zstandard
 from h5py import h5d, h5p, h5s, h5z
 
 from h5ckpt._format.dtypes import ITEMSIZE, hdf5_type
-from h5ckpt._format.records import Record
+from h5ckpt._format.spec import Record
 
 # Lossless filters that h5py and hdf5plugin build in. Any other id would send libhdf5 looking for shared libraries.
 KNOWN_FILTERS = frozenset(
@@ -38,7 +38,7 @@ class Codec(Hashable, Protocol):
         """Add the filters to a dataset's creation options."""
 
     def compress(self, record: Record, block: memoryview) -> tuple[int, bytes]:
-        """Give HDF5's mask of skipped filters, and the chunk as stored."""
+        """Return HDF5's mask of skipped filters, and the chunk as stored."""
 
 
 def _padded(record: Record, block: memoryview) -> np.ndarray:

@@ -1,5 +1,8 @@
-"""Containers: the file formats that the writer can put around the bytes of records."""
+"""The file formats that the writer can put around the bytes of records, and the names that ask for each."""
 
+import enum
+import os
+import re
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterable
@@ -8,8 +11,74 @@ from typing import Protocol
 
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.layout import Layout, Reserved, spec_capacity
-from h5ckpt._format.seal import TABLE_COLUMNS, Seal
-from h5ckpt._format.spec import Spec
+from h5ckpt._format.spec import TABLE_COLUMNS, Record, Seal, Spec
+
+# The one table of what a file's name asks for.
+
+
+HDF5_SUFFIXES = ".h5", ".hdf5"
+SAFETENSORS_SUFFIXES = ".safetensors", ".sft"
+TORCH_SUFFIXES = ".pt", ".pth", ".ckpt", ".bin", ".tar", ".th", ".pkl"
+CHECKPOINT_SUFFIXES = *HDF5_SUFFIXES, *SAFETENSORS_SUFFIXES, *TORCH_SUFFIXES
+
+
+class Named(enum.Enum):
+    HDF5 = enum.auto()
+    SAFETENSORS = enum.auto()
+    TORCH = enum.auto()
+    OTHER = enum.auto()
+
+
+def named_as(file: str) -> Named:
+    """Every suffix counts, so that "model.pt.tmp" is what "model.pt" would be. Only the file's own name does."""
+    name = os.path.basename(file.partition("://")[2].partition("::")[0] or file)
+    suffixes = {f".{part}" for part in name.lower().split(".")[1:]}
+    kinds = (HDF5_SUFFIXES, Named.HDF5), (SAFETENSORS_SUFFIXES, Named.SAFETENSORS), (TORCH_SUFFIXES, Named.TORCH)
+    return next((kind for known, kind in kinds if not suffixes.isdisjoint(known)), Named.OTHER)
+
+
+# The checksums that h5ckpt keeps in the metadata of a safetensors file. See spec/safetensors.md.
+
+
+CHECKSUMS = "h5ckpt.checksums"
+_BLOCK_BYTES = 1 << 20
+_ENTRY = re.compile(rb',"h5ckpt\.checksums":"([0-9a-f]{8})([0-9a-f]{16})([0-9a-f]*)"\}\} *')
+
+
+def in_usual_blocks(record: Record) -> Record:
+    """Return a record without a tie, and with the blocks that a reader works out from its shape."""
+    block, row_bytes = None, record.nbytes
+    for axis, rows in enumerate(record.hdf5_shape if row_bytes > _BLOCK_BYTES else ()):
+        if (row_bytes := row_bytes // rows) <= _BLOCK_BYTES:
+            block = axis, _BLOCK_BYTES // row_bytes
+            break
+    if record.block == block and record.link is None:
+        return record
+    return Record(record.path, record.dtype, record.shape, record.device, record.channels_last, block)
+
+
+def with_checksums(header: bytes, checksums: bytes) -> bytes:
+    """Add an entry to the metadata, which ends the header and is not empty."""
+    before = header.removesuffix(b"}}")
+    return before + f',"{CHECKSUMS}":"{len(before):08x}{checksum(before):016x}{checksums.hex()}"}}}}'.encode()
+
+
+def checksums_in(header: bytes) -> bytes | None:
+    """Return those of the blocks. Raises `ValueError` if the header fails its own.
+
+    Other programs may carry the entry over to a file with other values. So it counts only where we put it, which
+    damage does not change and an edit does: the library writes the metadata first.
+    """
+    start = header.rfind(f',"{CHECKSUMS}":'.encode())
+    if start < 0 or (entry := _ENTRY.fullmatch(header, start)) is None or int(entry[1], 16) != start:
+        return None
+    if int(entry[2], 16) != checksum(header[:start]):
+        raise ValueError("it fails its checksum")
+    return bytes.fromhex(entry[3].decode())
+
+
+# Containers: the file formats that the writer can put around the bytes of records.
+
 
 Part = tuple[int, bytes]  # an offset in the file, and the bytes there
 PlanLayout = Callable[[Reserved], Layout]
@@ -28,7 +97,7 @@ class Margins(Protocol):
     def lead(self, index: int) -> bytes: ...
 
     def note(self, index: int, start: int, data: memoryview) -> bool:
-        """Take a piece of a record, from any thread, and tell whether it was the last one."""
+        """Take a piece of a record, from any thread, and return whether it was the last one."""
 
     def trail(self, index: int) -> bytes:
         """Known once all of the record has been noted. It takes `zips.DESCRIPTOR_BYTES`."""
@@ -40,7 +109,7 @@ class Frame(ABC):
     size: int
     offsets: dict[int, int]  # where the bytes of each record go; a tied record that is listed gets a copy
     head_offsets: list[int]  # where each part of the head starts, in order
-    checksums: "BlockTable | None" = None  # for the writer to fill in before it asks for the head
+    checksums: "TableBuilder | None" = None  # for the writer to fill in before it asks for the head
     nonfinite: bytearray | None = None  # likewise, a character for each record
     margins: Margins | None = None
     read_again: Collection[int] = ()  # the records that `tail` reads
@@ -50,10 +119,10 @@ class Frame(ABC):
 
     @abstractmethod
     def head(self) -> list[Part]:
-        """Give all that lies before the data, or in gaps of it."""
+        """Return all that lies before the data, or in gaps of it."""
 
     def tail(self) -> Iterable[Part]:
-        """Give, in order, what follows the data, once that is written."""
+        """Return, in order, what follows the data, once that is written."""
         return ()
 
 
@@ -65,7 +134,7 @@ class Container(ABC):
         """Raise if the format cannot hold the spec."""
 
 
-class BlockTable:
+class TableBuilder:
     """The offset, stored size and checksum of every block."""
 
     def __init__(self, spec: Spec) -> None:
@@ -112,7 +181,7 @@ class Hdf5Frame(Frame):
     def __init__(self, spec: Spec, file: str) -> None:
         self._spec_text = spec.to_bytes(file)
         self.reserved = Reserved(spec_capacity(len(self._spec_text)))
-        self.table = BlockTable(spec)
+        self.table = TableBuilder(spec)
         self.checksums = self.table if spec.checksums else None
         self._records = spec.records
         if isinstance(spec.nonfinite, str):

@@ -1,8 +1,11 @@
 """Has HDF5 plan a file in memory: where each dataset goes, and the metadata around them."""
 
 import ctypes
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import io
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +16,110 @@ from h5py import h5a, h5d, h5f, h5fd, h5g, h5o, h5p, h5s, h5t
 from h5ckpt._format.blocks import PAGE_BYTES
 from h5ckpt._format.codecs import H5PY_LOCK, Codec
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES, hdf5_type
-from h5ckpt._format.recorder import Recorder
-from h5ckpt._format.records import Record
-from h5ckpt._format.seal import ROOMS_PATH, SEAL_BYTES, SEAL_PATH, SPEC_PATH, TABLE_COLUMNS, TABLE_PATH, TAIL_PATH
+from h5ckpt._format.spec import (
+    HDF5_SIGNATURE,
+    ROOMS_PATH,
+    SEAL_BYTES,
+    SEAL_PATH,
+    SPEC_PATH,
+    TABLE_COLUMNS,
+    TABLE_PATH,
+    TAIL_PATH,
+    Record,
+)
 from h5ckpt._format.virtual import Virtual, mapped_view
 from h5ckpt._format.zips import ROOM_BYTES, USER_BLOCK_BYTES
+
+# A file object that remembers what libhdf5 writes, so that libhdf5 never meets a real disk.
+
+
+_PAGE = 1 << 14
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.size = 0
+        self._position = 0
+        self._pages: dict[int, bytearray] = {}
+        self._writes: list[tuple[int, int]] = []
+        self._awaited: bytes | None = None
+        self._awaited_offset: int | None = None
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def truncate(self, size: int) -> int:
+        self.size = size
+        return size
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    def write(self, data: memoryview) -> int:
+        raw, start = bytes(data), self._position
+        if raw == self._awaited:
+            self._awaited, self._awaited_offset = None, start
+        else:
+            follows = self._writes and self._writes[-1][1] == start
+            self._writes.append((self._writes.pop()[0] if follows else start, start + len(raw)))
+            for number, within, done, count in _page_parts(start, len(raw)):
+                if number not in self._pages:
+                    self._pages[number] = bytearray(_PAGE)
+                self._pages[number][within : within + count] = raw[done : done + count]
+        self._position += len(raw)
+        self.size = max(self.size, self._position)
+        return len(raw)
+
+    def read(self, size: int) -> bytes:
+        self._position += size
+        return self._bytes_at(self._position - size, size)
+
+    def await_data(self, data: bytes) -> None:
+        """Drop the coming write of `data`, keeping only where it goes."""
+        self._awaited, self._awaited_offset = data, None
+
+    def data_offset(self) -> int:
+        if self._awaited_offset is None:
+            raise RuntimeError("libhdf5 did not write the data in one piece")
+        return self._awaited_offset
+
+    def extents(self, data_spans: list[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        """Return the recorded metadata as one run for each gap between the given spans of data."""
+        spans = sorted(data_spans)
+        gap_starts = [0] + [stop for _, stop in spans]
+        gap_stops = [start for start, _ in spans] + [self.size]
+        runs: dict[int, tuple[int, int]] = {}
+        for start, stop in self._writes:
+            gap = bisect_right(gap_stops, start)
+            # A write may reach into data if libhdf5 freed that space later and gave it out again.
+            while gap < len(gap_starts) and gap_starts[gap] < stop:
+                low, high = max(start, gap_starts[gap]), min(stop, gap_stops[gap])
+                if low < high:
+                    known = runs.get(gap, (low, high))
+                    runs[gap] = min(low, known[0]), max(high, known[1])
+                gap += 1
+        return [(low, self._bytes_at(low, high - low)) for low, high in sorted(runs.values())]
+
+    def _bytes_at(self, start: int, size: int) -> bytes:
+        out = bytearray(size)
+        for number, within, done, count in _page_parts(start, size):
+            if number in self._pages:
+                out[done : done + count] = self._pages[number][within : within + count]
+        return bytes(out)
+
+
+def _page_parts(start: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+    done = 0
+    while done < size:
+        number, within = divmod(start + done, _PAGE)
+        count = min(_PAGE - within, size - done)
+        yield number, within, done, count
+        done += count
+
 
 ALIGN_FROM_BYTES = 1 << 16
 # In an archive, a header stands in the way of every dataset, so aligning one to a page wastes most of a page.
@@ -44,7 +146,7 @@ class Layout:
 
     @property
     def head_offsets(self) -> list[int]:
-        """Give, in order, where each part starts that is not data."""
+        """Return, in order, where each part starts that is not data."""
         return sorted([self.seal_offset, self.spec_offset, self.table_offset, *(offset for offset, _ in self.extents)])
 
 
@@ -66,7 +168,7 @@ def file_order(records: Sequence[Record]) -> list[int]:
     return sorted((index for index, record in enumerate(records) if record.link is None and not record.view), key=rank)
 
 
-class Planner:
+class LayoutBuilder:
     """Lays out one file. Uncompressed datasets are placed at once, compressed chunks as they come.
 
     On a file object HDF5 allocates strictly in order of request. So every object is created before any gets its
@@ -170,7 +272,7 @@ class Planner:
             self._rooms.write_direct_chunk((0,), bytes(ROOM_BYTES))
 
     def _add_room(self) -> int:
-        """Give the offset at which it ends."""
+        """Return the offset at which it ends."""
         self._recorder.await_data(chunk := b"\xff" * ROOM_BYTES)
         with H5PY_LOCK:
             self._rooms.write_direct_chunk((self._rooms_used * ROOM_BYTES,), chunk)
@@ -188,7 +290,7 @@ class Planner:
         return end
 
     def place_chunk(self, index: int, number: int, skipped_filters: int, chunk: bytes) -> int:
-        """Give the offset of a compressed block."""
+        """Return the offset of a compressed block."""
         record = self._records[index]
         if self._chunked is None or self._chunked[0] != index:
             self._chunked = index, self._open(record)
@@ -275,7 +377,7 @@ class Planner:
 
 @functools.cache
 def metadata_checksum() -> Callable[[bytes], bytes] | None:
-    """Give libhdf5's own lookup3 hash, where h5py's module leads to it."""
+    """Return libhdf5's own lookup3 hash, where h5py's module leads to it."""
     try:
         lookup3 = ctypes.CDLL(h5py.h5.__file__).H5_checksum_lookup3
     except (AttributeError, OSError):
@@ -319,3 +421,60 @@ def _dataset_options(fills: bool = False) -> h5p.PropDCID:
     if not fills:
         options.set_fill_time(h5d.FILL_TIME_NEVER)
     return options
+
+
+# Gives datasets their places in a file that libhdf5 has laid out without them.
+#
+# libhdf5 allocates a dataset only when it is opened again and written to, which takes longer than creating it did. Yet
+# all that changes is one address in the dataset's header, and the size of the file in the superblock.
+
+
+_ADDRESS_BYTES, _CHECKSUM_BYTES = 8, 4
+# Version 2, with addresses and lengths of 8 bytes.
+_SUPERBLOCK_START = HDF5_SIGNATURE + b"\x02\x08\x08"
+_FILE_SIZE_AT, _SUPERBLOCK_CHECKSUM_AT = 28, 44
+# Version 2, whose size follows in one byte or two, as there are no optional fields.
+_HEADER_STARTS = {b"OHDR\x02\x00": 1, b"OHDR\x02\x01": 2}
+_HEADER_START_BYTES = 6
+# A layout message of version 3 for a contiguous dataset. Its address and size follow.
+_CONTIGUOUS = b"\x03\x01"
+_NO_ADDRESS = b"\xff" * _ADDRESS_BYTES
+
+
+def allocated(layout: Layout, records: Sequence[Record], headers: dict[int, int]) -> Layout | None:
+    """Append, in order, the records whose headers lie at these offsets. Returns None if those are not as expected."""
+    checksum, starts = metadata_checksum(), [offset for offset, _ in layout.extents]
+    extents = [bytearray(raw) for _, raw in layout.extents]
+    if checksum is None or not extents[0].startswith(_SUPERBLOCK_START):
+        return None
+
+    def replace(raw: bytearray, start: int, stop: int, at: int, address: int) -> bool:
+        """Change an address in `raw[start:stop]`, and the checksum that follows."""
+        was_right = checksum(bytes(raw[start:stop])) == raw[stop : stop + _CHECKSUM_BYTES]
+        raw[at : at + _ADDRESS_BYTES] = address.to_bytes(_ADDRESS_BYTES, "little")
+        raw[stop : stop + _CHECKSUM_BYTES] = checksum(bytes(raw[start:stop]))
+        return was_right
+
+    offsets, end = {}, layout.size
+    for index, header in headers.items():
+        nbytes, number = records[index].nbytes, bisect_right(starts, header) - 1
+        offsets[index] = end + -end % PAGE_BYTES if nbytes >= ALIGN_FROM_BYTES else end
+        end = offsets[index] + nbytes
+        raw, start = extents[number], header - starts[number]
+        stop = _end_of_messages(raw, start)
+        at = raw.find(_CONTIGUOUS + _NO_ADDRESS + nbytes.to_bytes(8, "little"), start, stop)
+        if at < 0 or not replace(raw, start, stop, at + len(_CONTIGUOUS), offsets[index]):
+            return None
+    if not replace(extents[0], 0, _SUPERBLOCK_CHECKSUM_AT, _FILE_SIZE_AT, end):
+        return None
+    return dataclasses.replace(
+        layout, size=end, offsets=offsets, extents=list(zip(starts, map(bytes, extents), strict=True))
+    )
+
+
+def _end_of_messages(raw: bytearray, start: int) -> int:
+    """Return where the checksum of the header at `start` lies. A header of an unknown kind counts as empty."""
+    size_at = start + _HEADER_START_BYTES
+    if (width := _HEADER_STARTS.get(bytes(raw[start:size_at]))) is None:
+        return start
+    return size_at + width + int.from_bytes(raw[size_at : size_at + width], "little")

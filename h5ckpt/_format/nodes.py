@@ -1,10 +1,98 @@
 """Nodes: the spec's tree, and finding one's way in it without decoding it."""
 
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypedDict, cast
 
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._format.names import join, names_for
+
+# HDF5 names for the keys of a tree.
+
+
+RESERVED_GROUP = ".h5ckpt"
+STORAGES = f"{RESERVED_GROUP}/storages/"  # of records that only views and the pickle of an archive use
+BARE_VALUE = "value"
+MAX_NAME_BYTES = 255
+
+_MAX_REMEMBERED_KEYS = 2048
+_UNSAFE = re.compile("[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_RESERVED = frozenset(["", ".", "..", RESERVED_GROUP])
+
+
+def _percent_encode(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass"))
+
+
+def key_text(key: Any) -> str:
+    """Spell an encoded key. The text depends on the key alone, never on addresses or hash order."""
+    if not isinstance(key, dict):
+        return str(key)
+    if key["type"] == "tuple":
+        return "(" + ", ".join(map(key_text, key["items"])) + ")"
+    if key["type"] == "enum" and key["name"] is not None:
+        return str(key["name"])
+    return str(key["type"])
+
+
+def _are_names_already(keys: Sequence[Any]) -> bool:
+    return (
+        max(map(len, keys)) <= MAX_NAME_BYTES // 4
+        and _RESERVED.isdisjoint(keys)
+        and len(set(keys)) == len(keys)
+        and not _UNSAFE.search("".join(keys))
+    )
+
+
+def names_for(keys: Sequence[Any]) -> list[str]:
+    """Return each encoded key of one container a distinct, legal name."""
+    kinds = set(map(type, keys))
+    if kinds <= {str, int} and len(keys) <= _MAX_REMEMBERED_KEYS:
+        return list(_remembered_names(tuple(keys)))
+    return list(keys) if kinds == {str} and _are_names_already(keys) else _escaped(keys)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_names(keys: tuple[str | int, ...]) -> list[str]:
+    """An optimizer has the same few keys for every parameter, and a run the same ones at every save."""
+    return _escaped(keys)
+
+
+def _escaped(keys: Sequence[Any]) -> list[str]:
+    names: dict[str, None] = {}
+    last_suffix: dict[str, int] = {}
+    for key in keys:
+        name = key if type(key) is str else key_text(key)
+        if _UNSAFE.search(name):
+            name = _UNSAFE.sub(_percent_encode, name)
+        too_long = len(name) > MAX_NAME_BYTES // 4 and len(name.encode()) > MAX_NAME_BYTES
+        if too_long or name in names or name in _RESERVED:
+            stem = name.encode()[: MAX_NAME_BYTES - 15].decode(errors="ignore")
+            while True:
+                last_suffix[stem] = last_suffix.get(stem, 0) + 1
+                name = f"{stem}~{last_suffix[stem]}"
+                if name not in names:
+                    break
+        names[name] = None
+    return list(names)
+
+
+def extra_path(number: int) -> str:
+    """Name a dataset whose value has no path in the tree."""
+    return f"{RESERVED_GROUP}/extra/{number}"
+
+
+def storage_path(number: int, first_user: str) -> str:
+    return f"{STORAGES}{number}-{first_user.replace('/', '.')[-MAX_NAME_BYTES // 5 :]}".removesuffix("-")
+
+
+def join(parent: str, name: str) -> str:
+    return f"{parent}/{name}" if parent else name
+
+
+def is_under(path: str, branch: str) -> bool:
+    return not branch or path == branch or path.startswith(branch + "/")
+
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | Tagged | None"
 # A node that is a JSON object. spec/format.md says which members each type has.
@@ -71,7 +159,7 @@ def dict_node(members: dict[Any, Node]) -> Tagged:
 
 
 def type_of(node: Node) -> str | None:
-    """Give None for a JSON scalar."""
+    """Return None for a JSON scalar."""
     return node.get("type") if isinstance(node, dict) else "list" if isinstance(node, list) else None
 
 
@@ -83,7 +171,7 @@ def bare(node: Node) -> Node:
 
 
 def children(node: Node) -> list[tuple[str, Node]] | None:
-    """Give the named children of a container, or None for a leaf."""
+    """Return the named children of a container, or None for a leaf."""
     node = bare(node)
     if isinstance(node, dict):
         if "keys" in node:
@@ -93,7 +181,7 @@ def children(node: Node) -> list[tuple[str, Node]] | None:
 
 
 def select(tree: Node, key: str, file: str) -> Node:
-    """Give the node at a tensor path."""
+    """Return the node at a tensor path."""
     node, reached = tree, ""
     for name in filter(None, key.split("/")):
         below = dict(children(node) or ())

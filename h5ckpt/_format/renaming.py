@@ -5,8 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from h5ckpt._errors import CheckpointError, listed, warn
-from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import TENSOR_TYPES, Node, Tagged, children, dict_node, type_of
+from h5ckpt._format.nodes import TENSOR_TYPES, Node, Tagged, children, dict_node, join, names_for, type_of
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 
@@ -29,7 +28,7 @@ def check_rename(rename: Rename) -> None:
 
 
 def renamed(tree: Node, rename: Rename, file: str) -> Node:
-    """Give the tree with each value at its new path. The longest matching prefix counts."""
+    """Return the tree with each value at its new path. The longest matching prefix counts."""
     if not rename or _members(tree) is None:
         return tree
     paths = list(_leaf_paths(tree, ""))
@@ -68,7 +67,7 @@ def _leaf_paths(node: Node, path: str) -> Iterator[str]:
 
 
 def _common_move(node: Node, path: str, new_paths: Mapping[str, str | None]) -> set[str | None]:
-    """Give where each leaf would take this node along to. "/" stands for a leaf that would not."""
+    """Return where each leaf would take this node along to. "/" stands for a leaf that would not."""
     found: set[str | None] = set()
     for leaf in _leaf_paths(node, path):
         new, rest = new_paths[leaf], leaf[len(path) :]

@@ -10,7 +10,7 @@ from h5py import h5p, h5s
 
 from h5ckpt._format.blocks import View, boxes
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES
-from h5ckpt._format.records import Record
+from h5ckpt._format.spec import Record
 
 _MOST_MAPPINGS = 64
 

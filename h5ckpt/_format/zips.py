@@ -42,7 +42,7 @@ def descriptor(crc: int, nbytes: int) -> bytes:
 
 
 def directory(members: Sequence[Member], end: int) -> bytes:
-    """Give the central directory and the end records, for a file of `end` bytes."""
+    """Return the central directory and the end records, for a file of `end` bytes."""
     entries = []
     for name, offset, nbytes, crc in members:
         path = _FOLDER + name.encode()

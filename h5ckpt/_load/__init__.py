@@ -1,1 +1,1 @@
-"""From an open checkpoint to the values of the caller."""
+"""Opens, describes and verifies a checkpoint of any format, and builds its tree."""

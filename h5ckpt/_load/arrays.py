@@ -1,19 +1,25 @@
-"""Gives a decoder its datasets as NumPy arrays. Does not import torch."""
+"""Loads a checkpoint as NumPy arrays. Does not import torch."""
 
 import sys
 from collections.abc import Iterable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from h5ckpt._errors import CorruptCheckpointError, UnsupportedTypeError
+from h5ckpt._errors import CorruptCheckpointError, UnsupportedTypeError, malformed
 from h5ckpt._format.dtypes import ITEMSIZE, NUMPY_TYPES
-from h5ckpt._format.nodes import Node, tagged_in
-from h5ckpt._format.records import Record
+from h5ckpt._format.nodes import Node, datasets_in, select, tagged_in
+from h5ckpt._format.spec import Record
+from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._runtime.threads import batches, run_parallel
-from h5ckpt._stores.base import Piece, Store
+from h5ckpt._storage.locating import FileLike, StorageOptions, locate
+from h5ckpt._storage.records import Piece, RecordStore
+from h5ckpt._tree.datasets import PayloadStore
 from h5ckpt._tree.decoding import Decoder
-from h5ckpt._tree.payloads import PayloadStore
+
+# Gives a decoder its datasets as NumPy arrays. Does not import torch.
+
 
 _NEED_TORCH = ("torch", "device", "size", "meta", "sparse", "quantized", "wrapper")
 
@@ -21,7 +27,7 @@ _NEED_TORCH = ("torch", "device", "size", "meta", "sparse", "quantized", "wrappe
 class Claims:
     """Checks each number that a node gives for a dataset. No two nodes may give the same."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RecordStore) -> None:
         self._store, self._given = store, set[int]()
 
     def owner_of(self, index: int, is_tensor: bool) -> int:
@@ -36,7 +42,7 @@ class Claims:
 
 
 class ArrayReader:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RecordStore) -> None:
         self.store, self._claims = store, Claims(store)
         self._arrays: dict[int, np.ndarray] = {}  # by the owners of ties
 
@@ -82,14 +88,14 @@ def numpy_dtype(record: Record, file: str) -> np.dtype:
 
 
 def torch_decoder_for(node: Node) -> type[Decoder] | None:
-    """Give the decoder that knows torch, if torch is imported already, or is installed and these nodes need it."""
+    """Return the decoder that knows torch, if torch is imported already, or is installed and these nodes need it."""
     needs_torch = (
         found.get("type") in _NEED_TORCH or found.get("name") == "torch.version" for found in tagged_in(node)
     )
     if sys.modules.get("torch") is None and not any(needs_torch):
         return None
     try:
-        from h5ckpt._tensors.decoding import TorchDecoder
+        from h5ckpt._tensors.from_nodes import TorchDecoder
     except ImportError:
         return None
     return TorchDecoder
@@ -99,3 +105,27 @@ def decode_plain(node: Node, file: str, path: str = "") -> Any:
     """Decode a node that needs no dataset."""
     decoder = torch_decoder_for(node) or Decoder
     return decoder(ArrayReader(PayloadStore(file, [], {}))).decode_tree(node, path)
+
+
+# `h5ckpt.numpy.load`.
+
+
+def load(file: FileLike, *, key: str | None = None, verify: bool = True, storage_options: StorageOptions = None) -> Any:
+    """Load a checkpoint with a NumPy array for each tensor, without importing torch.
+
+    bfloat16 and float8 take the dtypes of ml_dtypes. torch's dtypes and devices come as their names, and a sparse or
+    quantized tensor as a dict of its parts.
+
+    Args:
+        file: Anything that `h5ckpt.load` opens.
+        key: The tensor path of the only branch to read, such as "model".
+        verify: Check each block against its checksum.
+        storage_options: Passed to fsspec for a URI.
+    """
+    checkpoint, branch = open_checkpoint(locate(file, storage_options), verify=verify), (key or "").strip("/")
+    with closing(checkpoint.store) as store:
+        reader = ArrayReader(store)
+        with malformed(store.name, "the tree"):
+            node = select(checkpoint.spec.tree, branch, store.name)
+            reader.read_ahead(datasets_in(node))
+        return Decoder(reader).decode_tree(node, branch)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from h5ckpt._errors import malformed
 from h5ckpt._format.nodes import children, type_of
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
-from h5ckpt._io.files import FileLike, StorageOptions, locate
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.opening import open_checkpoint
-from h5ckpt._stores.base import Checkpoint
+from h5ckpt._storage.locating import FileLike, StorageOptions, locate
+from h5ckpt._storage.records import Checkpoint
 
 
 class _TorchDtype:
@@ -118,7 +118,7 @@ def describe(checkpoint: Checkpoint) -> CheckpointInfo:
 
 
 def inspect(file: FileLike, *, allow_pickle: bool = False, storage_options: StorageOptions = None) -> CheckpointInfo:
-    """Give a checkpoint's tree, tensors, sizes and metadata, without reading tensor data. Works without torch.
+    """Return a checkpoint's tree, tensors, sizes and metadata, without reading tensor data. Works without torch.
 
     `allow_pickle` matters only for a `torch.save` file that holds objects of unknown classes.
     """

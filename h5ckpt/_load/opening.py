@@ -1,36 +1,130 @@
 """Opens a checkpoint of any format. Imports torch only for the formats that need it."""
 
+import enum
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from h5ckpt._errors import CheckpointError, listed, logger
-from h5ckpt._foreign import dcp
-from h5ckpt._foreign.cerebras.opening import open_cerebras
-from h5ckpt._foreign.hugging_face import open_index, weights_among
-from h5ckpt._foreign.safetensors import open_safetensors
-from h5ckpt._foreign.torch_files import Refused, TorchFile, end_at_first_torch_file, is_zip, open_torch_file
-from h5ckpt._foreign.torch_values import NEEDS_TORCH
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger
 from h5ckpt._format.nodes import type_of
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.sources import Source
-from h5ckpt._load.identify import Format, identify
-from h5ckpt._stores.base import Checkpoint
-from h5ckpt._stores.bases import attach_bases
-from h5ckpt._stores.folders import ACCELERATE, ONE_STATE_FILE, latest_of
-from h5ckpt._stores.hdf5 import Hdf5View, Unusable, parsing
-from h5ckpt._stores.opening import is_intact, open_native
-from h5ckpt._stores.rank_values import ONE_PROCESS, Viewer
-from h5ckpt._stores.sharded import open_sharded
+from h5ckpt._format.spec import HDF5_SIGNATURE, SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.zips import USER_BLOCK
+from h5ckpt._read.bases import attach_bases
+from h5ckpt._read.folders import ACCELERATE, ONE_STATE_FILE, latest_of
+from h5ckpt._read.foreign import dcp
+from h5ckpt._read.foreign.cerebras import open_cerebras
+from h5ckpt._read.foreign.hugging_face import MAX_INDEX_BYTES, open_index, open_safetensors, weights_among
+from h5ckpt._read.foreign.torch_files import (
+    TORCH_LEGACY_MAGIC,
+    TORCH_LEGACY_NUMBER,
+    Refused,
+    TorchFile,
+    end_at_first_torch_file,
+    is_zip,
+    open_torch_file,
+)
+from h5ckpt._read.foreign.torch_values import NEEDS_TORCH
+from h5ckpt._read.hdf5 import Hdf5View, Unusable, parsing
+from h5ckpt._read.sharded import ONE_PROCESS, Viewer, open_sharded
+from h5ckpt._read.validation import is_intact, open_native
+from h5ckpt._storage.locations import Location, Place
+from h5ckpt._storage.records import Checkpoint
+from h5ckpt._storage.sources import Source
+
+# Tells what a file is from its first bytes, and says so when it is not a checkpoint.
+
+
+_HEAD_BYTES = 1 << 16
+_DOWNLOAD_AGAIN = "The download probably failed: fetch the file itself again, and check the address and your access."
+_OTHER_KINDS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file it points to. Run `git lfs pull`.",
+    b"\x1f\x8b": "a gzip archive. Unpack it first, with `gunzip` or `tar xf`.",
+    b"BZh": "a bzip2 archive. Unpack it first, with `bunzip2` or `tar xf`.",
+    b"\xfd7zXZ\x00": "an xz archive. Unpack it first, with `unxz` or `tar xf`.",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive. Unpack it first, with `unzstd` or `tar xf`.",
+    b"\x93NUMPY": "a NumPy array. Open it with numpy.load.",
+    b"GGUF": "a GGUF model. Open it with the gguf package.",
+}
+
+
+class Format(enum.Enum):
+    HDF5 = "hdf5"
+    TORCH = "torch"
+    DCP = "dcp"
+    SAFETENSORS = "safetensors"
+    INDEX = "index"  # of a Hugging Face model's shards
+
+
+def identify(source: Source) -> Format:
+    """Raises for a file that is no checkpoint."""
+    source.prefetch(_HEAD_BYTES)
+    head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
+    if head.startswith(HDF5_SIGNATURE):
+        return Format.HDF5
+    if head.startswith(b"PK\x03\x04"):
+        return Format.HDF5 if _is_torch_compatible(source, head) else Format.TORCH
+    if (head[:1] == b"\x80" and TORCH_LEGACY_MAGIC in head[:32]) or head.startswith(b"L%d" % TORCH_LEGACY_NUMBER):
+        return Format.TORCH
+    if head[:1] == b"\x80" and b"torch.distributed.checkpoint.metadata" in head[:64]:
+        return Format.DCP
+    if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < 1 << 32:
+        return Format.SAFETENSORS
+    if _is_index_of_shards(source, head):
+        return Format.INDEX
+    if head[257:262] != b"ustar":
+        has_user_block = any(head[offset : offset + 8] == HDF5_SIGNATURE for offset in (512, 1024, 2048, 4096, 8192))
+        if has_user_block or find_seal(head) is not None:  # with a seal, it is ours and its signature is damaged
+            return Format.HDF5
+    raise _refusal(source, head)
+
+
+def _is_torch_compatible(source: Source, head: bytes) -> bool:
+    """A seal is not enough, as a tensor in a file of torch's own may hold the bytes of one of ours."""
+    seal = find_seal(head)
+    if head.startswith(USER_BLOCK):
+        return seal is not None or head[len(USER_BLOCK) :].startswith(HDF5_SIGNATURE)
+    return seal is not None and seal.file_size == source.size
+
+
+def _is_index_of_shards(source: Source, head: bytes) -> bool:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if re.search(r"\.index(\.[^./]+)?\.json$", source.name):
+        return bool(text) and not text.startswith((b"<", *_OTHER_KINDS))
+    return text.startswith(b"{") and source.size < MAX_INDEX_BYTES and b'"weight_map"' in source.read(0, source.size)
+
+
+def _refusal(source: Source, head: bytes) -> CheckpointError:
+    name, text = source.name, head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return CorruptCheckpointError(
+            f"{name} is empty. Its copy or download failed, so fetch it again; for a file object, seek to the start."
+        )
+    if HDF5_SIGNATURE.startswith(head) or not head.strip(b"\0"):
+        return CorruptCheckpointError(f"{name} is cut short, or starts with only zeros. Use another copy of it.")
+    if head.startswith(HDF5_SIGNATURE[:4]):
+        return CorruptCheckpointError(
+            f"{name} is an HDF5 file damaged by a text-mode transfer. Copy it again as binary."
+        )
+    kind = next((kind for magic, kind in _OTHER_KINDS.items() if head.startswith(magic)), None)
+    if head[257:262] == b"ustar":
+        kind = "a tar archive. Unpack it first, with `tar xf`."
+    elif text.startswith(b"<"):
+        kind = f"an {'HTML page' if b'html' in text else 'XML or HTML message'}. {_DOWNLOAD_AGAIN}"
+    elif text.startswith((b"{", b"[")):
+        kind = f"JSON text. {_DOWNLOAD_AGAIN}"
+    elif head[0] == 0x80 and head[1:2] in b"\x02\x03\x04\x05":
+        kind = "a plain pickle, not a torch.save file. If you trust it, open it with pickle.load."
+    unknown = f"not an h5ckpt, torch.save, safetensors or Cerebras file: it starts with {head[:16]!r}. Check the path."
+    return CheckpointError(f"{name} is {kind or unknown}")
 
 
 @contextmanager
 def identified(location: Location) -> Iterator[tuple[Location, Source, Format]]:
-    """Give the file that stands for `location`, its bytes and its kind. It is closed only if the body fails."""
+    """Return the file that stands for `location`, its bytes and its kind. It is closed only if the body fails."""
     location.wait_for_saves()
     try:
         source = location.open()
@@ -146,7 +240,7 @@ _OPENERS: dict[Format, Callable[[Location, Source, _Options], Checkpoint]] = {
 def scan_torch_file(
     source: Source, *, verify: bool, allow_pickle: bool, may_be_lost: bool = False, encoding: str = "utf-8"
 ) -> TorchFile | None:
-    """Give None for a file that holds more than we rebuild, if the caller has let `torch.load` build all of that."""
+    """Return None for a file that holds more than we rebuild, if the caller has let `torch.load` build all of that."""
     try:
         found = open_torch_file(source, verify=verify, encoding=encoding)
     except Refused:

@@ -1,5 +1,6 @@
 """Where loaded tensors go, and when they are read: the forms of `map_location`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,16 +8,45 @@ import numpy as np
 import torch
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._format.records import Record
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._format.spec import Record
 from h5ckpt._load.arrays import Claims
-from h5ckpt._load.mapping import mapped_tensors
+from h5ckpt._read.ahead import ReadAhead
+from h5ckpt._read.checking import read_and_discard
 from h5ckpt._runtime.progress import Advance, no_progress
-from h5ckpt._stores.ahead import ReadAhead
-from h5ckpt._stores.base import Store, UnreadableRecord
-from h5ckpt._tensors.backing import Backing
-from h5ckpt._tensors.lazy import lazy_tensor
+from h5ckpt._storage.records import RecordStore, UnreadableRecord
+from h5ckpt._tensors.lazy import Backing, lazy_tensor
 from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, allocate, dtype_of, on_storage
 from h5ckpt._tensors.reading import Fill, fills_of, read_into, read_tensor
+
+# `map_location="mmap"`: plain tensors on a file's own pages, copied only where they are written.
+
+
+def mapped_tensors(store: RecordStore, indices: list[int], verify: bool, advance: Advance) -> dict[int, torch.Tensor]:
+    """Return those of these records that lie in a local file just as they lie in memory."""
+    mapping_of = functools.cache(lambda source: source.mapping())
+    tensors: dict[int, torch.Tensor] = {}
+    taken: set[tuple[int, int]] = set()
+    for index in indices:
+        record = store.records[index]
+        extents = [] if record.read_at_open or record.channels_last else list(store.extents(index))
+        if len(extents) != 1 or not extents[0].is_verbatim or extents[0].nbytes != record.nbytes:
+            continue
+        source, offset, nbytes, _ = extents[0]
+        # Two equal tensors may refer to the same bytes of a base, and must not see each other's writes.
+        if (whole := mapping_of(source)) is None or offset + nbytes > len(whole) or (id(source), offset) in taken:
+            continue
+        taken.add((id(source), offset))
+        flat = torch.frombuffer(whole[offset : offset + nbytes], dtype=dtype_of(record, store.name))
+        if not flat.data_ptr() % ITEMSIZE[record.dtype]:
+            tensors[index] = flat.view(record.shape).detach()
+    if verify:
+        read_and_discard(store, list(tensors), advance)
+        store.confirm()
+    else:
+        advance(sum(tensor.nbytes for tensor in tensors.values()))
+    return tensors
+
 
 MapLocation = str | int | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
@@ -54,7 +84,7 @@ def usable_device(name: Any, file: str, what: str, option: str) -> torch.device:
 class Placement:
     """Gives a decoder the contents of datasets."""
 
-    def __init__(self, store: Store, map_location: MapLocation, verifies_mapped: bool = True) -> None:
+    def __init__(self, store: RecordStore, map_location: MapLocation, verifies_mapped: bool = True) -> None:
         self._verifies_mapped = verifies_mapped
         self.store, self._map_location, self._claims = store, map_location, Claims(store)
         self._read: dict[int, torch.Tensor] = {}  # these five go by the owners of ties
@@ -87,7 +117,7 @@ class Placement:
         return self._fills_of({index: self._read[index] for index in owners})
 
     def to_read_ahead(self, indices: Iterable[int]) -> list[int]:
-        """Give the owners of those records that are not to be lazy."""
+        """Return the owners of those records that are not to be lazy."""
         store, lazy = self.store, is_lazy(self._map_location)
         wanted = [index for index in indices if not lazy or store.records[index].read_at_open]
         return [index for index in dict.fromkeys(map(store.owner, wanted)) if not (lazy and index in store.faults)]

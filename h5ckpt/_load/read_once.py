@@ -17,14 +17,14 @@ import xxhash
 
 from h5ckpt._format.blocks import View, box_slices
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._io.locations import Location
-from h5ckpt._io.sources import PartOfSource
 from h5ckpt._ranks import Ranks
+from h5ckpt._read.sharded import ChunkedStore
 from h5ckpt._runtime.memory import padded, page_aligned
 from h5ckpt._runtime.progress import Advance
 from h5ckpt._runtime.threads import batches, run_parallel
-from h5ckpt._stores.base import Piece, Store
-from h5ckpt._stores.sharded import ChunkedStore
+from h5ckpt._storage.locations import Location
+from h5ckpt._storage.records import Piece, RecordStore
+from h5ckpt._storage.sources import PartOfSource
 from h5ckpt._tensors.raw import slabs
 from h5ckpt._tensors.reading import Fill, read_into
 
@@ -84,7 +84,7 @@ def read_together(ranks: Ranks, fills: Sequence[Fill], advance: Advance) -> None
 
 
 def _form_teams(wishes: list[_Wishes]) -> list[tuple[list[_Team], int]]:
-    """Give each rank its teams, in an order that all share, and the number of rounds."""
+    """Return each rank's teams, in an order that all share, and the number of rounds."""
     wanters: dict[bytes, dict[tuple[int, int], list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, (spans, _) in enumerate(wishes):
         for key, start, stop in spans:
@@ -174,16 +174,18 @@ class _Reading:
 
     def _laid_out(self, number: int) -> Iterator[tuple[_Share, memoryview]]:
         offset = 0
-        for share in self._rounds[number] if number < len(self._rounds) else ():
-            yield share, self._buckets[number % 2][offset : (offset := offset + _room_for(share))]
+        if number < len(self._rounds):
+            for share in self._rounds[number]:
+                yield share, self._buckets[number % 2][offset : (offset := offset + _room_for(share))]
 
     def _read_shares(self, number: int) -> None:
-        pieces: dict[Store, list[tuple[int, Piece]]] = defaultdict(list)
+        pieces: dict[RecordStore, list[tuple[int, Piece]]] = defaultdict(list)
         for share, room in self._laid_out(number):
-            for (key, first, last), out in _placed(share, room) if share.reader == self._ranks.rank else ():
-                store, index, *_ = self._fills[key][0]
-                for start, stop in store.records[index].grid.cut(first, last, _REQUEST_BYTES):
-                    pieces[store].append((stop - start, Piece(index, start, out[start - first : stop - first])))
+            if share.reader == self._ranks.rank:
+                for (key, first, last), out in _placed(share, room):
+                    store, index, *_ = self._fills[key][0]
+                    for start, stop in store.records[index].grid.cut(first, last, _REQUEST_BYTES):
+                        pieces[store].append((stop - start, Piece(index, start, out[start - first : stop - first])))
         jobs = [(store, batch) for store, sized in pieces.items() for batch in batches(sized, _REQUEST_BYTES)]
         run_parallel(lambda job: job[0].read(job[1]), jobs, max((store.threads for store in pieces), default=1))
         for store in pieces:
@@ -216,10 +218,10 @@ def _placed(share: _Share, room: memoryview) -> Iterator[tuple[_Span, memoryview
         room = room[padded(span.stop - span.start) :]
 
 
-class _Received(Store):
+class _Received(RecordStore):
     """Some verified bytes of one record of another store."""
 
-    def __init__(self, store: Store, start: int, raw: memoryview) -> None:
+    def __init__(self, store: RecordStore, start: int, raw: memoryview) -> None:
         self.name, self.records, self._start, self._raw = store.name, store.records, start, raw
 
     def read(self, pieces: Sequence[Piece]) -> None:
@@ -227,7 +229,7 @@ class _Received(Store):
             np.copyto(np.frombuffer(out, np.uint8), np.frombuffer(self._raw, np.uint8, len(out), start - self._start))
 
 
-def _key_of(store: Store, index: int) -> bytes:
+def _key_of(store: RecordStore, index: int) -> bytes:
     """Checksums count where there are any, as ranks may have opened different files, or copies of one."""
     record, identity = store.records[index], store.fingerprint(index)
     if identity is None:
@@ -270,14 +272,14 @@ def _strides_of(view: View) -> tuple[int, ...] | None:
 
 
 def _reach_of(fill: Fill) -> tuple[int, int]:
-    """Give the first of the record's elements that a fill takes, and the one after the last."""
+    """Return the first of the record's elements that a fill takes, and the one after the last."""
     shape = tuple(fill.target.shape)
     count = fill.target.numel() if fill.strides is None else View(fill.first, shape, fill.strides).reach
     return fill.first, fill.first + count
 
 
 def _clip(fill: Fill, start: int, stop: int) -> Iterator[Fill]:
-    """Give the parts of a fill that take the record's elements `[start, stop)`."""
+    """Return the parts of a fill that take the record's elements `[start, stop)`."""
     (low, high), target = _reach_of(fill), fill.target.detach()
     if start <= low and high <= stop:
         yield fill

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from h5ckpt._errors import CheckpointError, MemoryWarning, is_system_error, size_text, warn
-from h5ckpt._foreign.torch_files import TorchFile, check_crcs, is_zip
-from h5ckpt._foreign.torch_values import NEEDS_TORCH
-from h5ckpt._io.sources import FileReplaced, Source, SourceFile
+from h5ckpt._read.foreign.torch_files import TorchFile, check_crcs, is_zip
+from h5ckpt._read.foreign.torch_values import NEEDS_TORCH
 from h5ckpt._runtime import memory
-from h5ckpt._stores.base import Checkpoint
-from h5ckpt._tensors.classes import safe_globals
+from h5ckpt._storage.records import Checkpoint
+from h5ckpt._storage.sources import FileReplaced, Source, SourceFile
 from h5ckpt._tensors.datasets import TensorDatasets
-from h5ckpt._tensors.encoding import TorchEncoder
-from h5ckpt._tree.payloads import PayloadStore
-from h5ckpt._write.plan import Plan
+from h5ckpt._tensors.raw import safe_globals
+from h5ckpt._tensors.to_nodes import TorchEncoder
+from h5ckpt._tree.datasets import PayloadStore
+from h5ckpt._write.plan import FilePlan
 
 LARGE_FILE_BYTES = 10 * 10**9
 
@@ -32,7 +32,7 @@ class NotOnlyWeights(CheckpointError, pickle.UnpicklingError):
 
 
 def passes_for_weights(found: TorchFile) -> bool:
-    """Tell whether `torch.load` is likely to take a file with `weights_only=True`."""
+    """Return whether `torch.load` is likely to take a file with `weights_only=True`."""
     allowed = {name.replace("numpy._core", "numpy.core") for name in safe_globals()} | {NEEDS_TORCH}
     others = {name for name in found.globals if not name.startswith("torch.") or "Generator" in name} - _WEIGHTS_ONLY
     return others | found.unknown <= allowed
@@ -47,7 +47,7 @@ def open_through_torch(source: Source, *, verify: bool, allow_pickle: bool) -> C
     """Open a file for more than loading whole. Where it can be mapped, its tensors are read only when used."""
     tree = load_torch_file(source, "cpu", verify=verify, allow_pickle=allow_pickle, mmap=is_mappable(source))
     encoder = TorchEncoder(datasets := TensorDatasets(source.name), allow_pickle=True, quiet=True)
-    plan = Plan.of(encoder.encode_tree(tree), datasets, checksums=is_zip(source))
+    plan = FilePlan.of(encoder.encode_tree(tree), datasets, checksums=is_zip(source))
     plan.spec.torch = {"objects": encoder.has_taken_state_dicts}
     return Checkpoint(
         plan.spec, PayloadStore(source.name, plan.spec.records, plan.payloads), source.size, "torch", None, True

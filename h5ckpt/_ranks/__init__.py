@@ -46,20 +46,23 @@ class Failure(NamedTuple):
 
     text: str
     is_damage: bool = False
+    errno: int | None = None
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         text = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-        return cls(f"On rank {rank}: {text}", isinstance(error, CorruptCheckpointError))
+        return cls(f"On rank {rank}: {text}", isinstance(error, CorruptCheckpointError), getattr(error, "errno", None))
 
     @classmethod
     def among(cls, messages: Iterable[object]) -> "Failure | None":
         found = [message for message in messages if isinstance(message, Failure)]
         text = "\n".join(failure.text for failure in found[:_FAILURES_SHOWN])
-        return cls(text, found[0].is_damage) if found else None
+        return found[0]._replace(text=text) if found else None
 
     def error(self, prefix: str = "") -> CheckpointError:
-        return (CorruptCheckpointError if self.is_damage else CheckpointError)(prefix + self.text)
+        error = (CorruptCheckpointError if self.is_damage else CheckpointError)(prefix + self.text)
+        vars(error)["errno"] = self.errno
+        return error
 
 
 class Ranks:
@@ -97,7 +100,8 @@ class Ranks:
         A patient lane waits without a timeout, so it needs a `Heartbeat` beside it.
         """
         lane = copy.copy(self)
-        lane._tag, lane._lock, lane._patience = tag, forks.PerProcess(threading.RLock), [_NO_TIMEOUT] * is_patient
+        lane._tag, lane._lock = tag, forks.PerProcess(threading.RLock)
+        lane._patience = [_NO_TIMEOUT] if is_patient else []
         forks.leak_in_child(lane)
         return lane
 
@@ -106,7 +110,7 @@ class Ranks:
         self._gloo.clear()
 
     def all(self, task: Callable[[], Value]) -> list[Value]:
-        """Run `task` here, and give every rank's result. If it raises on any rank, raise on all."""
+        """Run `task` here, and return every rank's result. If it raises on any rank, raise on all."""
         return self.reduce_scatter(task, lambda results: [results] * self.size)
 
     def all_patiently(self, task: Callable[[], Value]) -> list[Value]:
@@ -303,7 +307,7 @@ class ByGroup(Generic[Connected]):
             return self._values[key]
 
     def clear(self) -> list[Connected]:
-        """Forget the values, and give them."""
+        """Forget the values, and return them."""
         values = list(self._values.values())
         self._values.clear()
         return values

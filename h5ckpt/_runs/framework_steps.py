@@ -9,11 +9,11 @@ from typing import Any
 
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place
+from h5ckpt._read.folders import LAYOUTS, TRAINER, below, files_in, layout_of, require_whole
 from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.steps import Contents, ShardedStep, Step, is_link
-from h5ckpt._stores.folders import LAYOUTS, TRAINER, below, files_in, layout_of, require_whole
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place
 
 TRAINER_FOLDER, ACCELERATE_FOLDER = re.compile(r"checkpoint-(\d+)"), re.compile(r"checkpoint_(\d+)")
 # In a Trainer's folder that is copied to a durable directory: its place in the history of the run.

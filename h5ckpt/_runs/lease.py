@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from contextlib import closing, suppress
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place, write_small_file
-from h5ckpt._io.temporaries import is_dead, is_on_this_host, process_tag
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.threads import start_thread
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place, write_small_file
+from h5ckpt._storage.temporaries import is_dead, is_on_this_host, process_tag
 
 LEASE_FILE = ".h5ckpt-job"
 RENEWAL_SECONDS, SILENCE_SECONDS = 15.0, 60.0  # after that much silence, a job counts as dead

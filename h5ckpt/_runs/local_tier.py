@@ -1,7 +1,6 @@
 """A run's fast local folder: where it is, which ranks share it, and when a step may be read from it."""
 
 import errno
-import os
 import re
 import secrets
 import weakref
@@ -12,20 +11,19 @@ from dataclasses import replace
 import xxhash
 
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place, write_small_file
-from h5ckpt._io.overlay import FolderWithLocalCopies
-from h5ckpt._io.rights import PRIVATE_FOLDER
+from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size, resolved
-from h5ckpt._runs.backlog import Backlog, LocalStep
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.history import abandoned_among, is_later
 from h5ckpt._runs.mirror import Mirror
-from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, Contents, Step, read_spec
-from h5ckpt._runs.uploading import Uploader, Uploads, copied_serials
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Step, read_spec
+from h5ckpt._runs.uploading import Backlog, LocalStep, Uploader, Uploads, copied_serials
 from h5ckpt._runtime import forks, signals
 from h5ckpt._save import futures
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place, write_small_file
+from h5ckpt._storage.overlay import FolderWithLocalCopies
+from h5ckpt._storage.sinks import PRIVATE_FOLDER
 
 # In the durable place. Its random id tells this run from an earlier one of the same name.
 RUN_ID_FILE = ".h5ckpt-run"
@@ -86,7 +84,7 @@ class LocalTier:
 
     @property
     def inherits_steps(self) -> bool:
-        """Tell whether this process copies what an earlier job left, even if it saves nothing."""
+        """Return whether this process copies what an earlier job left, even if it saves nothing."""
         return self._is_first_rank and self._folder is not None
 
     @property
@@ -135,7 +133,7 @@ class LocalTier:
         for number, step in folder.known.items():
             try:
                 contents = step.contents()
-            except PASSING_ERRORS:
+            except TRANSIENT_ERRORS:
                 raise
             except CheckpointError:  # its copy will say what is wrong
                 contents = Contents({})
@@ -145,7 +143,7 @@ class LocalTier:
 
     def _for_backlog(self, step: Step, contents: Contents, folder: RunFolder) -> LocalStep:
         def is_live(other: Step) -> bool:
-            with suppress(*PASSING_ERRORS):
+            with suppress(*TRANSIENT_ERRORS):
                 return not (contents.stamp and contents.stamp.abandons(other.number, other.stamp()))
             return False
 
@@ -158,7 +156,7 @@ class LocalTier:
             )
 
         retention, has_diverged = self._durable.retention, False
-        with suppress(*PASSING_ERRORS):
+        with suppress(*TRANSIENT_ERRORS):
             if contents.nonfinite:
                 earlier = {number: own for number, own in folder.known.items() if number <= step.number}
                 has_diverged = step.number in folder.catalog_for(earlier).diverged_among(earlier.values())
@@ -168,10 +166,11 @@ class LocalTier:
     def _removed_among(self, folder: RunFolder) -> dict[int, Step]:
         """Return the local steps that were durable, and have since been removed there. They must not come back."""
         copied, removed = set(copied_serials(folder.place)), {}
-        for number, step in folder.steps().items() if copied else ():
-            with suppress(*PASSING_ERRORS):
-                if (stamp := step.stamp()) and stamp.serial in copied and self._durable.find(number) is None:
-                    removed[number] = step
+        if copied:
+            for number, step in folder.steps().items():
+                with suppress(*TRANSIENT_ERRORS):
+                    if (stamp := step.stamp()) and stamp.serial in copied and self._durable.find(number) is None:
+                        removed[number] = step
         return removed
 
     def _backlog_of(self, by_rank: list[list[LocalStep]]) -> Backlog:
@@ -183,7 +182,7 @@ class LocalTier:
         stamps = {number: step.stamp for number, step in steps.items()}
         is_newer = set[int]()
         for number in steps.keys() & durable.keys():
-            with suppress(*PASSING_ERRORS):
+            with suppress(*TRANSIENT_ERRORS):
                 if is_later(stamps[number], theirs := durable[number].stamp()):
                     is_newer.add(number)
                 else:
@@ -206,12 +205,12 @@ class LocalTier:
             self.mirror.note_commit(self._for_backlog(step, contents, self._folder))
 
     def note_failure(self, error: BaseException) -> None:
-        """Another rank's error arrives as text."""
-        if self.mirror is not None and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        """Another rank's error is no `OSError`, but has its number."""
+        if self.mirror is not None and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             self.mirror.make_room()
 
     def steps(self) -> dict[int, Step]:
-        """Give the local steps that every rank can read."""
+        """Return the local steps that every rank can read."""
         if not self.is_shared or self.folder is None:
             return {}
         steps, removed = self.folder.steps(), self._removed_among(self.folder)
@@ -227,15 +226,15 @@ class LocalTier:
             self.mirror.flush()
 
     def can_stand_for(self, local: Step, durable: Step | None) -> bool:
-        """Tell whether a local step is the save that counts, rather than another of the same number."""
+        """Return whether a local step is the save that counts, rather than another of the same number."""
         if durable is None or local.number in self._saved_here or _is_same_save(local, durable):
             return True
-        with suppress(*PASSING_ERRORS):
+        with suppress(*TRANSIENT_ERRORS):
             return is_later(local.stamp(), durable.stamp())
         return False
 
     def place_of(self, step: Step) -> Place:
-        """Give this rank's place for a step that rank 0 has found. Rank files of other hosts are fetched."""
+        """Return this rank's place for a step that rank 0 has found. Rank files of other hosts are fetched."""
         assert self.folder is not None
         here = self.folder.place.child(step.place.basename)
         return FolderWithLocalCopies(step.place, here) if self.is_durable(step) else here
@@ -244,7 +243,7 @@ class LocalTier:
         return not step.place.parent().basename.startswith(self._prefix)
 
     def nearest_copy(self, local: Step | None, durable: Step | None) -> Step | None:
-        """Give what `place_of` turns into a read from the local folder, if that can serve any of the step."""
+        """Return what `place_of` turns into a read from the local folder, if that can serve any of the step."""
         if local is not None and self.can_stand_for(local, durable) and (durable is None or _has_all_files(local)):
             return local
         if self.is_shared and (local is None or not self.can_stand_for(local, durable)):
@@ -252,11 +251,11 @@ class LocalTier:
         return durable if durable is not None and durable.is_folder and self.folder is not None else None
 
     def may_replace_damaged(self, local: Step, durable: Step) -> bool:
-        """Tell whether the durable step has lost its seal, so that nothing shows the local one to be another save."""
+        """Return whether the durable step has lost its seal, so that nothing shows the local one to be another save."""
         return _seal_of(durable) is None and _has_all_files(local)
 
     def lasting_copy(self, step: Step) -> Step:
-        """Give the durable copy of a local step if there is one, as the local one is soon pruned."""
+        """Return the durable copy of a local step if there is one, as the local one is soon pruned."""
         durable = None if self.is_durable(step) else self._durable.find(step.number)
         return durable if durable is not None and _is_same_save(step, durable) else step
 

@@ -17,29 +17,26 @@ from typing_extensions import Unpack
 
 from h5ckpt._distributed.planning import sharded_request
 from h5ckpt._errors import CheckpointError, check_count, warn, warn_once
-from h5ckpt._format.finite import UNKNOWN
-from h5ckpt._io.files import PathLike, StorageOptions, locate_place
+from h5ckpt._format.dtypes import UNKNOWN
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size
-from h5ckpt._runs.folder import RunFolder
+from h5ckpt._restore.per_rank import refusing_per_rank
+from h5ckpt._runs.folder import PendingStep, RunFolder, log_save
 from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.local_tier import LocalTier
-from h5ckpt._runs.pending import PendingStep, log_save
 from h5ckpt._runs.pool import check_comparable
-from h5ckpt._runs.preemption import PreemptionWatch
 from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
 from h5ckpt._runs.run import Run
-from h5ckpt._runs.schedule import Schedule
-from h5ckpt._runs.steps import PASSING_ERRORS, Contents, Metrics, Step, named_step
+from h5ckpt._runs.schedule import PreemptionWatch, Schedule
+from h5ckpt._runs.steps import TRANSIENT_ERRORS, Contents, Metrics, Step, named_step
 from h5ckpt._runtime import pending, signals
+from h5ckpt._save.api import Saver, engine_of
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.formats import REFERENCES, refusal, refuse_torch_compatible
+from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.options import ResumableOptions, SaveKeywords, SaveOptions
-from h5ckpt._save.requests import SaveHooks, SaveRequest
-from h5ckpt._save.result import SaveResult
-from h5ckpt._save.saver import Saver, engine_of
-from h5ckpt._state.per_rank import refusing_per_rank
+from h5ckpt._save.planning import REFERENCES, SaveHooks, SaveRequest, refusal, refuse_torch_compatible
+from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
 from h5ckpt._tensors.private import tree_map
 from h5ckpt._tree.encoding import require_within_limits
 from h5ckpt._write.plan import Written
@@ -187,15 +184,17 @@ class CheckpointManager:
 
         if self._sharded:
             is_shared = tier is None or tier.is_shared
-            request = sharded_request(obj, new.place, options, self._engine, self._group, saving.basis, is_shared)
+            request = sharded_request(
+                obj, new.place, options, self._engine, self._group, saving.dedup_source, is_shared
+            )
         else:
-            request = SaveRequest(obj, new.place, options, saving.basis)
+            request = SaveRequest(obj, new.place, options, saving.dedup_source)
         request = dataclasses.replace(request, run=stamp._asdict() if stamp else {}, is_new=number not in run.known)
         tolerates = functools.partial(self._note_failure, number) if self._max_failures or tier else None
         return self._engine.submit(request, hooks=SaveHooks(after_commit, tolerates, at_end, saving.orphan_check))
 
     def _note_failure(self, number: int, error: Exception) -> bool:
-        """Tell whether training may go on."""
+        """Return whether training may go on."""
         self._failures += 1
         if self._tier is not None:
             self._tier.note_failure(error)
@@ -205,7 +204,7 @@ class CheckpointManager:
         return is_tolerated
 
     def should_save(self, step: int) -> bool:
-        """Tell whether a save is due, or `should_stop()` is true. If `sharded`, every rank gets the same answer."""
+        """Return whether a save is due, or `should_stop()` is true. If `sharded`, every rank gets the same answer."""
         schedule, watch = self._schedule, self._watch
         if self._resumed is not None:
             self._prepare()
@@ -274,22 +273,22 @@ class CheckpointManager:
         return [number for number in history.steps if number not in diverged]
 
     def path(self, step: int) -> str:
-        """Give the path or URI of a saved step. It lies in `local_directory` only until the step is durable."""
+        """Return the path or URI of a saved step. It lies in `local_directory` only until the step is durable."""
         found = self._step(step)
         return (found if self._tier is None else self._tier.lasting_copy(found)).place.name
 
     def metrics(self, step: int) -> dict[str, Any]:
-        """Give the metrics that a step was saved with."""
+        """Return the metrics that a step was saved with."""
         found = self._step(step)
         try:
             return found.contents().metrics or {}
-        except PASSING_ERRORS:
+        except TRANSIENT_ERRORS:
             raise
         except CheckpointError as error:
             raise type(error)(f"The metrics of step {step} cannot be read: {error}") from error
 
     def best_step(self) -> int | None:
-        """Give the step with the best metric of `keep_best`, or None if no step has that metric."""
+        """Return the step with the best metric of `keep_best`, or None if no step has that metric."""
         if self._folder.retention.best is None:
             raise RuntimeError("best_step() needs a metric, as in CheckpointManager(..., keep_best=('loss', 'min'))")
         self._wait_until_durable()
@@ -339,7 +338,7 @@ class CheckpointManager:
         return found
 
     def should_stop(self) -> bool:
-        """Tell whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
+        """Return whether SIGTERM or SIGUSR1 has come, to any rank if `sharded`. Needs `handle_preemption=True`."""
         watch = self._watch
         if watch is None:
             raise RuntimeError("should_stop() needs CheckpointManager(..., handle_preemption=True)")

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._ranks import RankLost, Ranks
-from h5ckpt._runs.backlog import Backlog, LocalStep
 from h5ckpt._runs.folder import RunFolder
-from h5ckpt._runs.uploading import UnusableStep, Uploader
+from h5ckpt._runs.uploading import Backlog, LocalStep, UnusableStep, Uploader
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.latch import Latch
 from h5ckpt._runtime.threads import start_thread
@@ -254,7 +253,7 @@ class Mirror:
         )
 
     def _together(self, has_task: bool, task: str, step: LocalStep, *arguments: Any) -> list[Any]:
-        """Run a task on some ranks, and hold rounds until all are done. Gives the results, or raises a failure."""
+        """Run a task on some ranks, and hold rounds until all are done. Returns the results, or raises a failure."""
         outcome: list[Any] = [] if has_task else [None]
 
         def run() -> None:

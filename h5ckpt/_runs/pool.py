@@ -8,13 +8,13 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import closing, suppress
 
 from h5ckpt._errors import CheckpointError, NewerFormatError, logger, size_text
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
-from h5ckpt._io.locations import Place
+from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._runs.lease import LEASE_FILE
-from h5ckpt._runs.steps import PASSING_ERRORS, is_link, is_temporary, read_spec
+from h5ckpt._runs.steps import TRANSIENT_ERRORS, is_link, is_temporary, read_spec
 from h5ckpt._runtime import pending
-from h5ckpt._write.plan import Basis
+from h5ckpt._storage.locations import Place
+from h5ckpt._write.plan import DedupSource
 
 EARLIER_STEPS_TRIED = 8
 # A writer whose temporary file has been idle for this long is taken to be dead.
@@ -52,19 +52,21 @@ class SharedPool:
     def note_listing(self, entries: Entries) -> None:
         self._listed = frozenset(filter(SHARED_FILE.fullmatch, entries))
 
-    def next_basis(self, earlier: Iterable[Place], is_pruned: bool) -> Basis:
-        """Give the basis for a save, from the checkpoints before it, newest first."""
-        return Basis(self.folder, tuple(earlier)[:EARLIER_STEPS_TRIED], f"shared-{secrets.token_hex(6)}.h5", is_pruned)
+    def next_dedup_source(self, earlier: Iterable[Place], is_pruned: bool) -> DedupSource:
+        """Return the basis for a save, from the checkpoints before it, newest first."""
+        return DedupSource(
+            self.folder, tuple(earlier)[:EARLIER_STEPS_TRIED], f"shared-{secrets.token_hex(6)}.h5", is_pruned
+        )
 
-    def begin_save(self, basis: Basis) -> None:
+    def begin_save(self, dedup_source: DedupSource) -> None:
         """For a save that other ranks may write while this one collects. Until `end_save`, newer files are spared."""
-        self._pending[basis.new_file] = self._listed
+        self._pending[dedup_source.new_file] = self._listed
 
-    def end_save(self, basis: Basis) -> None:
-        self._pending.pop(basis.new_file, None)
+    def end_save(self, dedup_source: DedupSource) -> None:
+        self._pending.pop(dedup_source.new_file, None)
 
     def checkpoints_like(self, file: Place) -> list[Place]:
-        """Give the files here that have the same suffix, those with the highest numbers in their names first."""
+        """Return the files here that have the same suffix, those with the highest numbers in their names first."""
         self.note_listing(entries := self.folder.entries())
         suffix = "." + file.basename.rpartition(".")[2]
         names = [name for name in entries if name.endswith(suffix) and name not in self._listed]
@@ -80,7 +82,7 @@ class SharedPool:
             return
         try:
             self._collect(being_saved)
-        except (_InDoubt, *PASSING_ERRORS) as error:
+        except (_InDoubt, *TRANSIENT_ERRORS) as error:
             if str(error) != self._last_doubt:
                 logger.warning("%s: unused shared files are not removed for now: %s", self.folder.name, error)
             self._last_doubt = str(error)
@@ -118,7 +120,7 @@ class SharedPool:
 
     @staticmethod
     def _is_being_written(folder: Place, entries: Entries) -> bool:
-        """Tell whether some process, such as a dead trainer's helper, may be about to commit a checkpoint here."""
+        """Return whether some process, such as a dead trainer's helper, may be about to commit a checkpoint here."""
         for name in filter(is_temporary, entries):
             try:
                 if (
@@ -166,14 +168,14 @@ def _possible_users(entries: Entries) -> list[str]:
 
 
 def _needed_by_file(file: Place) -> tuple[set[str], bool]:
-    """Give the shared files that a file refers to, and whether its spec could be read."""
+    """Return the shared files that a file refers to, and whether its spec could be read."""
     with suppress(FileNotFoundError), closing(file.open()) as source:
         head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
         if (seal := find_seal(head)) is None and b"HDF" not in head and b"h5ckpt" not in head:
             return set(), False
         try:
             return read_spec(file, tolerant=True).bases(), True
-        except PASSING_ERRORS:
+        except TRANSIENT_ERRORS:
             raise
         except NewerFormatError as error:
             raise _InDoubt(str(error)) from error

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
-from h5ckpt._format.records import parse_records
 from h5ckpt._format.shards import OWN_FILES, SHARED_FILE
-from h5ckpt._io.locations import Place
+from h5ckpt._format.spec import parse_records
 from h5ckpt._load.api import load_on_ranks
-from h5ckpt._load.into import LoadOptions
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._ranks import SOLO, Ranks, rank_and_size
+from h5ckpt._read.checking import verify_store
+from h5ckpt._restore.into import LoadOptions
 from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.run import Run
-from h5ckpt._runs.steps import PASSING_ERRORS, STEP_NAME, ShardedStep, Step, is_temporary, read_spec
-from h5ckpt._stores.verifying import verify_store
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, ShardedStep, Step, is_temporary, read_spec
+from h5ckpt._storage.locations import Place
 
 _LIKE_A_CHECKPOINT = re.compile(
     r"^(global_)?(step|checkpoint|ckpt|epoch|iter)[-_=]?[0-9]+(?!.*\.(png|jpe?g|json|txt|log|csv)$)"
@@ -112,7 +112,7 @@ class Resuming:
         problems = [text for text in self._ranks.all(lambda: error and (str(error) or repr(error))) if text]
         if not problems:
             return loaded, None
-        kinds = self._ranks.all(lambda: (_is_damage(error, place), isinstance(error, PASSING_ERRORS)))
+        kinds = self._ranks.all(lambda: (_is_damage(error, place), isinstance(error, TRANSIENT_ERRORS)))
         is_damaged, is_unreadable = map(any, zip(*kinds, strict=True))
         return None, _Failure(error or CheckpointError(problems[0]), problems[0], is_damaged, is_unreadable)
 
@@ -253,13 +253,13 @@ class Resuming:
 
 def _is_damage(failure: Exception | None, place: Place) -> bool:
     """A file that is no checkpoint at all counts too. One in a newer format does not: a rollback would overwrite it."""
-    if not isinstance(failure, CheckpointError) or isinstance(failure, PASSING_ERRORS):
+    if not isinstance(failure, CheckpointError) or isinstance(failure, TRANSIENT_ERRORS):
         return False
     if isinstance(failure, CorruptCheckpointError):
         return True
     try:
         open_checkpoint(place, tolerant=True).store.close()
-    except (*PASSING_ERRORS, NewerFormatError):
+    except (*TRANSIENT_ERRORS, NewerFormatError):
         return False
     except CheckpointError:
         return True
@@ -267,7 +267,7 @@ def _is_damage(failure: Exception | None, place: Place) -> bool:
 
 
 def _of_the_wrong_kind(run: Place, listing: Listing) -> dict[int, Step]:
-    """Give the files that are named like sharded steps, and the folders that are named like plain ones."""
+    """Return the files that are named like sharded steps, and the folders that are named like plain ones."""
     matches = filter(None, map(STEP_NAME.fullmatch, listing.entries))
     return {
         int(match["number"]): (ShardedStep if match["suffix"] else Step)(int(match["number"]), run.child(match[0]))

@@ -46,7 +46,7 @@ class Retention:
         return self.best[2] if self.best is not None and len(self.best) == 3 else 1
 
     def score(self, metrics: Metrics) -> float | None:
-        """Give a number that is lower for better steps."""
+        """Return a number that is lower for better steps."""
         value = None if self.best is None else metrics.get(self.best[0])
         if self.best is None or not isinstance(value, int | float) or math.isnan(value):
             return None

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from h5ckpt._io.local.paths import LocalPath
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.history import Stamp, Stamper, abandoned_among, last_of
 from h5ckpt._runs.lease import Lease
-from h5ckpt._runs.steps import PASSING_ERRORS, Step
+from h5ckpt._runs.steps import TRANSIENT_ERRORS, Step
 from h5ckpt._runtime.threads import run_parallel
+from h5ckpt._storage.local import LocalPath
 
 STEPS_AT_ONCE = 16  # in a store, where each takes several requests
 
@@ -63,7 +63,7 @@ class Run:
             for copy in dict.fromkeys([step, durable.get(step.number, step)]):
                 try:
                     stamps[step.number] = copy.stamp()
-                except PASSING_ERRORS as error:
+                except TRANSIENT_ERRORS as error:
                     failures[step.number] = error
                 else:
                     failures.pop(step.number, None)
@@ -72,11 +72,12 @@ class Run:
         run_parallel(read, steps.values(), 1 if isinstance(self.folder.place, LocalPath) else STEPS_AT_ONCE)
         abandoned = abandoned_among(stamps)
         live = {number: steps[number] for number in sorted(steps) if number not in abandoned}
-        for number, error in failures.items() if is_strict and live else ():
-            with suppress(FileNotFoundError):  # pruned meanwhile
-                # An old step may lie in an archive for good. Only one that is no older can be a rollback.
-                if steps[number].commit_file.modified() >= live[max(live)].commit_file.modified():
-                    raise error
+        if is_strict and live:
+            for number, error in failures.items():
+                with suppress(FileNotFoundError):  # pruned meanwhile
+                    # An old step may lie in an archive for good. Only one that is no older can be a rollback.
+                    if steps[number].commit_file.modified() >= live[max(live)].commit_file.modified():
+                        raise error
         return History(live, {number: steps[number] for number in sorted(abandoned)}, stamps, failures)
 
     def take(self, takes_lease: bool = True) -> Stamper:
@@ -87,7 +88,7 @@ class Run:
         # Training goes on while the store is down, and must not ask it at every save.
         may_ask = self.tier is None or not self.tier.is_store_in_doubt
         if self._stamper is None or (not self._stamper.is_complete and may_ask):
-            with suppress(*PASSING_ERRORS):
+            with suppress(*TRANSIENT_ERRORS):
                 history = self.history(self.folder.steps())
                 self._stamper = Stamper({**history.stamps, **self._provisional})
         self._stamper = self._stamper or Stamper({}, is_complete=False)
@@ -113,7 +114,7 @@ class Run:
             return []
         readable = {}
         for earlier in (own for own in history.steps.values() if own.number <= number):
-            with suppress(*() if reads else PASSING_ERRORS):  # a mere warning must not depend on every old step
+            with suppress(*() if reads else TRANSIENT_ERRORS):  # a mere warning must not depend on every old step
                 self.folder.catalog_for({earlier.number: earlier})
                 readable[earlier.number] = earlier
         return self.folder.catalog_for({}).diverged_among(readable.values()).get(number, [])

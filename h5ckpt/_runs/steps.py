@@ -13,25 +13,23 @@ from typing import Any, ClassVar, NamedTuple
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
 from h5ckpt._format.blocks import checksum
-from h5ckpt._format.finite import MAY_NOT_BE_FINITE, UNKNOWN, is_finite
-from h5ckpt._format.records import parse_records
-from h5ckpt._format.seal import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.dtypes import MAY_NOT_BE_FINITE, UNKNOWN, is_finite
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, rank_file_name
-from h5ckpt._format.spec import MAX_SPEC_BYTES, Spec, parse_run
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place, is_plain_name
-from h5ckpt._io.sources import FileReplaced
+from h5ckpt._format.spec import MAX_SPEC_BYTES, SEAL_BYTES, SEAL_WITHIN_BYTES, Spec, find_seal, parse_records, parse_run
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.opening import open_checkpoint
+from h5ckpt._read.bases import attach_bases, open_base
+from h5ckpt._read.sharded import EVERY_RANK
+from h5ckpt._read.validation import open_native
 from h5ckpt._runs.history import Stamp
-from h5ckpt._stores.base import Piece, Store
-from h5ckpt._stores.bases import attach_bases, open_base
-from h5ckpt._stores.opening import open_native
-from h5ckpt._stores.rank_values import EVERY_RANK
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place, is_plain_name
+from h5ckpt._storage.records import Piece, RecordStore
+from h5ckpt._storage.sources import FileReplaced
 
 STEP_NAME = re.compile(r"step-(?P<number>0|[1-9][0-9]*)(?P<suffix>\.h5)?")
 # Catch these before `CheckpointError`: they say nothing about the state of a file.
-PASSING_ERRORS = (OSError, FileReplaced)
+TRANSIENT_ERRORS = (OSError, FileReplaced)
 
 Metrics = Mapping[str, Any]
 
@@ -91,7 +89,7 @@ class Step:
                 ):
                     return Stamp.from_json(parse_run(raw, source.name))
                 return Stamp.from_json(read_spec(self.commit_file, tolerant=True).run)
-            except PASSING_ERRORS:
+            except TRANSIENT_ERRORS:
                 raise
             except CheckpointError:
                 return None
@@ -110,14 +108,14 @@ class Step:
             return {own.path: _is_all_finite(store, index) for index, own in wanted.items()}
 
     def own_files(self, contents: Contents) -> list[Place]:
-        """Give the files that belong to this step alone, with the commit file last."""
+        """Return the files that belong to this step alone, with the commit file last."""
         return [*map(self.commit_file.parent().child, contents.rank_files), self.commit_file]
 
     def shared_files(self, contents: Contents) -> list[Place]:
         return list(map(self.place.parent().child, contents.shared_files))
 
     def version(self) -> Hashable:
-        """Give a value that changes when the step is saved again, or None if it is gone."""
+        """Return a value that changes when the step is saved again, or None if it is gone."""
         return self.commit_file.version()
 
     def check_whole(self, contents: Contents) -> None:
@@ -135,7 +133,7 @@ class Step:
                     raise CorruptCheckpointError(f"{file.name} was cut short or edited, which loses {listed(lost, 5)}.")
 
     def remove(self, fsync: bool) -> int:
-        """Give the number of bytes that this frees."""
+        """Return the number of bytes that this frees."""
         nbytes = _size_of(self.place)
         self.place.remove()
         return nbytes
@@ -223,12 +221,13 @@ def _rank_files(spec: Spec) -> tuple[str, ...]:
     return tuple(rank_file_name(save_id, rank) for rank in range(world_size))
 
 
-def _is_all_finite(store: Store, index: int) -> bool:
+def _is_all_finite(store: RecordStore, index: int) -> bool:
     record = store.records[index]
-    for start, stop in record.grid.cut(0, record.nbytes, store.job_bytes) if record.dtype in MAY_NOT_BE_FINITE else ():
-        store.read([Piece(index, start, raw := memoryview(bytearray(stop - start)))])
-        if not is_finite(record.dtype, raw):
-            return False
+    if record.dtype in MAY_NOT_BE_FINITE:
+        for start, stop in record.grid.cut(0, record.nbytes, store.job_bytes):
+            store.read([Piece(index, start, raw := memoryview(bytearray(stop - start)))])
+            if not is_finite(record.dtype, raw):
+                return False
     return True
 
 

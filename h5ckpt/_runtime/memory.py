@@ -12,7 +12,8 @@ from typing import ParamSpec, TypeVar
 
 import psutil
 
-from h5ckpt._runtime import cgroups, forks, system
+from h5ckpt._runtime import forks, system
+from h5ckpt._runtime import system as cgroups
 from h5ckpt._runtime.threads import run_parallel
 
 Parameters = ParamSpec("Parameters")
@@ -135,12 +136,12 @@ def resident_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """Give the memory that this process could still take, within the limits of its containers."""
+    """Return the memory that this process could still take, within the limits of its containers."""
     return min([psutil.virtual_memory().available, *cgroups.memory_headroom()])
 
 
 def share_of_available_bytes(guessed_ranks: int = 1) -> int:
-    """Give what one of this machine's training processes may take, leaving half for the training itself."""
+    """Return what one of this machine's training processes may take, leaving half for the training itself."""
     return available_bytes() // (2 * max(1, _local_ranks() or guessed_ranks))
 
 

@@ -82,8 +82,9 @@ class PendingSave:
         with order_lock():
             self.failure = failure
             self._clear_up_if_settled()
-        for tell in self.on_failure if self.unseen_failure is not None else ():
-            tell(self.unseen_failure)
+        if self.unseen_failure is not None:
+            for tell in self.on_failure:
+                tell(self.unseen_failure)
 
     def note_finished(self) -> None:
         with signals.held(), order_lock():

@@ -15,7 +15,7 @@ def no_progress(nbytes: int) -> None:
 
 @contextmanager
 def progress_bar(shown: bool, label: str, total: int, unit: str = "B") -> Iterator[Advance]:
-    """Give a function, safe to call from any thread, that counts finished bytes."""
+    """Return a function, safe to call from any thread, that counts finished bytes."""
     if not shown:
         yield no_progress
         return

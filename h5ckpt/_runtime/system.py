@@ -1,4 +1,4 @@
-"""Optional system calls. Each one is a hint, and does nothing where the system lacks it."""
+"""What the system offers and allows: optional calls, and the limits of a container."""
 
 import ctypes
 import errno
@@ -8,9 +8,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from h5ckpt._runtime import cgroups
+# Optional system calls. Each one is a hint, and does nothing where the system lacks it.
+
 
 _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
@@ -99,7 +101,7 @@ def start_writeback(fd: int, offset: int, nbytes: int) -> None:
 
 
 def set_direct(fd: int, enabled: bool) -> bool:
-    """Switch `O_DIRECT`, and tell whether that worked."""
+    """Switch `O_DIRECT`, and return whether that worked."""
     if not linux or not hasattr(os, "O_DIRECT"):
         return False
     import fcntl
@@ -138,7 +140,7 @@ def sync_folder(folder: str) -> None:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cgroups.cpu_quotas()])
+    return min([cores, *cpu_quotas()])
 
 
 def open_for_reading(path: str) -> int:
@@ -163,12 +165,13 @@ def is_in_page_cache(fd: int, offset: int) -> bool:
 
 def start_reading(fd: int, offset: int, nbytes: int) -> None:
     """Have the system read into its cache. Linux takes on only so much for each call."""
-    for start in range(offset, offset + nbytes, _READ_AHEAD_STEP) if hasattr(os, "posix_fadvise") else ():
-        os.posix_fadvise(fd, start, min(_READ_AHEAD_STEP, offset + nbytes - start), os.POSIX_FADV_WILLNEED)
+    if hasattr(os, "posix_fadvise"):
+        for start in range(offset, offset + nbytes, _READ_AHEAD_STEP):
+            os.posix_fadvise(fd, start, min(_READ_AHEAD_STEP, offset + nbytes - start), os.POSIX_FADV_WILLNEED)
 
 
 def descriptor_limit() -> int:
-    """Give how many files this process may have open. On macOS that is usually only 256."""
+    """Return how many files this process may have open. On macOS that is usually only 256."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return limit if limit > 0 else 1024
 
@@ -184,7 +187,7 @@ def allow_more_descriptors(count: int) -> None:
 
 
 def file_rights() -> tuple[object, ...]:
-    """Give what decides which files this Linux process may write, and how. Its children inherit that."""
+    """Return what decides which files this Linux process may write, and how. Its children inherit that."""
     import resource
 
     umask = None
@@ -202,3 +205,44 @@ def exit_with_status(status: int) -> None:
     register = linux["__cxa_atexit"]
     register(linux["_exit"], ctypes.c_void_p(status), None)
     register(linux["fflush"], None, None)  # the last that is registered runs first
+
+
+# The limits that containers and schedulers put on this process, at every level of its control groups.
+
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _folders(controller: str) -> Iterator[tuple[Path, bool]]:
+    """Return the folder of this process's group and of each above it, and whether it is of cgroup version 2."""
+    with suppress(OSError):
+        for _, controllers, group in (line.split(":", 2) for line in CGROUP_MEMBERSHIP.read_text().splitlines()):
+            if not controllers or controller in controllers.split(","):
+                root, relative = CGROUP_ROOT / controller if controllers else CGROUP_ROOT, Path(group.lstrip("/"))
+                yield from ((root / level, not controllers) for level in (relative, *relative.parents))
+
+
+def memory_headroom() -> Iterator[int]:
+    for folder, is_v2 in _folders("memory"):
+        usage, prefix = ("memory.current", "") if is_v2 else ("memory.usage_in_bytes", "total_")
+        # Past memory.high, the kernel stalls every process of the group.
+        for limit in ["memory.max", "memory.high"] if is_v2 else ["memory.limit_in_bytes"]:
+            with suppress(OSError, ValueError):  # a level without a limit has no file, or says "max"
+                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                page_cache = sum(int(stat.get(prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
+                yield max(0, free + page_cache)
+
+
+@functools.cache
+def cpu_quotas() -> list[int]:
+    """Return each limit as so many cores' worth of time."""
+    quotas = []
+    for folder, is_v2 in _folders("cpu"):
+        names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            if quota > 0:
+                quotas.append(-(-quota // period))
+    return quotas

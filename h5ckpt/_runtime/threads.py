@@ -41,7 +41,7 @@ class _PatientEvent(threading.Event):
 
 
 def start_thread(task: Callable[[], None], name: str) -> bool:
-    """Tell whether a thread could be had: there may be none left, or the interpreter may be exiting."""
+    """Return whether a thread could be had: there may be none left, or the interpreter may be exiting."""
     unclaimed = [task]
 
     def claim() -> Callable[[], None] | None:

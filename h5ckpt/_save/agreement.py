@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._ranks import Failure, Heartbeat, RankLost, Ranks
-from h5ckpt._write.plan import Written
-from h5ckpt._write.saves import Commit
+from h5ckpt._write.plan import Commit, Written
 
 _SAVES_PENDING_AT_MOST = 1 << 20  # each has two lanes of its own
 
@@ -42,7 +41,7 @@ class Agreement:
         return [report for report in said if isinstance(report, Written)]
 
     def conclude(self, execute: Callable[[], Written]) -> Written:
-        """Do this rank's part, and give the outcome of the whole save."""
+        """Do this rank's part, and return the outcome of the whole save."""
         error: BaseException | None = None
         own: Written | Failure
         try:

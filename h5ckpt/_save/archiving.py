@@ -14,20 +14,16 @@ import torch
 
 from h5ckpt._errors import CheckpointError, UnsupportedTypeError, is_system_error
 from h5ckpt._format.dtypes import NUMPY_TYPES, TYPED_STORAGES
-from h5ckpt._format.names import join
-from h5ckpt._format.nodes import Node, Path
+from h5ckpt._format.nodes import Node, Path, join
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._tensors import private
-from h5ckpt._tensors.classes import constant_name
-from h5ckpt._tensors.encoding import TorchEncoder
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of
-from h5ckpt._tensors.pickling import PLAIN_TYPES, Call, dumps, storage_in_pickle, storage_of
-from h5ckpt._tensors.raw import ORDINARY_CLASSES, is_ordinary, storage_key
-from h5ckpt._tensors.states import OwnState
+from h5ckpt._tensors.raw import ORDINARY_CLASSES, constant_name, is_ordinary, storage_key
 from h5ckpt._tensors.storages import StorageDatasets, geometry_of
+from h5ckpt._tensors.to_nodes import PLAIN_TYPES, Call, TorchEncoder, dumps, storage_in_pickle, storage_of
+from h5ckpt._tensors.wrappers import OwnState
 from h5ckpt._tree.stand_ins import SAVED_AS, Pickled, Placeholder
-from h5ckpt._write.torch_archive import TorchArchive
-from h5ckpt._write.torch_pickle import Draft, Token
+from h5ckpt._write.torch_archive import Token, TorchArchive, UnfinishedPickle
 
 # Pickling an array takes several times as long as copying it, so from this size on that is left to the writer.
 LARGE_ARRAY_BYTES = 1 << 16
@@ -100,7 +96,7 @@ class ArchiveEncoder(TorchEncoder):
                 f"{self._describe(pickling.culprit(tree))} cannot be pickled ({error}). Save a module or an optimizer "
                 "as its state_dict(), define other classes at the top level of a module, or name the file .h5."
             ) from error
-        return TorchArchive(Draft(data), tuple(pickling.empty_members.values()), bool(self._whole_objects))
+        return TorchArchive(UnfinishedPickle(data), tuple(pickling.empty_members.values()), bool(self._whole_objects))
 
 
 class _Pickling:
@@ -158,12 +154,13 @@ class _Pickling:
         members = (
             value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
         )
-        for key, member in members if depth < 8 else ():
-            try:
-                self._dtypes.clear()
-                self.dumps(member)
-            except Exception:
-                return self.culprit(member, join(path, str(key)), depth + 1)
+        if depth < 8:
+            for key, member in members:
+                try:
+                    self._dtypes.clear()
+                    self.dumps(member)
+                except Exception:
+                    return self.culprit(member, join(path, str(key)), depth + 1)
         return path
 
     def _stored_apart(self, value: Any) -> Any:

@@ -2,33 +2,121 @@
 
 import dataclasses
 import functools
+import io
 import multiprocessing
 import os
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from h5ckpt._errors import CheckpointError
-from h5ckpt._io import waiting
-from h5ckpt._io.local import markers
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place
+from h5ckpt._errors import CheckpointError, logger
 from h5ckpt._ranks import ByGroup, Group, Ranks
 from h5ckpt._runtime import forks, pending, signals
+from h5ckpt._runtime.memory import padded
 from h5ckpt._runtime.pending import PendingSave
-from h5ckpt._save.futures import SaveFuture
+from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.gds import Gds
-from h5ckpt._save.preparing import Preparing, size_of
+from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.planning import PlanEncoder, SaveHooks, SaveRequest, SaverResources, plan_of_file
 from h5ckpt._save.queue import Queue, Task
-from h5ckpt._save.requests import SaveHooks, SaveRequest, SaverResources
-from h5ckpt._save.result import SaveResult
 from h5ckpt._save.running import RunningSave
 from h5ckpt._save.staging import Stager
-from h5ckpt._write.plan import Plan, Tuning
+from h5ckpt._storage import temporaries, waiting
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import FileObject, Place
+from h5ckpt._tensors import devices, private
+from h5ckpt._tensors.raw import is_ordinary
+from h5ckpt._tensors.wrappers import local_optimizer, parts_of, plain_optimizer
+from h5ckpt._write.plan import FilePlan, Tuning
 from h5ckpt._write.workers import Workers
+
+# Does in the background what a run's first save would otherwise do while training waits.
+
+
+_SEARCH_DEPTH = 8
+# An optimizer with one of these options, unless it is zero, keeps so many tensors like each parameter.
+_MOMENTS = {"betas": 2, "amsgrad": 1, "momentum": 1, "alpha": 1, "centered": 1, "rho": 2}
+
+
+class StateSize(NamedTuple):
+    tensors: int
+    nbytes: int
+    staged_bytes: int  # by this rank
+    devices: set[torch.device]
+
+
+def size_of(state: Any, world_size: int | None) -> StateSize:
+    """Estimate what saving will stage. No `state_dict` is called, as one may be a collective or have side effects."""
+    own, replicated, used = list[int](), list[int](), set[torch.device]()
+    for tensor, copies in {(id(found), copies): (found, copies) for found, copies in _tensors_in(state, 0)}.values():
+        if isinstance(tensor, np.ndarray):
+            replicated.append(padded(tensor.nbytes))
+        elif is_ordinary(local := private.local_tensor(tensor)) and not local.is_meta:
+            (replicated if local is tensor else own).extend([padded(local.nbytes)] * copies)
+            used.add(local.device)
+    # Whole tensors are shared out, so a rank may get one more than its even share.
+    share = min(sum(replicated), sum(replicated) // (world_size or 1) + max(replicated, default=0))
+    nbytes = sum(replicated) + sum(own) * (world_size or 1)
+    return StateSize(len(own) + len(replicated), nbytes, sum(own) + share, set(filter(devices.is_accelerator, used)))
+
+
+def _tensors_in(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+    """Yield each tensor with how many of its size are meant. One that is yielded twice in the same way counts once."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield value, 1
+    elif isinstance(value, torch.nn.Module):
+        yield from ((tensor, 1) for tensor in (*value.parameters(), *value.buffers()))
+    elif isinstance(value, torch.optim.Optimizer):
+        optimizer = local_optimizer(plain_optimizer(value)) or plain_optimizer(value)
+        yield from _tensors_in(optimizer.state, depth + 1)
+        if not optimizer.state:  # a fresh one has no state yet
+            for group in optimizer.param_groups:
+                moments = sum(count for name, count in _MOMENTS.items() if group.get(name))
+                # A view is another object, so that it counts beside the parameter itself.
+                yield from ((tensor.detach(), moments) for tensor in group["params"] if tensor.requires_grad)
+    elif depth < _SEARCH_DEPTH:
+        value = parts_of(value)
+        for member in (
+            value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        ):
+            if not isinstance(member, int | float | str):
+                yield from _tensors_in(member, depth + 1)
+
+
+def rehearse(encoder: PlanEncoder, state: Any, options: SaveOptions) -> list[FilePlan]:
+    """Encode the state as each kind of file that it may become. The first save then finds its tensors known."""
+    names = ["The state.pt", "The state.h5"] if options.torch_compatible is None else ["The state"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the save will give them, with the name of its file
+        try:
+            return [plan_of_file(encoder, state, name, options) for name in names]
+        except CheckpointError:
+            return []
+
+
+class Preparing(Task):
+    """A failure here is only logged: the save that needs this meets it again, and reports it."""
+
+    def __init__(self, resources: SaverResources, size: StateSize, plans: Sequence[FilePlan]) -> None:
+        super().__init__(FileObject(io.BytesIO()))  # it concerns no file
+        self._resources, self._size, self._plans = resources, size, plans
+
+    def run(self) -> None:
+        size, workers = self._size, self._resources.workers
+        try:
+            is_shared = workers.prepare((size.tensors, size.nbytes), self._plans)
+            self._resources.stager.reserve(size.staged_bytes, is_shared, size.devices)
+        except Exception:
+            logger.info("Could not prepare for saving", exc_info=True)
+
+    def release(self) -> None:
+        self._plans = ()
+        super().release()
 
 
 class Outcome(NamedTuple):
@@ -173,7 +261,7 @@ class Engine:
                 self.raise_unseen_failure(but=save.pending)
             return save.future
 
-    def prepare(self, state: Any, plans: Sequence[Plan] = (), *, world_size: int | None = None) -> None:
+    def prepare(self, state: Any, plans: Sequence[FilePlan] = (), *, world_size: int | None = None) -> None:
         """Return at once, and get ready in the background for saving a state like this one. It runs none of its code.
 
         Args:
@@ -252,14 +340,15 @@ class Engine:
                 raise error
 
     def outcomes(self) -> list[Outcome]:
-        """Give the list of finished saves, from which the caller removes those that it has reported."""
+        """Return the list of finished saves, from which the caller removes those that it has reported."""
         return self._states.get().outcomes
 
     def close(self, abort: bool = False) -> None:
         state = self._states.get()
         with signals.held():
-            for task in state.queue.tasks if abort else ():
-                task.abort()
+            if abort:
+                for task in state.queue.tasks:
+                    task.abort()
             state.queue.wait()
             self._closed = True
             state.queue.wait()  # for a save that another thread started meanwhile
@@ -282,9 +371,9 @@ def _announce(save: PendingSave, request: SaveRequest) -> None:
     if is_folder or (isinstance(request.location, LocalPath) and request.location.is_reachable_from_other_processes()):
         LocalPath(os.path.dirname(path)).make_folder(request.options.fsync)  # the program may use that at once
         if not request.is_part and not request.ranks.rank:
-            markers.show(path)
-            save.on_failure.append(functools.partial(markers.note_failure, path))
-            save.at_end.append(functools.partial(markers.withdraw, path))
+            temporaries.show(path)
+            save.on_failure.append(functools.partial(temporaries.note_failure, path))
+            save.at_end.append(functools.partial(temporaries.withdraw, path))
 
 
 def _note_outcome(outcomes: list[Outcome], future: SaveFuture[Any], result: SaveResult | None) -> None:

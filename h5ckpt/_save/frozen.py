@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from h5ckpt._errors import CheckpointError
-from h5ckpt._io.locations import Place
+from h5ckpt._storage.locations import Place
 from h5ckpt._tensors.digest import digests
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tensors.raw import is_in_memory
-from h5ckpt._write.plan import Basis, Plan, Reference, Written
+from h5ckpt._write.plan import DedupSource, FilePlan, Reference, Written
 
 
 @dataclass
@@ -59,12 +59,19 @@ class FrozenTensors:
     def __init__(self) -> None:
         self._entries: dict[Hashable, _FrozenEntry] = {}
 
-    def skip_unchanged(self, plan: Plan, basis: Basis) -> "FrozenSkips":
+    def skip_unchanged(self, plan: FilePlan, dedup_source: DedupSource) -> "FrozenSkips":
         """Swap the payload of each frozen tensor that is as it was when last saved, as are the files that hold it."""
         kept: dict[Hashable, _FrozenEntry] = {}
-        skips, version_of = FrozenSkips(), functools.cache(lambda name: basis.folder.child(name).version_if_cheap())
-        base = (basis.earlier[0].identity, basis.earlier[0].version_if_cheap()) if basis.new_file is None else None
-        scope, records = (basis.folder.identity, base, basis.way_there), plan.spec.records
+        skips, version_of = (
+            FrozenSkips(),
+            functools.cache(lambda name: dedup_source.folder.child(name).version_if_cheap()),
+        )
+        base = (
+            (dedup_source.earlier[0].identity, dedup_source.earlier[0].version_if_cheap())
+            if dedup_source.new_file is None
+            else None
+        )
+        scope, records = (dedup_source.folder.identity, base, dedup_source.relative_dir), plan.spec.records
         frozen = {
             index: payload
             for index, payload in plan.payloads.items()

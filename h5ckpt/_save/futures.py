@@ -1,4 +1,4 @@
-"""The future of a save, and the promise that no failure of a background save goes unseen."""
+"""The result of a save, and its future."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  # so that its exit hook is older than ours, and runs after it
@@ -10,11 +10,41 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from h5ckpt._runtime import pending, signals, system
 from h5ckpt._runtime.latch import Latch
 from h5ckpt._runtime.pending import PendingSave
+
+# What a committed save reports.
+
+
+@dataclass(frozen=True)
+class SaveResult:
+    """A committed save.
+
+    Attributes:
+        file: The path or URI written, or the name of the file object.
+        nbytes: The size of the file.
+        blocked_seconds: How long the call kept its caller.
+        staging_seconds: From the call until the state was flattened and, in the background, copied.
+        writing_seconds: Planning the layout, hashing, compressing and writing.
+        syncing_seconds: Syncing and renaming, or finishing the upload.
+        reused_bytes: The bytes of tensors that were not written, as a base or a run's shared files held them already.
+    """
+
+    file: str
+    nbytes: int
+    blocked_seconds: float
+    staging_seconds: float
+    writing_seconds: float
+    syncing_seconds: float
+    reused_bytes: int = 0
+
+
+# The future of a save, and the promise that no failure of a background save goes unseen.
+
 
 Result = TypeVar("Result")
 

@@ -17,19 +17,18 @@ import torch
 
 from h5ckpt._errors import CheckpointError, warn
 from h5ckpt._format.blocks import PAGE_BYTES
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.sinks import Sink
-from h5ckpt._io.sources import Source
-from h5ckpt._io.temporaries import temporary_name
 from h5ckpt._runtime import forks, system
 from h5ckpt._runtime.memory import ALIGNMENT, padded
 from h5ckpt._runtime.threads import run_parallel
-from h5ckpt._stores.base import Span
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.records import Span
+from h5ckpt._storage.sinks import Sink
+from h5ckpt._storage.sources import Source
+from h5ckpt._storage.temporaries import temporary_name
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.payloads import TensorPayload, tensor_payload
-from h5ckpt._tree.payloads import Payload
-from h5ckpt._write.plan import DEFAULT_BUFFER_BYTES, Control, Plan, Tuning, Write
-from h5ckpt._write.saves import Output, SavePlan
+from h5ckpt._tree.datasets import Payload
+from h5ckpt._write.plan import DEFAULT_BUFFER_BYTES, Control, FilePlan, Output, SavePlan, Tuning, Write
 
 _BUFFERS = 2  # one is filled while the other is written
 _OTHER_BYTES = "what cuFile wrote reads back differently"
@@ -39,7 +38,7 @@ def _is_on_gpu(payload: Payload | None) -> TypeGuard[TensorPayload]:
     return isinstance(payload, TensorPayload) and devices.has_streams(payload.form.device)
 
 
-def payloads_on_gpus(plan: Plan) -> dict[int, TensorPayload]:
+def payloads_on_gpus(plan: FilePlan) -> dict[int, TensorPayload]:
     records = plan.spec.records
     return {index: found for index, found in plan.payloads.items() if _is_on_gpu(found) and records[index].nbytes}
 
@@ -54,7 +53,7 @@ class Gds:
         self._told: set[str] = set()
 
     def chosen_for(self, save: SavePlan, is_overlapped: bool) -> dict[int, TensorPayload]:
-        """Give the payloads to write this way. If something stands in the way, warn of it and give none."""
+        """Return the payloads to write this way. If something stands in the way, warn of it and give none."""
         if not devices.count():
             self._warn(save.location.name, "torch sees no CUDA GPU")
         elif save.output is not None and (chosen := payloads_on_gpus(save.plan)):
@@ -73,7 +72,7 @@ class Gds:
             return "it writes only ordinary files on a disk or a mount"
         if plan.codecs:
             return "compression needs the bytes in host memory"
-        if plan.basis is not None:
+        if plan.dedup_source is not None:
             return "an incremental save compares the bytes in host memory"
         if is_overlapped:
             return "overlap_with copies the bytes to host memory"
@@ -128,7 +127,7 @@ class Gds:
         name: str,
         marks: devices.Marks,
         chosen: dict[int, TensorPayload],
-        plan: Plan,
+        plan: FilePlan,
         offsets: dict[int, int],
         sink: Sink,
         control: Control,
@@ -161,7 +160,7 @@ class Gds:
             )
 
     def _send_records(
-        self, file: Source, plan: Plan, offsets: dict[int, int], marks: devices.Marks, control: Control
+        self, file: Source, plan: FilePlan, offsets: dict[int, int], marks: devices.Marks, control: Control
     ) -> "_Sent":
         """Write the records that are on GPUs, and swap their payloads for the bytes in the file."""
         records, extents, places = plan.spec.records, [], {}

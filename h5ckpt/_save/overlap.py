@@ -121,7 +121,7 @@ def _install_hooks() -> None:
 
 
 def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, list[torch.Tensor]]:
-    """Give the tensors that only the steps of these optimizers should write."""
+    """Return the tensors that only the steps of these optimizers should write."""
     found: dict[int, list[torch.Tensor]] = {}
     for optimizer in optimizers:
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]

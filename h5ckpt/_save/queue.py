@@ -8,12 +8,12 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from h5ckpt._io.locations import Location
 from h5ckpt._runtime import latch, pending, signals, threads
 from h5ckpt._runtime.pending import PendingSave
 from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import futures
 from h5ckpt._save.futures import SaveFuture
+from h5ckpt._storage.locations import Location
 
 
 class _InCallback(threading.local):
@@ -34,7 +34,7 @@ class Task(ABC):
 
     @abstractmethod
     def run(self) -> Any:
-        """On the queue's thread. Gives the future's result."""
+        """On the queue's thread. Returns the future's result."""
 
     def release(self) -> None:
         """Called before the future resolves, whether the task ran, failed or was cancelled."""

@@ -5,21 +5,20 @@ import time
 from collections.abc import Sequence
 
 from h5ckpt._errors import SaveAborted, logger
-from h5ckpt._io.locations import Place
-from h5ckpt._io.sinks import WriteMode
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
 from h5ckpt._save.capture import Capture
 from h5ckpt._save.frozen import FrozenSkips
+from h5ckpt._save.futures import SaveResult
+from h5ckpt._save.planning import SaveHooks, SaveRequest, SaverResources
 from h5ckpt._save.queue import Task
-from h5ckpt._save.requests import SaveHooks, SaveRequest, SaverResources
-from h5ckpt._save.result import SaveResult
 from h5ckpt._save.staging import devices_of
-from h5ckpt._stores.base import Span
+from h5ckpt._storage.locations import Place
+from h5ckpt._storage.records import Span
+from h5ckpt._storage.sinks import WriteMode
 from h5ckpt._tensors import devices
-from h5ckpt._write.helper_client import Handover
-from h5ckpt._write.plan import Written
-from h5ckpt._write.saves import LiveBytes, SaveControl, SavePlan
+from h5ckpt._write.plan import LiveBytes, SaveControl, SavePlan, Written
+from h5ckpt._write.workers import Handover
 
 
 class RunningSave(Task, SaveControl):
@@ -32,9 +31,9 @@ class RunningSave(Task, SaveControl):
         blocking: bool,
         hooks: SaveHooks,
     ) -> None:
-        self._called_at, basis = time.perf_counter(), request.basis
+        self._called_at, dedup_source = time.perf_counter(), request.dedup_source
         self.is_collective = request.ranks.size > 1  # other ranks count on it, so it runs whatever goes wrong here
-        base = basis.earlier[0].identity if basis and basis.new_file is None else None
+        base = dedup_source.earlier[0].identity if dedup_source and dedup_source.new_file is None else None
         super().__init__(request.location, base, cancellable=not self.is_collective)
         self._name, self._progress = request.location.name, request.options.progress
         self._resources, self._blocking, self._hooks, self._parts = resources, blocking, hooks, request.parts
@@ -54,8 +53,8 @@ class RunningSave(Task, SaveControl):
         if (orphan_check := self._hooks.orphan_check) is not None:
             save = dataclasses.replace(save, orphan_checks=(*save.orphan_checks, orphan_check))
         self._save = save
-        if save.basis is not None:
-            self._frozen = self._resources.frozen.skip_unchanged(save.plan, save.basis)
+        if save.dedup_source is not None:
+            self._frozen = self._resources.frozen.skip_unchanged(save.plan, save.dedup_source)
         self._staging_seconds = time.perf_counter() - self._called_at
 
     def leave_in_place(self, is_staged: bool) -> None:
@@ -127,8 +126,8 @@ class RunningSave(Task, SaveControl):
             raise
         if self._resources.writer != "mock":
             self.pending.note_commit()
-            if (basis := self._planned().basis) is not None:
-                self._frozen.record_locations(written, basis.folder)
+            if (dedup_source := self._planned().dedup_source) is not None:
+                self._frozen.record_locations(written, dedup_source.folder)
         has_returned = not self._blocking and self.capture.caller_free.is_set
         result = SaveResult(
             self._name,

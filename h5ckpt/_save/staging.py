@@ -5,25 +5,85 @@ import weakref
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from h5ckpt._errors import MemoryWarning, size_text, warn
 from h5ckpt._format.layout import file_order
-from h5ckpt._format.records import Record
+from h5ckpt._format.spec import Record
 from h5ckpt._ranks import guess_local_ranks
-from h5ckpt._runtime import memory
-from h5ckpt._runtime.memory import padded
+from h5ckpt._runtime import buffers, memory
+from h5ckpt._runtime.memory import address_of, padded, page_aligned, touch
 from h5ckpt._runtime.threads import start_thread
-from h5ckpt._save import copying
-from h5ckpt._save.arena import Arena, Kind, Region, with_headroom
-from h5ckpt._save.capture import Capture
-from h5ckpt._save.copying import Move, Slot, Snapshot, SnapshotLayout
+from h5ckpt._save import capture as copying
+from h5ckpt._save.capture import Capture, Move, Slot, Snapshot, SnapshotLayout
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
-from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
-from h5ckpt._write.plan import Plan
+from h5ckpt._tree.datasets import MemoryPayload, PartlyStaged, Payload
+from h5ckpt._write.plan import FilePlan
+
+# The host memory that a saver stages into, kept from one save to the next.
+
+
+_LEAST_HEADROOM_BYTES = 1 << 20
+
+
+class Kind(NamedTuple):
+    """What is asked of staging memory. The system may grant less."""
+
+    is_pinned: bool  # whether it is for tensors that may be
+    is_shared: bool
+    pinned_for: torch.device | None
+
+
+class Region(NamedTuple):
+    arena: "Arena"
+    start: int
+    nbytes: int
+
+    def overlaps(self, other: "Region") -> bool:
+        is_apart = self.start + self.nbytes <= other.start or other.start + other.nbytes <= self.start
+        return self.arena is other.arena and not is_apart
+
+
+class Arena:
+    def __init__(self, nbytes: int, kind: Kind) -> None:
+        self.kind, (_, shared, pinned_for) = kind, kind
+        view = buffers.allocate(nbytes) if shared else None
+        is_shared = view is not None
+        if shared and not is_shared:
+            warn(
+                f"Could not get {size_text(nbytes)} of memory to share with the helper process. A thread writes these "
+                "saves instead, so they end if this process is killed. Check the limits on open files and file size.",
+                MemoryWarning,
+            )
+        self.view = page_aligned(nbytes) if view is None else view
+        self.address = address_of(self.view)
+        # Shared memory is kept even if it cannot be pinned, as only there does a save outlive this process.
+        if pinned_for is not None and not devices.pin(self.view, self, pinned_for):
+            devices.warn_unpinned(nbytes, is_shared)
+
+    def touch(self) -> None:
+        """Have the system supply the pages now. It may zero them, so no save may be using the memory."""
+        touch(self.view)
+
+    def serves(self, kind: Kind) -> bool:
+        own = self.kind
+        is_pinned_enough = own.pinned_for is not None or kind.pinned_for is None
+        return own.is_pinned == kind.is_pinned and own.is_shared >= kind.is_shared and is_pinned_enough
+
+    def free_region(self, nbytes: int, taken: list[Region]) -> Region | None:
+        starts = sorted([0, *(region.start + region.nbytes for region in taken if region.arena is self)])
+        fitting = (Region(self, start, nbytes) for start in starts if start + nbytes <= len(self.view))
+        return next((region for region in fitting if not any(map(region.overlaps, taken))), None)
+
+
+def with_headroom(nbytes: int, most_bytes: int) -> int:
+    """Pinning is slow, so leave room for a state that grows a little, as a list of losses does."""
+    return max(nbytes, min(most_bytes, nbytes + max(nbytes // 32, _LEAST_HEADROOM_BYTES)))
+
 
 # How much of a device's spare memory each kind of staging takes for a snapshot. Others may share the card.
 SHARE_OF_SPARE_MEMORY = {"auto": 0.5, "pinned": 0.0, "device": 1.0}
@@ -96,15 +156,16 @@ class Stager:
                 kind = Kind(True, shared, next(iter(with_streams), None))
                 self._arenas.append(arena := Arena(with_headroom(nbytes, most_bytes), kind))
                 arena.touch()
-        for device in with_streams if SHARE_OF_SPARE_MEMORY[self._staging] else ():
-            copying.load_kernels(device)
+        if SHARE_OF_SPARE_MEMORY[self._staging]:
+            for device in with_streams:
+                copying.load_kernels(device)
 
     def drop_memory(self) -> None:
         """It stays with whoever still uses it."""
         self._arenas, self._arrangements = [], []
 
-    def keep_on_devices(self, plan: Plan, tensors: dict[int, TensorPayload], leave_bytes: int) -> dict[int, int]:
-        """Swap the payloads that fit a snapshot for their parts of it. Gives the sizes of the rest, which stay live.
+    def keep_on_devices(self, plan: FilePlan, tensors: dict[int, TensorPayload], leave_bytes: int) -> dict[int, int]:
+        """Swap the payloads that fit a snapshot for their parts of it. Returns the sizes of the rest, which stay live.
 
         Args:
             leave_bytes: What the writer may yet allocate on each device.
@@ -126,7 +187,7 @@ class Stager:
         return {slot.record: slot.nbytes for slot in slots}
 
     def arrange(
-        self, plan: Plan, capture: Capture, *, shared: bool, left_out: Container[int] = ()
+        self, plan: FilePlan, capture: Capture, *, shared: bool, left_out: Container[int] = ()
     ) -> tuple[Arrangement, dict[int, Payload]]:
         """Swap the payloads for ones in staging memory, which is in use until `capture.release`.
 
@@ -291,18 +352,19 @@ class Stager:
         spare_bytes: dict[torch.device, int],
         layouts: dict[torch.device, SnapshotLayout],
     ) -> tuple[list[Slot], dict[torch.device, Snapshot]]:
-        """Copy what fits into spare device memory. Gives the other slots, and the snapshots."""
+        """Copy what fits into spare device memory. Returns the other slots, and the snapshots."""
         snapshots = {}
         for device, spare in spare_bytes.items():
             last = layouts.get(device)
             chosen, others = (slots, []) if last and last.slots == slots and last.nbytes <= spare else ([], [])
-            for slot in () if chosen else slots:
-                form, nbytes = slot.form, padded(slot.nbytes)
-                if form and form.pinned_transfer and nbytes <= spare and form.device == device:
-                    chosen.append(slot)
-                    spare -= nbytes
-                else:
-                    others.append(slot)
+            if not chosen:
+                for slot in slots:
+                    form, nbytes = slot.form, padded(slot.nbytes)
+                    if form and form.pinned_transfer and nbytes <= spare and form.device == device:
+                        chosen.append(slot)
+                        spare -= nbytes
+                    else:
+                        others.append(slot)
             with suppress(torch.OutOfMemoryError):  # then they go through the host like the rest
                 if chosen:
                     if last is None or last.slots != chosen:

@@ -37,7 +37,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def has_streams(device: torch.device) -> bool:
-    """Tell whether copies to and from this device are asynchronous."""
+    """Return whether copies to and from this device are asynchronous."""
     return device.type in _WITH_STREAMS
 
 
@@ -83,7 +83,7 @@ def _synchronize(device: torch.device) -> None:
 
 
 def is_capturing(devices: Iterable[torch.device]) -> bool:
-    """Tell whether this thread's work for any of the devices goes into a CUDA graph, instead of being done."""
+    """Return whether this thread's work for any of the devices goes into a CUDA graph, instead of being done."""
     for device in filter(has_streams, devices):
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
@@ -219,7 +219,7 @@ class SpareMemory:
 
     @contextmanager
     def borrow(self, nbytes: int, device: torch.device) -> Iterator[torch.Tensor]:
-        """Give bytes for the body to fill on the current stream. Later work on the side stream comes after that."""
+        """Return bytes for the body to fill on the current stream. Later work on the side stream comes after that."""
         before = _Reserved.on(device) if has_streams(device) else None
         with self.streams.as_current([device]):
             borrowed = torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -327,7 +327,7 @@ class _PinnedBufferPool(BufferPool):
 
 
 def buffer_pool_for(devices: Iterable[torch.device]) -> BufferPool:
-    """Give a pool whose copies come after all that the calling thread has asked of these devices so far."""
+    """Return a pool whose copies come after all that the calling thread has asked of these devices so far."""
     accelerators = set(filter(is_accelerator, set(devices)))
     refuse_capture(accelerators)
     marks = mark(accelerators)

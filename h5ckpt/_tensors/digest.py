@@ -22,7 +22,7 @@ from h5ckpt._runtime.threads import batches, run_parallel
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import TensorPayload
 from h5ckpt._tensors.raw import CPU, FUSED_DTYPES, host_bytes
-from h5ckpt._tree.payloads import Payload
+from h5ckpt._tree.datasets import Payload
 
 _HOST_PIECE_BYTES = 4 << 20
 _ROW_BYTES = 16 << 10

@@ -5,40 +5,152 @@ to them, first promotes the backing to memory, so no write is lost and the file 
 """
 
 import copy
+import functools
+import math
 import sys
 import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from h5ckpt._errors import CheckpointError
+from h5ckpt._format.dtypes import ITEMSIZE
+from h5ckpt._read import ahead
+from h5ckpt._read.ahead import ReadAhead
 from h5ckpt._runtime import forks, signals
-from h5ckpt._stores import ahead
-from h5ckpt._stores.base import Store
+from h5ckpt._storage.records import RecordStore
 from h5ckpt._tensors import private
-from h5ckpt._tensors.backing import Backing, saved_strides
-from h5ckpt._tensors.operators import behaviour_of
-from h5ckpt._tensors.private import copy_sign_bits, tree_leaves, tree_map_only
+from h5ckpt._tensors.private import copy_sign_bits, has_kernel, schema_of, tree_leaves, tree_map_only
 from h5ckpt._tensors.raw import (
     CPU,
+    TORCH_DTYPES,
     allocate,
+    allocate_transient,
     can_read_into,
     dtype_of,
     has_memory,
     is_channels_last,
+    is_dense,
     is_freed,
     is_ordinary,
     on_storage,
     reach,
     storage_key,
 )
-from h5ckpt._tensors.reading import Fill, fills_of_run, read_into
+from h5ckpt._tensors.reading import Fill, fills_of_run, read_into, read_tensor
+
+# What all the lazy views of one saved tensor share.
+
+
+# Shared by many backings, so that a forked child can have new ones.
+_LOCK_COUNT = 31
+_locks = forks.PerProcess(lambda: [threading.RLock() for _ in range(_LOCK_COUNT)])
+
+
+class Backing:
+    """A record in a file until it is promoted; from then on, a storage in memory."""
+
+    __slots__ = ("ahead", "index", "keep", "resident", "store")
+
+    def __init__(
+        self, store: RecordStore, index: int, keep: bool, resident: torch.UntypedStorage | None = None
+    ) -> None:
+        self.store, self.index, self.keep, self.resident = store, index, keep, resident
+        self.ahead: ReadAhead | None = None
+
+    def reading(self, nbytes: int) -> AbstractContextManager[None]:
+        """Surrounds a read of so many bytes of the record."""
+        is_whole = nbytes == self.store.records[self.index].nbytes
+        return self.ahead.taking(self.index) if self.ahead and is_whole else nullcontext()
+
+    @property
+    def nbytes(self) -> int:
+        return self.store.records[self.index].nbytes if self.resident is None else self.resident.nbytes()
+
+    def promote(self) -> torch.UntypedStorage:
+        """Read the whole record once and keep it, so that every view sees later writes."""
+        if self.resident is None:
+            with _locks.get()[self.index % _LOCK_COUNT]:
+                if self.resident is None:
+                    with self.reading(self.nbytes):
+                        self.resident = read_tensor(self.store, self.index).untyped_storage()
+        return self.resident
+
+    def read(self, view: torch.Tensor) -> torch.Tensor:
+        """Return a plain tensor with the values of `view`, reading no more than the span it covers."""
+        offset = int(view.storage_offset())
+        if self.keep or self.resident is not None:
+            return on_storage(self.promote(), view, offset)
+        record = self.store.records[self.index]
+        if not view.numel():
+            return torch.empty(view.shape, dtype=view.dtype, device="cpu")
+        start, stop = offset * view.element_size(), (offset + reach(view)) * view.element_size()
+        # The file is in C order, which agrees with channels-last memory only on whole rows.
+        row_shape = record.shape[1:] if record.channels_last else ()
+        row_bytes = math.prod(row_shape) * ITEMSIZE[record.dtype]
+        unit = math.lcm(row_bytes, view.element_size())
+        start, stop = start // unit * unit, min(record.nbytes, -(-stop // unit) * unit)
+        shape = ((stop - start) // row_bytes, *row_shape)
+        span = allocate_transient(shape, TORCH_DTYPES[record.dtype], record.channels_last)
+        with self.reading(stop - start):
+            read_into(fills_of_run(self.store, self.index, span, start // ITEMSIZE[record.dtype]))
+        return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
+
+    def run_start(self, view: torch.Tensor) -> int | None:
+        """If the view's elements, in C order, are a run of the record in the file, give the first one's number."""
+        record = self.store.records[self.index]
+        if self.resident is not None or view.dtype is not TORCH_DTYPES[record.dtype]:
+            return None
+        offset = int(view.storage_offset())
+        if not record.channels_last:
+            return offset if is_dense(view) else None
+        whole_rows = view.shape[1:] == record.shape[1:] and offset % math.prod(record.shape[1:]) == 0
+        same_order = view.stride() == saved_strides(record.shape, True) and not (view.is_conj() or view.is_neg())
+        return offset if whole_rows and same_order else None
+
+
+def saved_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...] | None:
+    """Return the strides that a record has in memory, or None for C order."""
+    if not channels_last:
+        return None
+    strides, step = [0] * len(shape), 1
+    for axis in (1, *reversed(range(2, len(shape))), 0):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+# What a torch operator does to its arguments, corrected where its schema does not tell.
+
+
+_UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::_unsafe_view")
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # batch and instance norm
+
+
+class Behaviour(NamedTuple):
+    decomposes: bool
+    is_view: bool
+    kept: tuple[tuple[int, str], ...]  # position and name of each argument that is written, or aliased for good
+
+
+@functools.cache
+def behaviour_of(operator: Any) -> Behaviour:
+    schema = schema_of(operator)
+    keeps_all = schema.name == "aten::set_" or "c10d" in operator.namespace
+    kept = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if keeps_all or argument.name in _UNDECLARED_WRITES or (argument.alias_info and argument.alias_info.is_write)
+    )
+    # Inference mode hands us `to`, `reshape` and the like whole. They count as views, yet may copy.
+    decomposes = has_kernel(operator, "CompositeImplicitAutograd") and not has_kernel(operator, "CPU")
+    return Behaviour(decomposes, not kept and (operator.is_view or schema.name in _UNDECLARED_VIEWS), kept)
+
 
 _aten = torch.ops.aten
 _OWN_ATTRIBUTES = ("_backing", "_saved_as_parameter")
@@ -309,11 +421,11 @@ def lazy_tensor(backing: Backing) -> LazyTensor:
 
 
 def in_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Give any tensor as an ordinary one, which shares its memory with whatever it is tied to."""
+    """Return any tensor as an ordinary one, which shares its memory with whatever it is tied to."""
     return tensor._promoted() if isinstance(tensor, LazyTensor) else tensor
 
 
-def file_run(tensor: Any) -> tuple[Store, int, int] | None:
+def file_run(tensor: Any) -> tuple[RecordStore, int, int] | None:
     """If a tensor is lazy and its elements are a run in its file, give the store, the record and the first one."""
     if not isinstance(tensor, LazyTensor) or (first := tensor._backing.run_start(tensor)) is None:
         return None
@@ -321,7 +433,7 @@ def file_run(tensor: Any) -> tuple[Store, int, int] | None:
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """Give the Python attributes that the user has set on a tensor."""
+    """Return the Python attributes that the user has set on a tensor."""
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 

@@ -6,10 +6,9 @@ import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._runtime.memory import copy_from
-from h5ckpt._stores.base import Piece, Store
+from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tensors import devices
-from h5ckpt._tensors.backing import Backing
-from h5ckpt._tensors.lazy import LazyTensor, file_run
+from h5ckpt._tensors.lazy import Backing, LazyTensor, file_run
 from h5ckpt._tensors.raw import (
     MAX_TEMPORARY_BYTES,
     TORCH_DTYPES,
@@ -22,7 +21,7 @@ from h5ckpt._tensors.raw import (
     slabs,
     span_of,
 )
-from h5ckpt._tree.payloads import Payload, StoredPayload
+from h5ckpt._tree.datasets import Payload, StoredPayload
 
 
 class Form:
@@ -102,7 +101,7 @@ class _CastPayload(Payload):
     __slots__ = ("_dtype", "_first", "_index", "_store")
     mutable = False
 
-    def __init__(self, store: Store, index: int, first: int, dtype: torch.dtype) -> None:
+    def __init__(self, store: RecordStore, index: int, first: int, dtype: torch.dtype) -> None:
         self._store, self._index, self._first, self._dtype = store, index, first, dtype
 
     def fill(self, start: int, out: memoryview) -> None:
@@ -129,12 +128,12 @@ class _CastPayload(Payload):
                 )
 
     @property
-    def source(self) -> Store:
+    def source(self) -> RecordStore:
         return self._store
 
 
-def stored_payload(store: Store, index: int, first: int, dtype: torch.dtype) -> Payload:
-    """Give a record of another file from its element `first` on, as `dtype`."""
+def stored_payload(store: RecordStore, index: int, first: int, dtype: torch.dtype) -> Payload:
+    """Return a record of another file from its element `first` on, as `dtype`."""
     if TORCH_DTYPES[store.records[index].dtype] is dtype:
         return StoredPayload(store, index, first * dtype.itemsize)
     return _CastPayload(store, index, first, dtype)

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import _pytree
 
+from h5ckpt._runtime.patches import Patch
+
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
@@ -93,7 +95,7 @@ def cuda_runtime_function(name: str) -> Callable[..., int] | None:
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """Give the tensor inside a DTensor, and any other as it is."""
+    """Return the tensor inside a DTensor, and any other as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -120,14 +122,14 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def make_wrapper(cls: type[Subclass], shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> Subclass:
-    """Give a CPU tensor without memory. C code that skips dispatch raises on it instead of crashing."""
+    """Return a CPU tensor without memory. C code that skips dispatch raises on it instead of crashing."""
     tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")  # type: ignore[arg-type]
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
 def take_storage(wrapper: torch.Tensor, plain: torch.Tensor) -> None:
-    """Give a wrapper the storage and geometry of a plain tensor, unseen by dispatch and autograd."""
+    """Return a wrapper the storage and geometry of a plain tensor, unseen by dispatch and autograd."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
         torch.Tensor.set_(wrapper, plain.untyped_storage(), plain.storage_offset(), plain.shape, plain.stride())  # type: ignore[call-overload]
 
@@ -159,7 +161,7 @@ def before_data_assignment(hook: Callable[[torch.Tensor], None]) -> torch.librar
 
 
 def pytree_hooks() -> dict[Any, Any]:
-    """Give torch's registry of classes with `flatten_fn` and `unflatten_fn`."""
+    """Return torch's registry of classes with `flatten_fn` and `unflatten_fn`."""
     return _pytree.SUPPORTED_NODES
 
 
@@ -167,7 +169,7 @@ def pytree_hooks() -> dict[Any, Any]:
 
 
 def has_own_loader(module: torch.nn.Module) -> bool:
-    """Tell whether a module's class does more than copy tensors when it loads its own part of a state dict."""
+    """Return whether a module's class does more than copy tensors when it loads its own part of a state dict."""
     loader, norm = type(module)._load_from_state_dict, torch.nn.modules.batchnorm._NormBase
     return loader is not torch.nn.Module._load_from_state_dict and loader is not norm._load_from_state_dict
 
@@ -234,7 +236,7 @@ def submodules(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Give the dicts in which a module keeps its own parameters and buffers."""
+    """Return the dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers
 
 
@@ -250,7 +252,7 @@ def set_module_versions(state: Any, versions: Any) -> None:
 
 
 def casts_state_with_a_warning() -> bool:
-    """Tell whether `Optimizer.load_state_dict` warns of its casts, as newer versions do until the user chooses."""
+    """Return whether `Optimizer.load_state_dict` warns of its casts, as newer versions do until the user chooses."""
     if not hasattr(torch.optim, "preserve_state_dtype_on_load"):
         return False
     return vars(sys.modules[torch.optim.Optimizer.__module__])["_preserve_state_dtype_on_load"].get() is None
@@ -281,14 +283,14 @@ def new_gloo(store: Any, rank: int, size: int, timeout: datetime.timedelta, inte
 
 
 def flatten_as_dcp(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Give the items of a state under DCP's names for them, and the keys that lead to each."""
+    """Return the items of a state under DCP's names for them, and the keys that lead to each."""
     from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
     return flatten_state_dict(state)
 
 
 def start_loader_workers_through(wrapper: Callable[..., None]) -> Callable[[], None]:
-    """Have new DataLoader workers run `wrapper(*arguments)`, which must pickle. Gives the way to undo that."""
+    """Have new DataLoader workers run `wrapper(*arguments)`, which must pickle. Returns the way to undo that."""
     from torch.utils.data._utils import worker
 
     previous, worker._worker_loop = worker._worker_loop, wrapper
@@ -316,14 +318,14 @@ def run_loader_worker(after_torchs_handlers: Callable[[], None], *arguments: Any
 
 @functools.cache
 def loader_worker_loop() -> Callable[..., None]:
-    """Give torch's own loop. The first call comes before it is wrapped."""
+    """Return torch's own loop. The first call comes before it is wrapped."""
     from torch.utils.data._utils import worker
 
     return worker._worker_loop
 
 
-def overlook_dead_loader_workers() -> None:
-    """Keep torch's SIGCHLD handler from raising in the middle of whatever the main thread does."""
+def overlook_dead_loader_workers() -> Callable[[], None]:
+    """Keep torch's SIGCHLD handler from raising in the main thread. Return the undo."""
     from torch.utils.data._utils import signal_handling
 
-    signal_handling._error_if_any_worker_fails = lambda: None
+    return Patch(signal_handling, "_error_if_any_worker_fails", lambda _: None).undo

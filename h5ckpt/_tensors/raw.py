@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from h5ckpt._errors import CheckpointError, UnsupportedTypeError
 from h5ckpt._format.blocks import box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.records import MAX_RANK, Record
+from h5ckpt._format.spec import MAX_RANK, Record
 from h5ckpt._runtime import system
 from h5ckpt._runtime.memory import mapped, view_at
 from h5ckpt._tensors import devices, private
+from h5ckpt._tree.classes import class_name, find_class
+from h5ckpt._tree.registry import Unencodable, register_type
 
 CPU = torch.device("cpu")
 TORCH_DTYPES: dict[str, torch.dtype] = {name: vars(torch)[name] for name in ITEMSIZE if name in vars(torch)}
@@ -41,7 +44,7 @@ def dtype_of(record: Record, file: str) -> torch.dtype:
 
 
 def can_cast(dtype: torch.dtype) -> bool:
-    """Tell the floating-point types that torch converts between from those that pack two values in one."""
+    """Return whether torch casts this floating-point type. Those that pack two values in one it does not."""
     return dtype.is_floating_point and not DTYPE_NAMES[dtype].endswith("_x2")
 
 
@@ -57,7 +60,7 @@ def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
 def allocate(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU, channels_last: bool = False
 ) -> torch.Tensor:
-    """Give an empty tensor that is about to be filled whole."""
+    """Return an empty tensor that is about to be filled whole."""
     tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format(len(shape), channels_last))
     if type(tensor) is not torch.Tensor:
         raise CheckpointError(
@@ -89,17 +92,17 @@ def allocate_on_disk(shape: tuple[int, ...], dtype: torch.dtype, folder: str | N
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor's memory is exactly its values in C order."""
+    """Return whether a tensor's memory is exactly its values in C order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def is_ordinary(value: Any) -> bool:
-    """Tell strided tensors and parameters from subclasses, lazy tensors and sparse ones."""
+    """Return whether this is a strided tensor or parameter, and no subclass, lazy tensor or sparse one."""
     return type(value) in ORDINARY_CLASSES and value.layout is torch.strided
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
-    """Tell whether one dataset can hold a tensor's values."""
+    """Return whether one dataset can hold a tensor's values."""
     return (
         tensor.layout is torch.strided
         and tensor.dtype in DTYPE_NAMES
@@ -134,7 +137,7 @@ def dense_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor's address may be used. Those inside torch.func transforms have none."""
+    """Return whether a tensor's address may be used. Those inside torch.func transforms have none."""
     try:
         return has_memory(tensor) and tensor.untyped_storage().data_ptr() != 0
     except (NotImplementedError, RuntimeError):
@@ -142,7 +145,7 @@ def is_in_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_freed(target: torch.Tensor) -> bool:
-    """Tell whether a wrapper has taken a tensor's memory away. torch's `copy_` would crash on it."""
+    """Return whether a wrapper has taken a tensor's memory away. torch's `copy_` would crash on it."""
     local = private.local_tensor(target)
     if not is_ordinary(local) or local.is_nested or local.is_quantized or local.is_meta or not local.numel():
         return False
@@ -153,7 +156,7 @@ def is_freed(target: torch.Tensor) -> bool:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor's storage covers it. Sharding wrappers shrink storages to free them."""
+    """Return whether a tensor's storage covers it. Sharding wrappers shrink storages to free them."""
     return (tensor.storage_offset() + reach(tensor)) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
@@ -182,7 +185,7 @@ def copy_exactly(source: torch.Tensor, target: torch.Tensor) -> None:
 
 
 def dense_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Give a tensor's values, cast to `dtype`, as flat bytes on its own device. Copies only if it must."""
+    """Return a tensor's values, cast to `dtype`, as flat bytes on its own device. Copies only if it must."""
     return flat_bytes(as_bits(tensor.resolve_conj().resolve_neg().to(dtype)).contiguous())
 
 
@@ -208,8 +211,73 @@ def span_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def on_storage(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> torch.Tensor:
-    """Give a plain tensor on `storage` with the shape, strides, dtype and sign bits of `like`."""
+    """Return a plain tensor on `storage` with the shape, strides, dtype and sign bits of `like`."""
     tensor = torch.empty(0, dtype=like.dtype, device=storage.device)
     tensor.set_(storage, offset, like.shape, like.stride())  # type: ignore[call-overload]
     private.copy_sign_bits(like, tensor)
     return tensor
+
+
+# torch's classes and constants, as files name them.
+
+
+CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+COMPRESSED_SPARSE_PARTS = {
+    torch.sparse_csr: _BY_ROW,
+    torch.sparse_bsr: _BY_ROW,
+    torch.sparse_csc: _BY_COLUMN,
+    torch.sparse_bsc: _BY_COLUMN,
+}
+
+
+def constant_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def find_constant(name: str) -> Any:
+    value = vars(torch)[name]
+    if not isinstance(value, CONSTANT_TYPES):
+        raise ValueError(f"torch.{name} is not a constant")
+    return value
+
+
+def pytree_hooks(cls: type) -> Any | None:
+    """Return torch's flatten and unflatten hooks for a class. The standard containers have nodes of their own."""
+    standard = not isinstance(cls, type) or cls.__module__ in ("builtins", "collections")
+    return None if standard else private.pytree_hooks().get(cls)
+
+
+def find_pytree_hooks(name: str) -> Any | None:
+    classes = [cls for cls in list(private.pytree_hooks()) if pytree_hooks(cls) and class_name(cls) == name]
+    return pytree_hooks(classes[-1]) if classes else None
+
+
+def safe_globals() -> dict[str, Any]:
+    """Return what the program has allowed for `torch.load`, by the names that pickles use."""
+    entries = torch.serialization.get_safe_globals()
+    pairs = (
+        entry if isinstance(entry, tuple) else (entry, f"{entry.__module__}.{entry.__qualname__}") for entry in entries
+    )
+    return {name: value for value, name in pairs}
+
+
+def find_tensor_subclass(name: str, trusted: bool) -> type[torch.Tensor] | None:
+    """Return a tensor subclass, if the program has allowed it for `torch.load`, or trusts the file."""
+    found = next((cls for cls in safe_globals().values() if isinstance(cls, type) and class_name(cls) == name), None)
+    if found is None and trusted:
+        found = find_class(name)
+    return found if found is not None and issubclass(found, torch.Tensor) else None
+
+
+def _generator(saved: dict[str, Any]) -> torch.Generator:
+    device = torch.device(saved["device"])
+    if not devices.is_present(device):
+        raise Unencodable
+    return torch.Generator(device).set_state(saved["state"].cpu())
+
+
+register_type(TorchVersion, "torch.version", lambda version: "".join(version), TorchVersion)
+register_type(
+    torch.Generator, "torch.Generator", lambda g: {"device": str(g.device), "state": g.get_state()}, _generator
+)

@@ -19,7 +19,7 @@ from h5ckpt._runtime.buffers import Buffer, BufferPool
 from h5ckpt._runtime.memory import ALIGNMENT, view_at
 from h5ckpt._runtime.progress import Advance, no_progress
 from h5ckpt._runtime.threads import batches, run_parallel
-from h5ckpt._stores.base import Piece, Store
+from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.raw import (
     MAX_TEMPORARY_BYTES,
@@ -41,16 +41,16 @@ _UNBUFFERED_WINDOW_BYTES = 8 << 20
 class Fill(NamedTuple):
     """A tensor, and the elements of a record that it is to get, cast if need be."""
 
-    store: Store
+    store: RecordStore
     record: int
     target: torch.Tensor
     first: int = 0
     strides: tuple[int, ...] | None = None  # among the record's elements; None for a run of them
 
 
-def fills_of(store: Store, index: int, target: torch.Tensor, corner: tuple[int, ...] | None = None) -> list[Fill]:
+def fills_of(store: RecordStore, index: int, target: torch.Tensor, corner: tuple[int, ...] | None = None) -> list[Fill]:
     """Ask for a whole record, or for the box of it that starts at `corner`."""
-    if corner is None and type(store).origins is Store.origins:
+    if corner is None and type(store).origins is RecordStore.origins:
         return [Fill(store, index, target)]
     fills = []
     origins = store.origins(index, corner or (0,) * target.dim(), tuple(target.shape)) if target.numel() else ()
@@ -64,7 +64,7 @@ def fills_of(store: Store, index: int, target: torch.Tensor, corner: tuple[int, 
     return fills
 
 
-def fills_of_run(store: Store, index: int, target: torch.Tensor, first: int) -> list[Fill]:
+def fills_of_run(store: RecordStore, index: int, target: torch.Tensor, first: int) -> list[Fill]:
     """Ask for a run of a record's elements. Those of a whole view are read in the order in which they lie."""
     record = store.records[index]
     if record.view and not first and target.numel() == math.prod(record.shape):
@@ -80,7 +80,7 @@ class _Window:
 
     def __init__(self) -> None:
         self.nbytes = self.buffer_bytes = self.filled_bytes = 0
-        self.in_place: dict[Store, list[Piece]] = defaultdict(list)
+        self.in_place: dict[RecordStore, list[Piece]] = defaultdict(list)
         self.buffered: list[tuple[Fill, int, slice]] = []  # with a byte of the record, and a place in the buffer
         # Of those, the ones that a device takes byte for byte: the sizes of gap, part, gap, part..., and the targets.
         self.cuts: list[int] = []
@@ -240,7 +240,7 @@ class _Reading:
         return list(self._out_of_memory.values())
 
 
-def _cut(store: Store, pieces: list[Piece], most_bytes: int) -> Iterator[tuple[int, Piece]]:
+def _cut(store: RecordStore, pieces: list[Piece], most_bytes: int) -> Iterator[tuple[int, Piece]]:
     for index, first, out in pieces:
         for start, stop in store.records[index].grid.cut(first, first + len(out), most_bytes):
             yield stop - start, Piece(index, start, out[start - first : stop - first])
@@ -269,7 +269,7 @@ def _fill_through_host(fill: Fill) -> None:
         span.copy_(mirror)
 
 
-def read_tensor(store: Store, index: int) -> torch.Tensor:
+def read_tensor(store: RecordStore, index: int) -> torch.Tensor:
     """Read one whole record to the CPU."""
     record = store.records[index]
     tensor = allocate(record.shape, dtype_of(record, store.name), channels_last=record.channels_last)

@@ -34,7 +34,7 @@ def is_fully_sharded(tensor: Any) -> bool:
 
 
 def local_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
-    """Give the parts held here, by their corners in the whole tensor. Empty parts are left out."""
+    """Return the parts held here, by their corners in the whole tensor. Empty parts are left out."""
     if not is_sharded(tensor):
         return {(0,) * tensor.dim(): tensor.detach() if tensor.requires_grad else tensor} if tensor.numel() else {}
     if isinstance(getattr(tensor, "parts", None), dict):  # staged for DCP
@@ -89,6 +89,6 @@ def _interleaved_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
 
 
 def _runs(indices: torch.Tensor) -> list[tuple[int, slice]]:
-    """Give the first index of each unbroken run, and its place among `indices`."""
+    """Return the first index of each unbroken run, and its place among `indices`."""
     edges = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist(), len(indices)]
     return [(int(indices[start]), slice(start, stop)) for start, stop in itertools.pairwise(edges) if start < stop]

@@ -13,18 +13,14 @@ import numpy as np
 import torch
 
 from h5ckpt._format.blocks import c_strides
-from h5ckpt._format.names import storage_path
-from h5ckpt._format.nodes import Path, Tagged
-from h5ckpt._format.records import MAX_GROWTH_BY_VIEWS, Record
-from h5ckpt._tensors.backing import saved_strides
-from h5ckpt._tensors.branches import Branch, Leaves
-from h5ckpt._tensors.datasets import Known, TensorDatasets
-from h5ckpt._tensors.lazy import LazyTensor
+from h5ckpt._format.nodes import Path, Tagged, storage_path
+from h5ckpt._format.spec import MAX_GROWTH_BY_VIEWS, Record
+from h5ckpt._tensors.datasets import Branch, Known, Leaves, TensorDatasets
+from h5ckpt._tensors.lazy import LazyTensor, saved_strides
 from h5ckpt._tensors.payloads import Form, TensorPayload, lazy_payload
-from h5ckpt._tensors.pickling import flat_tensor
 from h5ckpt._tensors.raw import DTYPE_NAMES
-from h5ckpt._tree.datasets import Storage
-from h5ckpt._tree.payloads import Payload
+from h5ckpt._tensors.to_nodes import flat_tensor
+from h5ckpt._tree.datasets import Payload, Storage
 
 _DEVICES_WITHOUT_STORAGE = "xla", "maia", "mtia"
 

@@ -1,17 +1,155 @@
-"""Looks inside what frameworks put around modules and optimizers, and inside `ZeroRedundancyOptimizer`."""
+"""The state of modules and optimizers that frameworks have wrapped, split or offloaded."""
 
+import functools
+import gc
+import io
+import math
+import os
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from h5ckpt._tensors import private
-from h5ckpt._tensors.comparing import is_same
+from h5ckpt._tensors.raw import TORCH_DTYPES, allocate_on_disk
+
+# Weights that are not in their module.
+#
+# Where Accelerate has offloaded them, it has meta tensors, and a hook knows the values. ZeRO stage 3 leaves empty ones.
+
+
+class Offloaded(NamedTuple):
+    """Where a hook finds one tensor."""
+
+    weights: Any  # a dict, or Accelerate's loader, which has a dict and an index of files
+    key: str
+
+    @property
+    def _in_memory(self) -> Any:
+        return getattr(self.weights, "state_dict", self.weights)
+
+    def values(self) -> torch.Tensor:
+        """Files are mapped, as such a model may not fit in memory."""
+        if self.key in self._in_memory:
+            return self._in_memory[self.key]
+        entry = self.weights.index[self.key]
+        if entry.get("safetensors_file") is not None:
+            return self._on_cpu()[self.key]
+        file, shape = os.path.join(self.weights.save_folder, f"{self.key}.dat"), entry["shape"]
+        return torch.from_file(file, False, math.prod(shape), dtype=TORCH_DTYPES[entry["dtype"]]).view(shape)
+
+    def _on_cpu(self) -> Any:
+        return type(self.weights)(save_folder=self.weights.save_folder, index={self.key: self.weights.index[self.key]})
+
+    def room_for_new_values(self, like: torch.Tensor) -> torch.Tensor:
+        """The files are never written, as they may be the model's own checkpoint, or serve another process too."""
+        if self.key in self._in_memory:
+            return self._in_memory[self.key]
+        return allocate_on_disk(tuple(like.shape), like.dtype, self.weights.save_folder)
+
+    def set(self, values: torch.Tensor) -> None:
+        if self._in_memory.get(self.key) is not values:
+            self._in_memory[self.key] = values
+
+
+def offloaded_tensors(module: nn.Module) -> dict[int, list[Offloaded]]:
+    """Return the places of a module's offloaded parameters and buffers, by their ids. Tied ones have several."""
+    found = defaultdict(list)
+    if "accelerate.hooks" in sys.modules:
+        for part in module.modules():
+            for hook in _offloading_hooks(vars(part).get("_hf_hook")):
+                weights, prefix = hook.weights_map, ""
+                while hasattr(weights, "prefix"):
+                    weights, prefix = weights.dataset, weights.prefix + prefix
+                tensors: list[tuple[str, torch.Tensor]] = list(
+                    part.named_parameters(recurse=hook.place_submodules, remove_duplicate=False)
+                )
+                if hook.offload_buffers:
+                    tensors += part.named_buffers(recurse=hook.place_submodules, remove_duplicate=False)
+                for name, tensor in tensors:
+                    found[id(tensor)].append(Offloaded(weights, prefix + name))
+    return found
+
+
+def _offloading_hooks(hook: Any) -> list[Any]:
+    inner = [found for part in getattr(hook, "hooks", ()) for found in _offloading_hooks(part)]
+    return [hook] if getattr(hook, "offload", False) is True and hasattr(hook, "weights_map") else inner
+
+
+def with_offloaded_values(module: nn.Module, state: Any) -> Any:
+    """Put the real values in place of the meta tensors of `state`, which is the module's state dict."""
+    if "accelerate.hooks" not in sys.modules or not isinstance(state, dict):
+        return state
+    if any(getattr(value, "is_meta", False) for value in state.values()) and (places := offloaded_tensors(module)):
+        values = {}
+        for key, tensor in module.state_dict(keep_vars=True).items():
+            if id(tensor) in places and tensor.is_meta and key in state:
+                if id(tensor) not in values:
+                    values[id(tensor)] = places[id(tensor)][0].values().detach()
+                state[key] = values[id(tensor)]
+    return state
+
+
+def is_any_module_offloaded() -> bool:
+    """This searches the heap, so ask only where a state dict lacks values."""
+    kind = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
+    return kind is not None and any(type(hook) is kind and hook.offload for hook in gc.get_referrers(kind))
+
+
+def is_emptied(tensor: Any) -> bool:
+    """Between steps, ZeRO stage 3 leaves a parameter without elements, and keeps this rank's share elsewhere."""
+    return bool(vars(tensor).get("ds_numel")) and "ds_tensor" in vars(tensor) and not tensor.numel()
+
+
+def has_emptied_weights(state: Mapping[str, Any]) -> bool:
+    """A state dict has lost ZeRO's marks. So if it has empty tensors, the heap is searched for their parameters."""
+    empty = [value for value in state.values() if type(value) is torch.Tensor and not value.numel()]
+    is_mostly_empty = 2 * len(empty) > len(state)
+    if not empty or not (is_mostly_empty or "deepspeed" in sys.modules):
+        return False
+    emptied = [own for own in gc.get_objects() if issubclass(type(own), nn.Parameter) and is_emptied(own)]
+    storages = {private.storage_identity(own.untyped_storage()) for own in emptied}
+    plain = (value for value in empty if value.layout is torch.strided)
+    return bool(emptied) and (
+        is_mostly_empty or any(private.storage_identity(value.untyped_storage()) in storages for value in plain)
+    )
+
+
+# Tells whether two parts of a state hold the same values.
+
+
+def is_same(held: Any, saved: Any) -> bool:
+    """Tensors are compared on the device and in the dtype of `held`. NaN equals NaN."""
+    ours, theirs = private.tree_leaves(held), private.tree_leaves(saved)
+    return len(ours) == len(theirs) and all(map(_is_same_leaf, ours, theirs))
+
+
+def _is_same_leaf(held: Any, saved: Any) -> bool:
+    if held is saved:
+        return True
+    if isinstance(held, torch.Tensor) and isinstance(saved, torch.Tensor):
+        held, saved = private.local_tensor(held), private.local_tensor(saved).to(held.device, held.dtype)
+        if held.shape != saved.shape or held.is_meta:
+            return False
+        return torch.equal(held, saved) or (
+            held.is_floating_point() and bool(torch.isclose(held, saved, 0, 0, equal_nan=True).all())
+        )
+    if isinstance(held, io.BytesIO) and isinstance(saved, io.BytesIO):
+        return held.getvalue() == saved.getvalue()
+    if isinstance(held, np.ndarray):
+        return np.array_equal(held, saved, equal_nan=held.dtype.kind in "fc")
+    return type(held) is type(saved) and bool(held == saved or (held != held and saved != saved))
+
+
+# Looks inside what frameworks put around modules and optimizers, and inside `ZeroRedundancyOptimizer`.
+
 
 # Fabric's wrapper holds a module under both names, and gives the state dict of the second.
 FABRIC_FORWARD, FABRIC_ORIGINAL = "_forward_module", "_original_module"
@@ -52,7 +190,7 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def has_torch_layout(state: Any, optimizer: Optimizer) -> bool:
-    """Tell whether a state dict numbers the optimizer's parameters as torch's own optimizers do."""
+    """Return whether a state dict numbers the optimizer's parameters as torch's own optimizers do."""
     if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
         return False
     try:
@@ -63,7 +201,7 @@ def has_torch_layout(state: Any, optimizer: Optimizer) -> bool:
 
 
 def optimizer_state(wrapped: Optimizer, whole: bool) -> Any:
-    """Give the state dict. Unless it must be `whole`, that of ZeRO has the state of this rank's parameters only."""
+    """Return the state dict. Unless it must be `whole`, that of ZeRO has the state of this rank's parameters only."""
     optimizer: Any = plain_optimizer(wrapped)
     if (local := local_optimizer(optimizer)) is None:
         return wrapped.state_dict()
@@ -137,3 +275,26 @@ def load_optimizer_state(optimizer: Any, state: Any) -> None:
     optimizer._all_state_dicts = []
     _watched.add(optimizer)
     local.load_state_dict(local.state_dict())
+
+
+# What is saved of a stateful object. That is its state dict, unless the state dict leaves something out.
+
+
+class OwnState:
+    """The base of h5ckpt's own stateful classes. Every kind of file holds their state dict, and never the object."""
+
+
+@functools.singledispatch
+def state_of(value: Any, whole: bool) -> Any:
+    """Unless it must be `whole`, the result may lack what other ranks hold."""
+    return value.state_dict()
+
+
+@functools.singledispatch
+def parts_of(value: Any) -> Any:
+    """Return what one of our own wrappers holds, without calling any `state_dict`. Other values stay as they are."""
+    return value
+
+
+state_of.register(nn.Module, lambda module, whole: with_offloaded_values(module, module.state_dict()))
+state_of.register(Optimizer, optimizer_state)

@@ -17,12 +17,11 @@ import numpy as np
 
 from h5ckpt._errors import CheckpointError, PickleWarning, is_system_error, malformed, warn
 from h5ckpt._format.dtypes import NUMPY_TYPES
-from h5ckpt._format.names import join, names_for
-from h5ckpt._format.nodes import Node, Tagged
-from h5ckpt._format.records import checked_shape
-from h5ckpt._format.spec import MAX_DEPTH, too_deep
-from h5ckpt._stores.base import Store
-from h5ckpt._tree import classes, registry, scalars, subclasses
+from h5ckpt._format.nodes import Node, Tagged, join, names_for
+from h5ckpt._format.spec import MAX_DEPTH, checked_shape, too_deep
+from h5ckpt._storage.records import RecordStore
+from h5ckpt._tree import classes, registry, scalars
+from h5ckpt._tree import classes as subclasses
 from h5ckpt._tree.stand_ins import NEVER_SAVED, Pickled, Placeholder, header_of, standing_in
 
 _MAX_WARNINGS = 20
@@ -31,12 +30,12 @@ _IMPORT_IT = "Import it before loading"
 
 
 class DatasetReader(Protocol):
-    """Gives the contents of datasets, by the numbers that nodes hold."""
+    """Returns the contents of datasets, by the numbers that nodes hold."""
 
-    store: Store
+    store: RecordStore
 
     def tensor(self, index: int) -> Any:
-        """Give a new object at each call. Those of tied records share their memory."""
+        """Return a new object at each call. Those of tied records share their memory."""
 
     def array(self, index: int) -> np.ndarray: ...
 
@@ -186,7 +185,7 @@ class Decoder:
         return self._members(node["attributes"]) if "attributes" in node else {}
 
     def _container(self, items: Any, node: Tagged) -> Any:
-        """Give a dict or a list its saved class and attributes."""
+        """Return a dict or a list its saved class and attributes."""
         if "class" not in node:
             return with_state(items, self._attributes(node)) if type(items) is OrderedDict else items
         name = node["class"]
@@ -238,7 +237,7 @@ class Decoder:
         return self._tensors[first]
 
     def _dressed(self, tensor: Any, node: Tagged) -> Any:
-        """Give a tensor its saved class, gradient flag and attributes, none of which an array can hold."""
+        """Return a tensor its saved class, gradient flag and attributes, none of which an array can hold."""
         dtype = self._store.records[node["dataset"]].dtype
         if node.get("requires_grad") is True and "float" not in dtype and "complex" not in dtype:
             raise ValueError(f"{self._where()} cannot require a gradient")

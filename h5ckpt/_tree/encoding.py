@@ -18,10 +18,10 @@ import numpy as np
 
 from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError, is_system_error, warn_once
 from h5ckpt._format.dtypes import NUMPY_TYPES
-from h5ckpt._format.names import names_for
-from h5ckpt._format.nodes import Node, Path, Tagged
+from h5ckpt._format.nodes import Node, Path, Tagged, names_for
 from h5ckpt._format.spec import MAX_DEPTH, MAX_SPEC_BYTES, MAX_SPEC_ITEMS, check_spec_size, too_deep, too_many_items
-from h5ckpt._tree import classes, registry, scalars, subclasses
+from h5ckpt._tree import classes, registry, scalars
+from h5ckpt._tree import classes as subclasses
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.stand_ins import Pickled, Placeholder, StandIn
 
@@ -38,7 +38,7 @@ _SEQUENCES, _NAMESPACES = (list, tuple, deque, set, frozenset), (argparse.Namesp
 _JSON_SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
-class Reference(NamedTuple):
+class DeferredNode(NamedTuple):
     """Stands in a tree for a value that is stored elsewhere, and gives its node once its path is known."""
 
     node_at: Callable[[Path], Node]
@@ -390,7 +390,7 @@ class Encoder:
         str: _str,
         bytes: lambda self, value, path: {"type": "bytes", **self._blob(value, path)},
         bytearray: lambda self, value, path: {"type": "bytearray", **self._blob(bytes(value), path)},
-        Reference: lambda self, value, path: value.node_at(path),
+        DeferredNode: lambda self, value, path: value.node_at(path),
     }
     _CONTAINERS: ClassVar[dict[type, Callable[[Any, Any, Path], Node]]] = {
         dict: lambda self, value, path: {"type": "dict", **self.members(value, path)},
@@ -454,7 +454,7 @@ def _can_bind(function: Callable[..., Any], *args: object) -> bool:
 
 
 def _packed(values: list[Any]) -> np.ndarray | None:
-    """Give a long list of ints, or of floats, as an array from which `tolist` restores it exactly."""
+    """Return a long list of ints, or of floats, as an array from which `tolist` restores it exactly."""
     kinds = set(map(type, values))
     try:
         return np.array(values, np.int64 if int in kinds else np.float64) if kinds in ({int}, {float}) else None

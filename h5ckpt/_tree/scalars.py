@@ -96,7 +96,7 @@ DECODERS: dict[str, Callable[[Tagged], Any]] = {
 
 
 def encode_numpy_dtype(dtype: np.dtype) -> Node:
-    """Describe a dtype as `.npy` files do, or give None if that would not bring it back."""
+    """Describe a dtype as `.npy` files do, or return None if that would not bring it back."""
     if dtype.hasobject or dtype.metadata:
         return None
     try:

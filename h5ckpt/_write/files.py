@@ -1,4 +1,4 @@
-"""Writes and commits one checkpoint file, after the shared files that it needs. Both workers run just this."""
+"""Writes and commits the files of a save. A thread and the helper process both run just this."""
 
 import functools
 import time
@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from h5ckpt._format.finite import UNKNOWN
-from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.sinks import MockSink, Sink
-from h5ckpt._stores.base import Fingerprint
-from h5ckpt._stores.bases import refuse_to_ruin_dependents
-from h5ckpt._tree.payloads import confirm_sources
-from h5ckpt._write.holders import Verified
-from h5ckpt._write.layouts import Layouts
-from h5ckpt._write.plan import Control, Destination, Plan, Written
-from h5ckpt._write.sharing import Sharing
-from h5ckpt._write.writing import Writer
+from h5ckpt._format.dtypes import UNKNOWN
+from h5ckpt._read.bases import refuse_to_ruin_dependents
+from h5ckpt._storage.locations import Location, Place
+from h5ckpt._storage.records import Fingerprint
+from h5ckpt._storage.sinks import MockSink, Sink
+from h5ckpt._tree.datasets import confirm_sources
+from h5ckpt._write.incremental import Sharing, Verified
+from h5ckpt._write.plan import Control, Destination, FilePlan, Output, SaveControl, SavePlan, Written
+from h5ckpt._write.writer import Layouts, Writer
+
+# Writes and commits one checkpoint file, after the shared files that it needs. Both workers run just this.
 
 
 class FileWriter:
@@ -25,18 +25,18 @@ class FileWriter:
     def __init__(self) -> None:
         self._layouts, self._verified = Layouts(), Verified()
 
-    def prepare(self, plans: Sequence[Plan]) -> None:
+    def prepare(self, plans: Sequence[FilePlan]) -> None:
         """Plan the layouts of these files, for later saves to find."""
         for plan in plans:
             frame = plan.container.frame(plan.spec, "The state", lambda index, start, stop: bytes(stop - start))
             frame.lay_out(functools.partial(self._layouts.of, plan))
 
-    def write(self, plan: Plan, destination: Destination, control: Control) -> Written:
+    def write(self, plan: FilePlan, destination: Destination, control: Control) -> Written:
         """Return once the file is committed. After a failure, whatever was there before still is."""
         writing_at, sharing = time.perf_counter(), None
         control.check()
-        if plan.basis is not None and destination.mode.writer != "mock":
-            sharing = Sharing(plan, plan.basis, destination, control, self._verified)
+        if plan.dedup_source is not None and destination.mode.writer != "mock":
+            sharing = Sharing(plan, plan.dedup_source, destination, control, self._verified)
             plan = sharing.shared_plan(lambda shared, place: self._write_shared(shared, place, destination, control))
 
         def check_before_commit() -> None:
@@ -58,7 +58,7 @@ class FileWriter:
         return written._replace(reused_bytes=sharing.reused_bytes, bases=frozenset(plan.spec.bases()), frozen=frozen)
 
     def _write_shared(
-        self, plan: Plan, place: Place, destination: Destination, control: Control
+        self, plan: FilePlan, place: Place, destination: Destination, control: Control
     ) -> Mapping[int, tuple[Fingerprint, str]]:
         rights = destination.location.rights() or destination.mode.rights
         destination = destination._replace(mode=replace(destination.mode, rights=rights))
@@ -68,7 +68,7 @@ class FileWriter:
 
     @contextmanager
     def _written(
-        self, plan: Plan, location: Location, destination: Destination, control: Control
+        self, plan: FilePlan, location: Location, destination: Destination, control: Control
     ) -> Iterator[tuple[Writer, Sink, int]]:
         """Write all of a file. The body commits it."""
         mode, writer = destination.mode, Writer(plan, location.name, destination.tuning, control)
@@ -89,3 +89,30 @@ class _OnlyChecking(Control):
 
     def __init__(self, control: Control) -> None:
         self.check = control.check  # type: ignore[method-assign]
+
+
+# Carries out the plan of a save. A thread and the helper process both run just this.
+
+
+def execute(save: SavePlan, control: SaveControl, writer: FileWriter) -> Written:
+    """Return once the save is committed. After a failure, whatever was there before still is."""
+
+    def write(output: Output, file_control: Control) -> Written:
+        return writer.write(output.plan, Destination(output.location, mode, save.tuning), file_control)
+
+    began_at, commits = time.perf_counter(), [commit.prepared() for commit in save.commits]
+    mode = replace(save.mode, rights=next(filter(None, (commit.rights() for commit in commits)), save.mode.rights))
+    written = Written(0, 0.0, 0.0) if save.output is None else write(save.output, control)
+    for commit in commits:
+        written = commit.carry_out(written, save, control, lambda output: write(output, _CommitControl(control)))
+    return written._replace(syncing_seconds=time.perf_counter() - began_at - written.writing_seconds)
+
+
+class _CommitControl(Control):
+    """For a file that a commit writes, whose bytes are none of the payloads."""
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    def check_before_commit(self) -> None:
+        self._control.check_before_commit()

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from h5ckpt._errors import CheckpointError, logger
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place, is_plain_name, write_small_file
-from h5ckpt._io.rights import Rights
+from h5ckpt._read.folders import WHOLE, FolderLayout, files_in, is_half_moved, matching
 from h5ckpt._runtime import system
-from h5ckpt._stores.folders import WHOLE, FolderLayout, files_in, is_half_moved, matching
-from h5ckpt._write.plan import Written
-from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place, is_plain_name, write_small_file
+from h5ckpt._storage.sinks import Rights
+from h5ckpt._write.plan import Commit, Output, SaveControl, SavePlan, Written
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ class RenameFolder(Commit):
         if save.mode.writer != "mock":
             sync_folder = system.sync_folder if save.mode.fsync else lambda _: None
             contents = self._contents()
-            for path in (*contents, self.draft) if save.mode.fsync else ():
-                sync(path)
+            if save.mode.fsync:
+                for path in (*contents, self.draft):
+                    sync(path)
             control.check_before_commit()
             if not self._rename_whole():
                 self._adopt_rights(contents)

@@ -1,4 +1,4 @@
-"""The helper process. It carries out saves from shared memory, out of reach of the trainer's GIL and of its death."""
+"""The helper process, and the tickets by which it knows of saves."""
 
 import logging
 import mmap
@@ -7,28 +7,180 @@ import pickle
 import select
 import signal
 import socket
+import struct
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, SaveAborted, logger
-from h5ckpt._io.local import markers
-from h5ckpt._io.local.paths import LocalPath
-from h5ckpt._io.locations import Place
 from h5ckpt._runtime.memory import address_of, copy_from
-from h5ckpt._stores.base import Span
-from h5ckpt._tree.payloads import MemoryPayload, PartlyStaged, Payload
-from h5ckpt._write import tickets
-from h5ckpt._write.executing import execute
-from h5ckpt._write.files import FileWriter
-from h5ckpt._write.orphans import OrphanGuard, OwnVersions
-from h5ckpt._write.plan import Written
-from h5ckpt._write.saves import LiveBytes, SaveControl
-from h5ckpt._write.tickets import Order, Ticket
+from h5ckpt._storage import temporaries
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place
+from h5ckpt._storage.records import Span
+from h5ckpt._tree.datasets import MemoryPayload, PartlyStaged, Payload
+from h5ckpt._write.files import FileWriter, execute
+from h5ckpt._write.plan import LiveBytes, SaveControl, SavePlan, Written
+
+# A ticket is one save for the helper process: its plan, flags that both processes see, and a window for live bytes.
+
+
+# The trainer's messages. docs/architecture.md shows their order.
+TICKET, GO, DROP, ANSWER, PREPARE = "ticket", "go", "drop", "answer", "prepare"
+# The helper's. The trainer answers those in the second row.
+STARTED, LOG, LIVE_BYTES_READ, WRITTEN, DONE = "started", "log", "live bytes read", "written", "done"
+FILL_WINDOW, MAY_I_COMMIT, GATHER = "fill window", "may I commit", "gather"
+
+WINDOW_BYTES = 4 << 20
+_VALUE_OFFSET = mmap.PAGESIZE + WINDOW_BYTES
+_MAX_MESSAGE_BYTES = 1 << 16
+_MAX_DESCRIPTORS = 16
+_ABORTED, _STAGING_COMPLETE, _PROGRESS = 0, 1, 8
+_COUNT = struct.Struct("<Q")
+
+
+class Order(NamedTuple):
+    """All that the helper needs to carry out a save."""
+
+    save: SavePlan  # without its records, and with only the payloads that carry their bytes
+    # The records, and for each staged payload a shared memory and an offset. Pickled apart, as they seldom change.
+    records_and_places: bytes
+    live_bytes: dict[int, int]  # of the start of each record that did not fit in staging memory
+    frozen: list[int]  # the records that were not staged, as other files should hold them
+    called_at_ns: int
+    version: Hashable  # of what the save replaces, at the call
+    settings: dict[str, Any]  # of the trainer's process, as far as the destination depends on them
+
+
+class Ticket:
+    def __init__(self, number: int, fd: int) -> None:
+        self.number, self.fd = number, fd
+        self._flags = mmap.mmap(fd, _VALUE_OFFSET)  # the window takes no memory until it is used
+        self.window = memoryview(self._flags)[mmap.PAGESIZE :]
+
+    @classmethod
+    def issue(cls, number: int, order: object) -> "Ticket":
+        fd = os.memfd_create("h5ckpt-ticket")
+        try:
+            os.ftruncate(fd, _VALUE_OFFSET)
+            ticket = cls(number, fd)
+            ticket.put(order)
+        except BaseException:
+            os.close(fd)
+            raise
+        return ticket
+
+    def put(self, value: object) -> None:
+        """Leave a value that may be larger than a message: the order, what the ranks wrote, or the outcome."""
+        with open(self.fd, "wb", closefd=False) as file:
+            file.seek(_VALUE_OFFSET)
+            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+
+    def get(self) -> Any:
+        with open(self.fd, "rb", closefd=False) as file:
+            file.seek(_VALUE_OFFSET)
+            return pickle.load(file)
+
+    def abort(self) -> None:
+        self._flags[_ABORTED] = 1
+
+    def mark_staging_complete(self) -> None:
+        """Say that the staged bytes are the state at the call, so that the commit no longer needs the trainer."""
+        self._flags[_STAGING_COMPLETE] = 1
+
+    @property
+    def is_aborted(self) -> bool:
+        return bool(self._flags[_ABORTED])
+
+    @property
+    def is_staging_complete(self) -> bool:
+        return bool(self._flags[_STAGING_COMPLETE])
+
+    @property
+    def progress(self) -> int:
+        return _COUNT.unpack_from(self._flags, _PROGRESS)[0]
+
+    @progress.setter
+    def progress(self, nbytes: int) -> None:
+        _COUNT.pack_into(self._flags, _PROGRESS, nbytes)
+
+    def close(self) -> None:
+        """The flags stay usable."""
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+def send(channel: socket.socket, word: str, detail: object = None, fds: list[int] | None = None) -> None:
+    """Each message is one packet, so any thread may send."""
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    channel.sendmsg([pickle.dumps((word, detail))], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(channel: socket.socket) -> tuple[str, Any, list[int]]:
+    """Raises `EOFError` once the other process is gone."""
+    packet, fds, _, _ = socket.recv_fds(channel, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
+    if not packet:
+        raise EOFError
+    word, detail = pickle.loads(packet)
+    return word, detail, fds
+
+
+# An orphan is a helper whose trainer has died. It must not replace what a restarted job has saved.
+
+
+_VERSIONS_KEPT = 64
+
+
+class OwnVersions(dict[Hashable, Hashable]):
+    """The version of what this helper last committed at each place. Later tickets were issued before that."""
+
+
+class OrphanGuard:
+    def __init__(self, order: Order, own: OwnVersions, *, is_trainer_alive: bool) -> None:
+        self._order, self._place, self._own = order, order.save.replaces, own
+        self._older = {order.version}
+        if self._place is not None:
+            self._older.add(own.get(self._place.identity, order.version))
+            if is_trainer_alive:  # then its own earlier saves are in place, and no restarted job has run
+                with suppress(OSError):  # a role that may only write cannot ask, and the answer is seldom needed
+                    self._older = {self._place.version()}
+
+    def check(self) -> None:
+        save = self._order.save
+        if self._place is not None:
+            if self._place.version() not in self._older and not self._is_from_earlier_orphan():
+                raise CheckpointError(
+                    f"{save.location.name} was not saved: its process died, and a newer file is there."
+                )
+            for check in save.orphan_checks:
+                check()
+
+    def _is_from_earlier_orphan(self) -> bool:
+        """Such a file is dated before this save's call, though it appeared after it."""
+        with suppress(FileNotFoundError):
+            if isinstance(self._place, LocalPath):
+                status = os.stat(self._place.path)
+                return status.st_mtime_ns < self._order.called_at_ns <= status.st_ctime_ns
+        return False
+
+    def note_commit(self, *, is_orphan: bool) -> None:
+        if self._place is None:
+            return
+        if len(self._own) > _VERSIONS_KEPT:
+            del self._own[next(iter(self._own))]
+        with suppress(OSError):
+            if is_orphan and isinstance(self._place, LocalPath):  # so that a later job's orphan may replace it
+                os.utime(self._place.path, ns=(self._order.called_at_ns,) * 2)
+            self._own[self._place.identity] = self._place.version()
+
+
+# The helper process. It carries out saves from shared memory, out of reach of the trainer's GIL and of its death.
+
 
 # Terminals and schedulers send these to every process of a job.
 JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP", "SIGXCPU", "SIGALRM")
@@ -50,33 +202,33 @@ class _Trainer:
 
     def tell(self, word: str, detail: object = None) -> None:
         with suppress(OSError):
-            tickets.send(self._channel, word, detail)
+            send(self._channel, word, detail)
 
     def ask(self, word: str, detail: object = None) -> bool:
-        """Tell whether it has answered. If it refuses, it aborts the ticket first."""
+        """Return whether it has answered. If it refuses, it aborts the ticket first."""
         self.tell(word, detail)
-        return (self.listen() or (None,))[0] == tickets.ANSWER
+        return (self.listen() or (None,))[0] == ANSWER
 
     def listen(self) -> tuple[str, Any] | None:
-        """Give its next request, or None once there will be no more."""
+        """Return its next request, or None once there will be no more."""
         while not self._hung_up:
             # A child that it forked behind Python's back could keep the socket open.
             if not self._poller.poll(_PARENT_CHECK_SECONDS * 1000):
                 self._hung_up = self.is_gone
                 continue
             try:
-                word, number, fds = tickets.receive(self._channel)
+                word, number, fds = receive(self._channel)
             except ConnectionResetError:  # it left messages of ours unread, but its own are still to be had
                 continue
             except EOFError:
                 self._hung_up = True
                 break
-            if word == tickets.TICKET:
+            if word == TICKET:
                 self.tickets[number] = Ticket(number, fds[0]), fds[1:]
-            elif word == tickets.PREPARE:
+            elif word == PREPARE:
                 with closing(Ticket(number, fds[0])) as ticket:
                     return word, ticket.get()
-            elif word == tickets.DROP and number in self.tickets:
+            elif word == DROP and number in self.tickets:
                 _close(*self.tickets.pop(number))
             else:
                 return word, number
@@ -95,7 +247,7 @@ class _Forwarding(logging.Handler):
         self._trainer = trainer
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._trainer.tell(tickets.LOG, (record.levelno, record.getMessage()[:4000]))
+        self._trainer.tell(LOG, (record.levelno, record.getMessage()[:4000]))
 
 
 class _HelperSave(SaveControl):
@@ -106,7 +258,7 @@ class _HelperSave(SaveControl):
     def __init__(self, trainer: _Trainer, ticket: Ticket, order: Order, guard: OrphanGuard) -> None:
         self._trainer, self._ticket, self._order, self._guard = trainer, ticket, order, guard
         self._name = order.save.location.name
-        self._live_bytes = LiveBytes(order.live_bytes, lambda: trainer.tell(tickets.LIVE_BYTES_READ))
+        self._live_bytes = LiveBytes(order.live_bytes, lambda: trainer.tell(LIVE_BYTES_READ))
         self._counting, self._using_window = threading.Lock(), threading.Lock()
         self._has_read_frozen = False
 
@@ -129,10 +281,10 @@ class _HelperSave(SaveControl):
     def read_from_trainer(self, number: int, start: int, out: memoryview) -> None:
         # Only the trainer can tell afterwards whether a frozen tensor changed while it was read.
         self._has_read_frozen |= number not in self._order.live_bytes
-        for done in range(0, len(out), tickets.WINDOW_BYTES):
-            part = out[done : done + tickets.WINDOW_BYTES]
+        for done in range(0, len(out), WINDOW_BYTES):
+            part = out[done : done + WINDOW_BYTES]
             with self._using_window:
-                if not self._trainer.ask(tickets.FILL_WINDOW, Span(number, start + done, start + done + len(part))):
+                if not self._trainer.ask(FILL_WINDOW, Span(number, start + done, start + done + len(part))):
                     raise self._unstaged()
                 self.check()
                 copy_from(address_of(self._ticket.window), part)
@@ -153,10 +305,10 @@ class _HelperSave(SaveControl):
 
     def note_written(self) -> None:
         self._order.save.plan.payloads.clear()  # an orphan may wait long for other ranks, and needs no memory for that
-        self._trainer.tell(tickets.WRITTEN)
+        self._trainer.tell(WRITTEN)
 
     def check_before_commit(self) -> None:
-        has_consent = self._trainer.ask(tickets.MAY_I_COMMIT)
+        has_consent = self._trainer.ask(MAY_I_COMMIT)
         self.check()
         if has_consent:
             self._has_read_frozen = False
@@ -167,7 +319,7 @@ class _HelperSave(SaveControl):
 
     def gather(self, written: Written) -> list[Written] | None:
         self._ticket.put(written)
-        has_answered = self._trainer.ask(tickets.GATHER)
+        has_answered = self._trainer.ask(GATHER)
         self.check()
         return self._ticket.get() if has_answered else None
 
@@ -188,11 +340,11 @@ class _Helper:
 
     def serve(self) -> None:
         trainer = self._trainer
-        trainer.tell(tickets.STARTED)
+        trainer.tell(STARTED)
         while (request := trainer.listen()) is not None:
-            if request[0] == tickets.GO:
+            if request[0] == GO:
                 self._take_up(*trainer.tickets.pop(request[1]), is_its_turn=True)
-            elif request[0] == tickets.PREPARE:
+            elif request[0] == PREPARE:
                 with suppress(Exception):  # the save meets it again, and reports it
                     self._writer.prepare(request[1])
         while trainer.tickets:
@@ -208,16 +360,17 @@ class _Helper:
             except Exception as error:
                 outcome = portable_error(error)
                 if self._trainer.is_gone:
-                    for commit in order.save.commits if order else ():
-                        commit.abandon(is_agreed=False)
+                    if order:
+                        for commit in order.save.commits:
+                            commit.abandon(is_agreed=False)
                     if not isinstance(error, SaveAborted):
                         with suppress(OSError):
                             print(f"h5ckpt: a background save FAILED after its process died: {error}", file=sys.stderr)
         if order is not None and self._trainer.is_gone and isinstance(order.save.location, LocalPath):
-            markers.remove_if_stale(*os.path.split(markers.marker_of(order.save.location.identity)))
+            temporaries.remove_if_stale(*os.path.split(temporaries.marker_of(order.save.location.identity)))
         ticket.put((outcome, [(str(seen.message), seen.category) for seen in caught if seen.category is UserWarning]))
         _close(ticket, memory)
-        self._trainer.tell(tickets.DONE)
+        self._trainer.tell(DONE)
 
     def _carry_out(self, ticket: Ticket, order: Order, memory: list[int], is_its_turn: bool) -> Written:
         place = order.save.location
@@ -237,7 +390,7 @@ class _Helper:
 
 
 def portable_error(error: Exception) -> Exception:
-    """Give an error that survives pickling, and that says where it came from."""
+    """Return an error that survives pickling, and that says where it came from."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

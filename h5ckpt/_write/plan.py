@@ -1,5 +1,6 @@
-"""What a file is to hold, where it goes, and how its writer and the rest of a save keep in touch."""
+"""The plans of a file and of a whole save. They are data, so they can be sent to the helper process."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -8,22 +9,24 @@ from typing import NamedTuple
 from h5ckpt._format import virtual
 from h5ckpt._format.codecs import Codec
 from h5ckpt._format.containers import HDF5, Container
-from h5ckpt._format.finite import FINITE, UNKNOWN
+from h5ckpt._format.dtypes import FINITE, UNKNOWN
 from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec
 from h5ckpt._format.virtual import Virtual
-from h5ckpt._io.locations import Location, Place
-from h5ckpt._io.sinks import Sink, WriteMode
 from h5ckpt._runtime.buffers import BufferPool
-from h5ckpt._stores.base import Fingerprint, Span
-from h5ckpt._tree.datasets import Datasets
-from h5ckpt._tree.payloads import Payload
+from h5ckpt._storage.locations import Location, Place
+from h5ckpt._storage.records import Fingerprint, Span
+from h5ckpt._storage.sinks import Rights, Sink, WriteMode
+from h5ckpt._tree.datasets import Datasets, Payload
+
+# What a file is to hold, where it goes, and how its writer and the rest of a save keep in touch.
+
 
 DEFAULT_BUFFER_BYTES = 8 << 20
 
 Write = Callable[[int, memoryview], None]
 # Puts some records in a file by means of its own, given where each goes. It then gives the way to write the rest.
-Transport = Callable[["Plan", dict[int, int], Sink, "Control"], AbstractContextManager[Write]]
+Transport = Callable[["FilePlan", dict[int, int], Sink, "Control"], AbstractContextManager[Write]]
 
 
 class Reference(NamedTuple):
@@ -35,24 +38,24 @@ class Reference(NamedTuple):
     note: str = UNKNOWN  # of whether they are finite
 
 
-class Basis(NamedTuple):
+class DedupSource(NamedTuple):
     """Where a file may find its bytes already written."""
 
     folder: Place
     earlier: tuple[Place, ...]  # a base; or the latest steps of a run, of which the first that opens counts
     new_file: str | None = None  # in a run, the name for a new shared file
     is_pruned: bool = False
-    way_there: str = ""  # from the file's own folder to `folder`
+    relative_dir: str = ""  # from the file's own folder to `folder`
 
 
 @dataclass
-class Plan:
+class FilePlan:
     spec: Spec
     payloads: dict[int, Payload] = field(default_factory=dict)  # of each record with bytes of its own
     codecs: dict[int, Codec] = field(default_factory=dict)
     virtuals: Sequence[Virtual] = ()
     device_buffers: BufferPool | None = None  # for the payloads that are on an accelerator
-    basis: Basis | None = None
+    dedup_source: DedupSource | None = None
     # The records that the user vouches do not change, with where an earlier save left each that is skipped.
     frozen: dict[int, Reference | None] = field(default_factory=dict)
     referenced: dict[int, Fingerprint] = field(default_factory=dict)  # of each record that has a base
@@ -60,11 +63,11 @@ class Plan:
     transport: Transport | None = None
 
     @classmethod
-    def of(cls, tree: Node, datasets: Datasets, metadata: Node = None, checksums: bool = True) -> "Plan":
+    def of(cls, tree: Node, datasets: Datasets, metadata: Node = None, checksums: bool = True) -> "FilePlan":
         return cls(Spec(tree, datasets.records, metadata, checksums), datasets.payloads, datasets.codecs)
 
-    def select(self, node: Node) -> "Plan":
-        """Give the plan of a file that holds only this tree, which is made of nodes and records of ours."""
+    def select(self, node: Node) -> "FilePlan":
+        """Return the plan of a file that holds only this tree, which is made of nodes and records of ours."""
         datasets, records = Datasets(""), self.spec.records
 
         def add(index: int, at: Path) -> int:
@@ -74,7 +77,7 @@ class Plan:
                 records[owner].linked_as(path, None), self.payloads[owner], self.codecs.get(owner)
             )
 
-        selected = Plan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
+        selected = FilePlan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
         selected.device_buffers = self.device_buffers
         return selected
 
@@ -82,13 +85,13 @@ class Plan:
         """Have the writer note which records hold NaN or inf."""
         self.spec.nonfinite = FINITE * len(self.spec.records)
 
-    def with_references(self, references: Mapping[int, Reference], way_there: str) -> "Plan":
-        """Give the plan in which these records have no bytes of their own. `way_there` leads to their bases' folder."""
+    def with_references(self, references: Mapping[int, Reference], relative_dir: str) -> "FilePlan":
+        """Return the plan in which these records have no bytes of their own. `relative_dir` leads to their bases."""
         records, virtuals = self.spec.records.copy(), list(self.virtuals)
         for index, (file, path, fingerprint, _) in references.items():
             records[index] = replace(records[index], block=fingerprint.block, compression=None, base=(file, path))
             whole = (0,) * len(records[index].hdf5_shape), records[index].hdf5_shape
-            virtuals.append(virtual.Virtual(records[index], [virtual.Mapping(way_there + file, path, *whole)]))
+            virtuals.append(virtual.Virtual(records[index], [virtual.Mapping(relative_dir + file, path, *whole)]))
         notes = self.spec.nonfinite
         if isinstance(notes, str):
             notes = "".join(references[index].note if index in references else own for index, own in enumerate(notes))
@@ -150,3 +153,89 @@ class Control:
 
     def check_before_commit(self) -> None:
         self.check()
+
+
+# The plan of a whole save: the file to write, and how it becomes a checkpoint. It is data, so it can be pickled.
+
+
+class Output(NamedTuple):
+    """A file to write."""
+
+    location: Location
+    plan: FilePlan
+
+
+class SaveControl(Control):
+    """What a whole save tells and asks, beyond what one file does."""
+
+    is_orphan = False  # the trainer has died, and its helper carries on
+    outlives_trainer = False
+
+    def note_live_bytes_read(self) -> None:
+        """The helper has read all that did not fit in staging memory."""
+
+    def gather(self, written: Written) -> list[Written] | None:
+        """Wait for what every rank wrote, and raise if one has failed. Returns None if the ranks cannot be asked."""
+        return [written]
+
+
+class Commit:
+    """A step that follows the output. A save without one is committed by the rename of its output."""
+
+    def prepared(self) -> "Commit":
+        """Return this commit with what it must know of the destination before anything is written."""
+        return self
+
+    def rights(self) -> Rights | None:
+        """Return those of the checkpoint that is being replaced, if the new files have other names than its own."""
+        return None
+
+    def carry_out(
+        self, written: Written, save: "SavePlan", control: SaveControl, write: Callable[[Output], Written]
+    ) -> Written:
+        return written
+
+    def abandon(self, is_agreed: bool) -> None:
+        """Clear up after a failure. `is_agreed` tells whether every rank knows of it."""
+
+
+@dataclass(frozen=True)
+class SavePlan:
+    """All that a save will do, known before a byte is copied."""
+
+    location: Location  # the file or the folder that the user named
+    output: Output | None  # None if it only commits what earlier saves have written
+    mode: WriteMode
+    tuning: Tuning
+    commits: tuple[Commit, ...] = ()
+    replaces: Place | None = None  # an orphan commits only if nothing newer has been saved here
+    orphan_checks: tuple[Callable[[], None], ...] = ()  # each raises if an orphan must not commit
+    # The whole state's count of tensors and bytes, if this is one rank's share. All ranks choose their worker by it.
+    state_size: tuple[int, int] | None = None
+
+    @property
+    def dedup_source(self) -> DedupSource | None:
+        return self.plan.dedup_source
+
+    @property
+    def plan(self) -> FilePlan:
+        return FilePlan(Spec(None, [])) if self.output is None else self.output.plan
+
+
+class LiveBytes:
+    """Counts down the bytes that did not fit in staging memory, and so are read from the caller's tensors."""
+
+    def __init__(self, sizes: Mapping[int, int], on_all_read: Callable[[], None]) -> None:
+        self._sizes, self._on_all_read = sizes, on_all_read  # each is the start of a record
+        self._unread, self._counting = dict(sizes), threading.Lock()
+
+    def note_read(self, spans: Sequence[Span]) -> None:
+        if self._unread:
+            with self._counting:
+                for number, start, stop in spans:
+                    if number in self._unread:
+                        self._unread[number] -= max(0, min(stop, self._sizes[number]) - start)
+                        if not self._unread[number]:
+                            del self._unread[number]
+                            if not self._unread:
+                                self._on_all_read()

@@ -1,25 +1,98 @@
-"""The commit of a sharded save: rank 0 writes the index once every rank's file is in place.
-
-A rank's file is its vote, as it gets its name only when it is whole and right. So the folder alone tells rank 0's
-helper when to commit, even if every trainer has died.
-"""
+"""The index of a sharded save, and its commit."""
 
 import dataclasses
+import functools
+import pickle
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import closing, suppress
 from itertools import dropwhile
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger
-from h5ckpt._format.finite import UNKNOWN
-from h5ckpt._format.shards import FAILURE_MARKER, INDEX_NAME, OWN_FILES, RANK_FILE, failure_marker_name, rank_file_name
-from h5ckpt._format.spec import Spec
-from h5ckpt._io.locations import Place, write_small_file
-from h5ckpt._io.rights import Rights
-from h5ckpt._stores.opening import open_native
-from h5ckpt._write.plan import Written
-from h5ckpt._write.saves import Commit, Output, SaveControl, SavePlan
-from h5ckpt._write.shard_index import ShardIndex
+from h5ckpt._format.dtypes import UNKNOWN
+from h5ckpt._format.nodes import Node
+from h5ckpt._format.shards import (
+    CHUNKS_PATH,
+    FAILURE_MARKER,
+    INDEX_NAME,
+    OWN_FILES,
+    PLACEHOLDER_SAVE,
+    RANK_FILE,
+    ShardedTensor,
+    failure_marker_name,
+    rank_file_name,
+    virtual_datasets,
+)
+from h5ckpt._format.spec import Record, Spec
+from h5ckpt._format.virtual import Virtual
+from h5ckpt._read.validation import open_native
+from h5ckpt._runtime.memory import collector_paused
+from h5ckpt._storage.locations import Place, write_small_file
+from h5ckpt._storage.sinks import Rights
+from h5ckpt._tree.datasets import BytesPayload
+from h5ckpt._write.plan import Commit, FilePlan, Output, SaveControl, SavePlan, Written
+
+# The index of a sharded checkpoint, as the plan of a file.
+
+
+class ShardIndex(NamedTuple):
+    tree: Node
+    packed_tensors: bytes  # the same for all saves of one structure, so it is packed and unpacked only once
+    metadata: Node
+    checksums: bool
+    nested: bool = True
+    run: dict[str, Any] | None = None
+
+    def plan(self, save_id: str, world_size: int, bases: Iterable[str], nonfinite: Set[str] | None = None) -> FilePlan:
+        """`nonfinite` has the paths in the ranks' files that hold NaN or inf, if those were noted."""
+        cells, described, virtuals = _unpacked(self.packed_tensors)
+        record = Record(CHUNKS_PATH, "int64", (len(cells) // 8,))
+        record.cut_into_blocks()
+        shards = {"save": save_id, "world_size": world_size, "nested": self.nested, **described}
+        if bases := sorted(bases):
+            shards["bases"] = bases
+        spec = Spec(self.tree, [record], self.metadata, self.checksums, shards, run=self.run)
+        spec.nonfinite = None if nonfinite is None else self._whole_paths(nonfinite)
+        return FilePlan(spec, {0: BytesPayload(cells)}, virtuals=virtuals)
+
+    def _whole_paths(self, in_ranks: Set[str]) -> list[str]:
+        wholes = (
+            {chunk: record.path for record, _, chunks in pickle.loads(self.packed_tensors) for chunk in chunks}
+            if in_ranks
+            else {}
+        )
+        # The others are in values that a rank keeps for itself, which are named for their paths.
+        return sorted({wholes.get(path) or re.sub(r"^values/(\d+@)?", "", unquote(path)) for path in in_ranks})
+
+
+def packed(tensors: Sequence[ShardedTensor]) -> bytes:
+    plain = [(tensor.record, tensor.table(), [chunk.path for chunk in tensor.chunks]) for tensor in tensors]
+    return pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)
+
+
+@functools.lru_cache(maxsize=2)
+@collector_paused
+def _unpacked(packed_tensors: bytes) -> tuple[bytes, dict[str, Any], list[Virtual]]:
+    """Return the table of chunks, the spec's members that describe the tensors, and their virtual datasets."""
+    tensors = pickle.loads(packed_tensors)
+    cells = np.concatenate([np.empty(0, np.int64), *(table.reshape(-1) for _, table, _ in tensors)])
+    described = {
+        "tensors": [record.to_json() for record, _, _ in tensors],
+        "chunk_counts": [len(table) for _, table, _ in tensors],
+    }
+    return cells.tobytes(), described, virtual_datasets(tensors, PLACEHOLDER_SAVE)
+
+
+# The commit of a sharded save: rank 0 writes the index once every rank's file is in place.
+#
+# A rank's file is its vote, as it gets its name only when it is whole and right. So the folder alone tells rank 0's
+# helper when to commit, even if every trainer has died.
+
 
 # A network mount may take this long to show a file that another host has reported as written.
 LAG_SECONDS = 10.0
@@ -52,7 +125,7 @@ class WriteIndex(Commit):
         if self.index is None:
             return written
         deadline = time.monotonic() + self.timeout_seconds * control.outlives_trainer
-        reports, basis = control.gather(written), save.basis
+        reports, dedup_source = control.gather(written), save.dedup_source
         if reports is not None:
             written = written._replace(
                 nbytes=sum(report.nbytes for report in reports),
@@ -68,11 +141,13 @@ class WriteIndex(Commit):
             self.wait_for_ranks(deadline, control.check_before_commit)
         elif reports is None:
             raise CheckpointError(f"{self.folder.name} was not saved: a rank died, and its files are on another host.")
-        if reports is None and (basis is not None or self.index.run is not None):
+        if reports is None and (dedup_source is not None or self.index.run is not None):
             for spec in (_spec_of(self.folder.child(name)) for name in self._rank_files()):
                 bases |= spec.bases()
                 nonfinite |= spec.nonfinite_paths() | {UNKNOWN}.intersection(spec.nonfinite or "")
-            if lost := [name for name in sorted(bases) if basis and not basis.folder.child(name).exists()]:
+            if lost := [
+                name for name in sorted(bases) if dedup_source and not dedup_source.folder.child(name).exists()
+            ]:
                 raise CheckpointError(f"{self.folder.name} was not saved: {listed(lost, 3)} was removed. Save again.")
         older = self.older_files
         if control.is_orphan:  # a restarted job may be writing here, so only the files of the replaced index can go
@@ -130,7 +205,7 @@ def _spec_of(file: Place) -> Spec:
 
 
 def committed_save(folder: Place) -> str | None:
-    """Give the id of the save that the folder's index stands for, or None if there is no index or it is damaged."""
+    """Return the id of the save that the folder's index stands for, or None if there is no index or it is damaged."""
     try:
         return (_spec_of(folder.child(INDEX_NAME)).shards or {}).get("save")
     except (FileNotFoundError, CorruptCheckpointError):

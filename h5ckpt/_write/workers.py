@@ -2,9 +2,14 @@
 
 import dataclasses
 import itertools
+import os
 import pickle
 import re
+import select
 import signal
+import socket
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -13,16 +18,156 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
-from h5ckpt._io.locations import Place
-from h5ckpt._runtime import shared_memory, system
-from h5ckpt._tree.payloads import BytesPayload, PartlyStaged, Payload
-from h5ckpt._write import tickets
-from h5ckpt._write.executing import execute
-from h5ckpt._write.files import FileWriter
-from h5ckpt._write.helper_client import Handover, HelperClient, HelperDied, HelperProcess, can_start_helpers
-from h5ckpt._write.plan import Plan, Written
-from h5ckpt._write.saves import SaveControl, SavePlan
-from h5ckpt._write.tickets import Order, Ticket
+from h5ckpt._runtime import buffers, forks, system
+from h5ckpt._runtime.latch import POLL_SECONDS
+from h5ckpt._runtime.memory import address_of, copy_from
+from h5ckpt._storage.locations import Place
+from h5ckpt._storage.records import Span
+from h5ckpt._tree.datasets import BytesPayload, PartlyStaged, Payload
+from h5ckpt._write import helper as tickets
+from h5ckpt._write.files import FileWriter, execute
+from h5ckpt._write.helper import JOB_SIGNALS, Order, Ticket
+from h5ckpt._write.plan import FilePlan, SaveControl, SavePlan, Written
+from h5ckpt._write.writer import Gatherer
+
+# The trainer's side of the helper process: starting it, and standing in for the save that runs there.
+
+
+_EXIT_SECONDS = 10
+_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(*map(int, sys.argv[1:3]))"
+
+
+def can_start_helpers() -> bool:
+    return bool(system.linux and sys.executable) and not hasattr(sys, "frozen")
+
+
+class HelperProcess:
+    """A process that runs the `main` of a module, with a channel to it. It ends when this object does."""
+
+    def __init__(self, module: str = "h5ckpt._write.helper", kind: int = socket.SOCK_SEQPACKET) -> None:
+        self.rights = system.file_rights()
+        self.has_started = False
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, kind)
+        self.channel.settimeout(None)
+        forks.close_in_child(self.channel)
+        paths = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # `sys.path` may have changed since
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in JOB_SIGNALS])
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM.format(module), str(theirs.fileno()), str(os.getpid()), *paths, home],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd="/",
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # so that even SIGKILL to the trainer's group spares it
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        self.stop = weakref.finalize(self, _stop, self.channel, self.process, os.getpid())
+
+
+def _stop(channel: socket.socket, process: "subprocess.Popen[bytes]", pid: int) -> None:
+    if pid == os.getpid():
+        channel.close()
+        with suppress(subprocess.TimeoutExpired):  # it is still committing what an interrupted exit left to it
+            process.wait(_EXIT_SECONDS)
+    else:
+        process.returncode = 0  # not this process's child to wait for
+
+
+class Handover:
+    """A save that the helper knows of. If the trainer dies, the helper carries it out, provided that it is staged."""
+
+    def __init__(self, helper: HelperProcess, ticket: Ticket) -> None:
+        self.helper, self.ticket = helper, ticket
+
+    def withdraw(self) -> None:
+        """Call before the shared memory is used again."""
+        self.ticket.abort()
+        if self.ticket.fd >= 0:
+            self.ticket.close()
+            with suppress(OSError):
+                tickets.send(self.helper.channel, tickets.DROP, self.ticket.number)
+
+
+class HelperDied(Exception):
+    pass
+
+
+class HelperClient:
+    """Passes on what the save in the helper tells and asks, until that save is over."""
+
+    def __init__(self, handover: Handover, save: SavePlan, control: SaveControl) -> None:
+        self._helper, self._ticket, self._control = handover.helper, handover.ticket, control
+        self._plan, self._gatherer = save.plan, Gatherer(save.plan, save.tuning, control)
+        self._refusal: Exception | None = None
+        self._progress = 0
+        self.can_be_redone, self.may_commit = True, False
+
+    def until_done(self) -> Written:
+        try:
+            outcome, warnings = self._follow()
+        except (EOFError, ConnectionError) as error:  # of the channel; those of an upload are in the outcome
+            raise HelperDied from error
+        self._ticket.close()
+        if isinstance(outcome, Exception):
+            raise self._refusal or outcome
+        for message, category in warnings:
+            warn(message, category)
+        return outcome
+
+    def _follow(self) -> Any:
+        channel, ticket = self._helper.channel, self._ticket
+        if channel.fileno() < 0:
+            raise EOFError
+        tickets.send(channel, tickets.GO, ticket.number)
+        poller = select.poll()
+        poller.register(channel, select.POLLIN)
+        while True:
+            word, detail, _ = tickets.receive(channel) if poller.poll(POLL_SECONDS * 1000) else (None, None, None)
+            self._control.advance(-self._progress + (progress := ticket.progress))
+            self._progress = progress
+            if word == tickets.DONE:
+                return ticket.get()
+            try:
+                self._take(word, detail)
+            except Exception as error:
+                self._refusal = self._refusal or error
+                ticket.abort()
+            if word in (tickets.FILL_WINDOW, tickets.MAY_I_COMMIT, tickets.GATHER):
+                tickets.send(channel, tickets.ANSWER)
+
+    def _take(self, word: str | None, detail: Any) -> None:
+        control = self._control
+        if word == tickets.STARTED:
+            self._helper.has_started = True
+        elif word == tickets.LOG:
+            logger.log(detail[0], "%s", detail[1])
+        elif word == tickets.LIVE_BYTES_READ:
+            self.can_be_redone = False
+            control.note_live_bytes_read()
+        elif word == tickets.WRITTEN:
+            self.can_be_redone = False
+            control.note_written()
+        control.check()
+        if word == tickets.FILL_WINDOW:
+            self._fill_window(detail)
+        elif word == tickets.MAY_I_COMMIT:
+            control.check_before_commit()
+            self.may_commit = self._refusal is None and not self.can_be_redone
+        elif word == tickets.GATHER:
+            self._ticket.put(control.gather(self._ticket.get()))
+
+    def _fill_window(self, span: Span) -> None:
+        payload, out = self._plan.payloads[span.record], self._ticket.window[: span.stop - span.start]
+        if not payload.is_on_device(span.start):
+            return payload.fill(span.start, out)
+        with self._gatherer.copied([span], [0], len(out), tickets.WINDOW_BYTES) as pinned:
+            copy_from(address_of(pinned), out)
+
 
 WORKERS = ("auto", "thread", "process")
 # Below both of these, a thread is done before it can slow training much.
@@ -52,7 +197,7 @@ class Workers:
         is_large = state_size[0] >= _MANY_RECORDS or state_size[1] >= _LARGE_BYTES
         return is_large if self._choice == "auto" else self._choice == "process"
 
-    def prepare(self, state_size: tuple[int, int], plans: Sequence[Plan]) -> bool:
+    def prepare(self, state_size: tuple[int, int], plans: Sequence[FilePlan]) -> bool:
         """Start the worker for saves of this size, and have it plan these files. Returns whether it is the helper."""
         plans = [dataclasses.replace(plan, payloads={}) for plan in plans if not plan.codecs]
         if not self.may_use_helper(state_size):
@@ -71,13 +216,14 @@ class Workers:
         payloads, records, described = plan.payloads, plan.spec.records, self._describe(plan, structure_id)
         carried, frozen = {}, []
         is_all_staged = len(payloads) == len(described.places)
-        for number in () if is_all_staged else payloads.keys() - described.places.keys() - live_bytes.keys():
-            if isinstance(payloads[number], BytesPayload) or not records[number].nbytes:
-                carried[number] = payloads[number] if records[number].nbytes else BytesPayload(b"")
-            elif plan.frozen.get(number):
-                frozen.append(number)
-            else:
-                return None
+        if not is_all_staged:
+            for number in payloads.keys() - described.places.keys() - live_bytes.keys():
+                if isinstance(payloads[number], BytesPayload) or not records[number].nbytes:
+                    carried[number] = payloads[number] if records[number].nbytes else BytesPayload(b"")
+                elif plan.frozen.get(number):
+                    frozen.append(number)
+                else:
+                    return None
         order = Order(
             _bare(save, carried),
             described.pickled,
@@ -96,7 +242,7 @@ class Workers:
             tickets.send(helper.channel, tickets.TICKET, ticket.number, [ticket.fd, *described.fds])
         return Handover(helper, ticket)
 
-    def _describe(self, plan: Plan, structure_id: object) -> _Described:
+    def _describe(self, plan: FilePlan, structure_id: object) -> _Described:
         if structure_id is None or structure_id not in self._described:
             places, fds = _places_in_shared_memory(plan.payloads)
             described = _Described(fds, places, pickle.dumps((plan.spec.records, places), pickle.HIGHEST_PROTOCOL))
@@ -151,7 +297,7 @@ class Workers:
 
 
 def _bare(save: SavePlan, carried: Mapping[int, Payload]) -> SavePlan:
-    """Give the plan without its records, and with only these payloads."""
+    """Return the plan without its records, and with only these payloads."""
     if save.output is None:
         return save
     spec = dataclasses.replace(save.plan.spec, records=[])
@@ -160,7 +306,7 @@ def _bare(save: SavePlan, carried: Mapping[int, Payload]) -> SavePlan:
 
 
 def _places_in_shared_memory(payloads: Mapping[int, Payload]) -> tuple[dict[int, tuple[int, int]], list[int]]:
-    live = shared_memory.live()
+    live = buffers.live()
     places: dict[int, tuple[int, int]] = {}
     fds: list[int] = []
     which = low = high = 0
@@ -170,7 +316,8 @@ def _places_in_shared_memory(payloads: Mapping[int, Payload]) -> tuple[dict[int,
             memory = next((memory for memory in live if 0 <= address - memory.address < memory.nbytes), None)
             if memory is None:
                 continue
-            fds += [memory.fd] * (memory.fd not in fds)
+            if memory.fd not in fds:
+                fds.append(memory.fd)
             which, low, high = fds.index(memory.fd), memory.address, memory.address + memory.nbytes
         places[number] = which, address - low
     return places, fds

@@ -27,7 +27,7 @@ import h5ckpt
 from benchmarks.files import many
 from benchmarks.harness import Bench, is_installed, remove
 from benchmarks.states import SIZES, Training, Transformer
-from h5ckpt._io import waiting
+from h5ckpt._storage import waiting
 
 _BUSY_PROGRAM = "for _ in range(30_000_000): pass"
 

@@ -16,8 +16,8 @@ import torch
 import h5ckpt
 from benchmarks.harness import Bench
 from benchmarks.states import SIZES, Training, Transformer, holder
-from h5ckpt._io.sources import Source, local_pace
-from h5ckpt._stores.base import Store
+from h5ckpt._storage.records import RecordStore
+from h5ckpt._storage.sources import Source, local_pace
 from h5ckpt._tensors import devices
 
 MIB = 1 << 20
@@ -28,7 +28,7 @@ def as_on_many_cores() -> Iterator[None]:
     threads, job_bytes, max_run_bytes = local_pace(16)
     with (
         mock.patch.multiple(Source, threads=threads, job_bytes=job_bytes, max_run_bytes=max_run_bytes),
-        mock.patch.multiple(Store, threads=threads, job_bytes=job_bytes),
+        mock.patch.multiple(RecordStore, threads=threads, job_bytes=job_bytes),
     ):
         yield
 

@@ -21,7 +21,7 @@ import xxhash
 import h5ckpt
 from benchmarks.harness import Bench, evict, is_installed, remove, sync, warm
 from benchmarks.states import Training, holder
-from h5ckpt._io.sources import Source
+from h5ckpt._storage.sources import Source
 
 _RAW_BYTES = 8 << 20
 _RAW_THREADS = 4

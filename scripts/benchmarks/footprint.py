@@ -17,7 +17,7 @@ import h5ckpt
 from benchmarks.files import many
 from benchmarks.harness import Bench, remove, warm
 from benchmarks.states import Training
-from h5ckpt._io.sources import Source
+from h5ckpt._storage.sources import Source
 
 MIB = 1 << 20
 
@@ -52,7 +52,7 @@ def _status_bytes(name: str) -> int:
 
 
 def _extra_memory(bench: Bench, work: str, copies: int) -> float:
-    """Give the peak growth in MiB, in a process that has not done this work before."""
+    """Return the peak growth in MiB, in a process that has not done this work before."""
     tensors = Training(bench).tensors()
     state = [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(copies)]
     file = bench.folder / f"{copies}.h5"

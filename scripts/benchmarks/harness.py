@@ -84,7 +84,7 @@ def files_at(path: Path) -> list[Path]:
 
 
 def sync(path: Path) -> None:
-    """Give a peer's file the durability that h5ckpt's has: its data and its name are on the disk."""
+    """Return a peer's file the durability that h5ckpt's has: its data and its name are on the disk."""
     for target in (path, path.parent):
         fd = os.open(target, os.O_RDONLY)
         os.fsync(fd)

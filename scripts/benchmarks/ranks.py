@@ -14,15 +14,14 @@ import h5ckpt
 from benchmarks.harness import Bench, remove, sync, warm
 from benchmarks.states import Training
 from h5ckpt._distributed.coordinator import Coordinator, Details, Question, Summary
-from h5ckpt._distributed.encoding import Part
-from h5ckpt._distributed.outlines import Outline, Roles
+from h5ckpt._distributed.outlines import Outline, Part, Roles
 from h5ckpt._format.nodes import dict_node
-from h5ckpt._format.records import Record
-from h5ckpt._io.files import locate_place
+from h5ckpt._format.spec import Record
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.requests import SaveRequest
-from h5ckpt._write import shard_index
-from h5ckpt._write.shard_index import ShardIndex
+from h5ckpt._save.planning import SaveRequest
+from h5ckpt._storage.locating import locate_place
+from h5ckpt._write import shard_commit
+from h5ckpt._write.shard_commit import ShardIndex
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter
 
 RANKS = 2
@@ -107,7 +106,7 @@ class _SimulatedRanks:
 
     def first_save(self) -> None:
         self._coordinator, self._engine, self._assignment = Coordinator(), Engine(writer="mock"), None
-        shard_index._unpacked.cache_clear()
+        shard_commit._unpacked.cache_clear()
         self.save()
 
     def _details(self, rank: int, question: Question) -> Details:

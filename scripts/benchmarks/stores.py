@@ -18,7 +18,7 @@ import torch
 import h5ckpt
 from benchmarks.harness import Bench, is_installed
 from benchmarks.states import SIZES, Transformer
-from h5ckpt._io.remote import sources, uploading
+from h5ckpt._storage import remote, uploads
 
 LATENCY_SECONDS = 0.03
 BYTES_PER_SECOND = 100e6  # of each connection
@@ -101,7 +101,7 @@ def _serve(port: Any, sent_bytes: Any) -> None:
 
 @contextmanager
 def serving() -> Iterator[tuple[dict[str, str], Any]]:
-    """Give the storage options of a new server, and the count of the bytes that it has sent."""
+    """Return the storage options of a new server, and the count of the bytes that it has sent."""
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     context = multiprocessing.get_context("fork")
     port, sent_bytes = context.SimpleQueue(), context.RawValue("q", 0)
@@ -155,7 +155,7 @@ def _measure_requests_at_once(bench: Bench, options: dict[str, str]) -> None:
 
     def beside_8(call: Callable[[], object]) -> dict[str, Callable[[], object]]:
         def with_8() -> None:
-            with mock.patch.object(sources, "MOST_REQUESTS", 8), mock.patch.object(uploading, "MOST_REQUESTS", 8):
+            with mock.patch.object(remote, "MOST_REQUESTS", 8), mock.patch.object(uploads, "MOST_REQUESTS", 8):
                 call()
 
         return {"h5ckpt": call, "h5ckpt held to 8 requests": with_8}

@@ -14,9 +14,9 @@ import torch
 from helpers import MB, assert_same, cli, damage, flip, in_process, linux, peak_growth, run_python, run_ranks, weights
 
 import h5ckpt
-from h5ckpt._io.files import locate_place
 from h5ckpt._load import verifying
-from h5ckpt._stores.copying import Copier
+from h5ckpt._read.copier import Copier
+from h5ckpt._storage.locating import locate_place
 from h5ckpt.distributed import PerRank
 
 KINDS = {

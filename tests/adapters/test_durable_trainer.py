@@ -14,8 +14,8 @@ from helpers import assert_same_tensors, cli, flip, linux, run_ranks, wait_until
 from servers import object_store
 
 import h5ckpt
+from h5ckpt._read.copier import Copier
 from h5ckpt._runs import uploading
-from h5ckpt._stores.copying import Copier
 
 transformers = pytest.importorskip("transformers")
 fsspec = pytest.importorskip("fsspec")

@@ -21,8 +21,8 @@ from h5ckpt._write.folder_commit import RenameFolder
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-from h5ckpt._frameworks import transformers as adapter  # noqa: E402
-from h5ckpt._frameworks.folders import SAFETENSORS_WRITERS  # noqa: E402
+from h5ckpt._integrations import transformers as adapter  # noqa: E402
+from h5ckpt._integrations.drafts import SAFETENSORS_WRITERS  # noqa: E402
 from h5ckpt.transformers import H5Trainer, H5TrainerMixin  # noqa: E402
 
 RELEASED = ROOT / "tests/adapters/released_files"

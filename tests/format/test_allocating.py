@@ -6,8 +6,9 @@ import torch
 from helpers import assert_same, hdf5_tool
 
 import h5ckpt
-from h5ckpt._format import allocating, layout
-from h5ckpt._write import layouts
+from h5ckpt._format import layout
+from h5ckpt._format import layout as allocating
+from h5ckpt._write import writer
 
 
 def state():
@@ -55,7 +56,7 @@ def test_libhdf5_allocates_no_tensor_and_finds_each(path, allocations):
 @pytest.mark.parametrize(
     ("module", "name", "value"),
     [
-        (layouts, "metadata_checksum", lambda: None),
+        (writer, "metadata_checksum", lambda: None),
         (allocating, "metadata_checksum", lambda: lambda raw: bytes(4)),
         (allocating, "_SUPERBLOCK_START", b"another"),
         (allocating, "_HEADER_STARTS", {}),

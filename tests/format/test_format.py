@@ -13,9 +13,9 @@ from reference_reader import Data
 
 import h5ckpt
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._format.seal import find_seal
 from h5ckpt._format.shards import covers_exactly
-from h5ckpt._tensors.decoding import TorchDecoder
+from h5ckpt._format.spec import find_seal
+from h5ckpt._tensors.from_nodes import TorchDecoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore::h5ckpt.PickleWarning")
 

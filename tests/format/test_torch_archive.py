@@ -29,8 +29,8 @@ from helpers import (
 
 import h5ckpt
 import h5ckpt.distributed
-from h5ckpt._format.seal import find_seal
-from h5ckpt._write.gathering import Gatherer
+from h5ckpt._format.spec import find_seal
+from h5ckpt._write.writer import Gatherer
 
 
 @pytest.fixture

@@ -29,14 +29,12 @@ from trees.test_values import ARRAYS, VALUES
 import h5ckpt
 import h5ckpt.numpy
 from h5ckpt import AppState, RNGState
-from h5ckpt._foreign.torch_files import open_torch_file
-from h5ckpt._io.files import locate
-from h5ckpt._load.tree import build_tree
-from h5ckpt._save.encoding import PlanEncoder
+from h5ckpt._load.api import build_tree
+from h5ckpt._read.foreign.torch_files import open_torch_file
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.formats import plan_of_file
 from h5ckpt._save.options import SaveOptions
-from h5ckpt._save.requests import SaveRequest
+from h5ckpt._save.planning import PlanEncoder, SaveRequest, plan_of_file
+from h5ckpt._storage.locating import locate
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:ComplexHalf", "ignore:.*so it is pickled", "ignore:.*no direct I/O", "ignore:.*(Sparse|nested|quantiz)"

@@ -13,9 +13,9 @@ from gpu_helpers import STAGINGS, on_gpu, training
 from helpers import MB, assert_same, random_tensor, weights
 
 import h5ckpt
-from h5ckpt._io.sources import Source
-from h5ckpt._runtime import shared_memory
-from h5ckpt._save import copying
+from h5ckpt._runtime import buffers
+from h5ckpt._save import capture
+from h5ckpt._storage.sources import Source
 from h5ckpt._tensors import devices, private
 
 if "simulator.plugin" not in sys.modules:
@@ -36,8 +36,8 @@ def state(fresh_ledger, monkeypatch):
 @pytest.fixture
 def snapshots(monkeypatch):
     """The megabytes of each snapshot."""
-    sizes, drain = [], copying.drain
-    monkeypatch.setattr(copying, "drain", lambda snapshot: (sizes.append(len(snapshot.memory) // MB), drain(snapshot)))
+    sizes, drain = [], capture.drain
+    monkeypatch.setattr(capture, "drain", lambda snapshot: (sizes.append(len(snapshot.memory) // MB), drain(snapshot)))
     return sizes
 
 
@@ -127,7 +127,7 @@ def test_a_snapshot_leaves_the_current_device_as_it_was(path):
 
 
 def test_a_drain_takes_few_commands(path, monkeypatch):
-    monkeypatch.setattr(copying, "DRAIN_BYTES", 4096)
+    monkeypatch.setattr(capture, "DRAIN_BYTES", 4096)
     state = [{"step": torch.ones(()), "average": torch.ones(10, device="cuda")} for _ in range(300)]
     state.append(torch.ones(MB, device="cuda"))
     ledger.counts.clear()
@@ -222,7 +222,7 @@ def test_a_replayed_step_waits_for_the_overlapped_copies(path, copies_done):
 @pytest.mark.parametrize("refused", ["shared memory", "all memory"])
 def test_a_refused_pin_is_told_and_the_helper_still_writes(path, monkeypatch, caplog, staging, refused):
     def can_pin(address):
-        return refused != "all memory" and all(memory.address != address for memory in shared_memory.live())
+        return refused != "all memory" and all(memory.address != address for memory in buffers.live())
 
     state = on_gpu(weights())
     monkeypatch.setattr(ledger, "can_pin", can_pin)
@@ -237,7 +237,7 @@ def test_a_refused_pin_is_told_and_the_helper_still_writes(path, monkeypatch, ca
 
 
 def test_losing_the_helper_for_want_of_shared_memory_is_told(path, monkeypatch):
-    monkeypatch.setattr(shared_memory, "allocate", lambda nbytes: None)
+    monkeypatch.setattr(buffers, "allocate", lambda nbytes: None)
     with h5ckpt.Saver(worker="process") as saver, pytest.warns(h5ckpt.MemoryWarning, match="if this process is killed"):
         saver.async_save(on_gpu(weights()), path)
     assert_same(h5ckpt.load(path), weights())
@@ -264,9 +264,9 @@ def test_by_default_a_snapshot_takes_half_of_the_spare_memory(path, state, snaps
 
 def test_a_repeated_snapshot_makes_no_views_while_its_address_stays(path, state, monkeypatch):
     unowned, addresses, views = private.unowned, [], []
-    drain = copying.drain
+    drain = capture.drain
     monkeypatch.setattr(private, "unowned", lambda memory: views.append(memory.data_ptr()) or unowned(memory))
-    monkeypatch.setattr(copying, "drain", lambda taken: addresses.append(taken.memory.data_ptr()) or drain(taken))
+    monkeypatch.setattr(capture, "drain", lambda taken: addresses.append(taken.memory.data_ptr()) or drain(taken))
     with h5ckpt.Saver(worker="thread") as saver:
         for _ in range(4):
             state[3].add_(1)

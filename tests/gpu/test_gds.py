@@ -17,9 +17,9 @@ from helpers import MB, assert_same, weights
 import h5ckpt
 from h5ckpt import distributed
 from h5ckpt._errors import SaveAborted
-from h5ckpt._io.local.sinks import AtomicFileSink
 from h5ckpt._save import gds, staging
-from h5ckpt._save.saver import engine_of
+from h5ckpt._save.api import engine_of
+from h5ckpt._storage.local import AtomicFileSink
 from h5ckpt._tensors import devices
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

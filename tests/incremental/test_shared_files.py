@@ -9,8 +9,8 @@ import torch
 from helpers import assert_same, damage, flip, linux, weights
 
 import h5ckpt
-from h5ckpt._io.files import locate_place
 from h5ckpt._runs.pool import SharedPool
+from h5ckpt._storage.locating import locate_place
 
 
 def open_run(folder, **options):

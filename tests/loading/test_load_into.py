@@ -62,7 +62,7 @@ def test_a_branch_by_key(path):
         h5ckpt.load_into(target, path, key="runs/0/x")
 
 
-def test_every_misfit_is_named_before_anything_changes(path):
+def test_every_mismatch_is_named_before_anything_changes(path):
     h5ckpt.save({**training(0, 1), "extra": 1}, path)
     target = training(1, 1, width=5)
     target["model"].append(nn.PReLU())

@@ -68,7 +68,7 @@ class Progress:
     step: int
 
 
-def misfits():
+def mismatches():
     """What is saved, the target, and what the error says."""
     model, head = layers("a", "b"), layers("a", "b")
     names = [("a", head.a.weight), ("b", head.b.weight)]
@@ -118,9 +118,9 @@ def held_by(target):
     )
 
 
-@pytest.mark.parametrize("case", misfits())
+@pytest.mark.parametrize("case", mismatches())
 def test_a_refusal_changes_nothing_and_each_of_its_remedies_works(path, case):
-    saved, target, text = misfits()[case]
+    saved, target, text = mismatches()[case]
     h5ckpt.save({**saved, "w": torch.ones(2)}, path)
     target["w"] = torch.zeros(2)
     before = held_by(target)
@@ -131,7 +131,7 @@ def test_a_refusal_changes_nothing_and_each_of_its_remedies_works(path, case):
     offers = re.findall(r"(ignore|strict|allow_pickle)=(\[.*?'\]|True|False)", str(refusal.value))
     assert offers
     for option, value in offers:
-        target = {**misfits()[case][1], "w": torch.zeros(2)}
+        target = {**mismatches()[case][1], "w": torch.zeros(2)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore" if option == "strict" else "error")
             warnings.filterwarnings("ignore", ".*(quantiz|TypedStorage)")

@@ -7,38 +7,10 @@ import sys
 
 from helpers import ROOT, run_python
 
-LAYERS = [
-    *[
-        "_errors",
-        "_format",
-        "_runtime",
-        "_io",
-        "_stores",
-        "_tree",
-        "_write",
-        "_foreign",
-        "_tensors",
-        "_ranks",
-        "_save",
-        "_load",
-        "_state",
-    ],
-    *[
-        "_distributed",
-        "_runs",
-        "_frameworks",
-        "_cli",
-        "accelerate",
-        "deepspeed",
-        "transformers",
-        "pytorch_lightning",
-        "distributed",
-        "lightning",
-        "numpy",
-        "__main__",
-        "__init__",
-    ],
-]
+LAYERS = """
+    _errors _format _runtime _storage _tree _read _write _tensors _ranks _save _load _restore _distributed _runs
+    _integrations _cli accelerate deepspeed transformers pytorch_lightning distributed lightning numpy __main__ __init__
+""".split()  # noqa: SIM905
 
 
 def test_imports_run_one_way():

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from helpers import in_process, linux, run_ranks, wait_until
 
 import h5ckpt
-from h5ckpt._write.plan import Plan
+from h5ckpt._write.plan import FilePlan
 
 pytestmark = linux
 STATE = {"w": torch.ones(8)}
@@ -135,7 +135,7 @@ def test_a_restarted_job_connects_whatever_the_last_one_left_in_the_store(tmp_pa
 
 
 def lose_touch(rank, folder):
-    outcomes, fsync, select = [], os.fsync, Plan.select
+    outcomes, fsync, select = [], os.fsync, FilePlan.select
 
     def freeze(fd):
         os.fsync = fsync
@@ -144,14 +144,14 @@ def lose_touch(rank, folder):
         time.sleep(1)  # the signal may take a moment to stop this thread
 
     def fail(*_):
-        Plan.select = select
+        FilePlan.select = select
         raise MemoryError
 
     with h5ckpt.CheckpointManager(folder, sharded=True, max_failures=9) as manager:
         for step, trouble in enumerate([None, "late", None, "frozen", None, "fails in its plan", None]):
             if rank:
                 time.sleep(4 * (trouble == "late"))
-                os.fsync, Plan.select = freeze if trouble == "frozen" else fsync, fail if step == 5 else select
+                os.fsync, FilePlan.select = freeze if trouble == "frozen" else fsync, fail if step == 5 else select
             outcomes.append(saved(manager, step))
             meet(folder.parent, f"step-{step}", rank)
         return outcomes

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 import h5ckpt
 from h5ckpt import distributed
 from h5ckpt._distributed import coordinator
-from h5ckpt._format import index_layout
-from h5ckpt._format.layout import Planner
+from h5ckpt._format import shards
+from h5ckpt._format.layout import LayoutBuilder
 from h5ckpt._write import shard_commit
 
 
@@ -107,11 +107,11 @@ def test_a_manager_on_a_subgroup_stays_in_step_and_leaves_no_connection(tmp_path
 @pytest.mark.parametrize("can_patch", [True, False])
 def test_a_later_index_is_not_laid_out_again_and_shows_its_own_files(tmp_path, monkeypatch, can_patch):
     if not can_patch:
-        monkeypatch.setattr(index_layout, "metadata_checksum", lambda: None)
+        monkeypatch.setattr(shards, "metadata_checksum", lambda: None)
     with h5ckpt.Saver() as saver:
         distributed.save(weights(1), tmp_path, saver=saver)
-        finish, layouts = Planner.finish, []
-        monkeypatch.setattr(Planner, "finish", lambda planner: layouts.append(None) or finish(planner))
+        finish, layouts = LayoutBuilder.finish, []
+        monkeypatch.setattr(LayoutBuilder, "finish", lambda planner: layouts.append(None) or finish(planner))
         distributed.save(weights(2), tmp_path, saver=saver)
     assert len(layouts) == (0 if can_patch else 1)
     h5ckpt.verify(tmp_path)
@@ -122,7 +122,7 @@ def test_a_later_index_is_not_laid_out_again_and_shows_its_own_files(tmp_path, m
 
 def test_a_listing_that_lags_does_not_throw_a_save_away(tmp_path, monkeypatch):
     """An NFS client's listing can lack another host's new file, which a look-up by name finds."""
-    from h5ckpt._io.local.paths import LocalPath
+    from h5ckpt._storage.local import LocalPath
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalPath, "entries", lambda place: {})

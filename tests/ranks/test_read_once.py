@@ -22,7 +22,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from training import whole_state
 
 import h5ckpt
-from h5ckpt._load import read_once, saved
+from h5ckpt._load import read_once
+from h5ckpt._restore import saved
 from h5ckpt.distributed import PerRank
 
 pytestmark = linux
@@ -220,7 +221,7 @@ def test_a_rank_that_dies_between_rounds_hangs_no_other(tmp_path):
 
 def test_it_is_the_default_for_object_stores_only(tmp_path):
     pytest.importorskip("s3fs")
-    from h5ckpt._io.files import locate_place
+    from h5ckpt._storage.locating import locate_place
 
     ranks = mock.Mock(size=2, all=lambda task: [task()])
     places = {"s3://bucket/step": True, "memory://step": False, str(tmp_path): False}

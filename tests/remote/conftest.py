@@ -2,7 +2,7 @@ import pytest
 from helpers import MB
 from servers import folder_on, object_store
 
-from h5ckpt._io.remote import client, uploading
+from h5ckpt._storage import client, uploads
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +31,8 @@ def folder(request, tmp_path):
 @pytest.fixture(params=["s3", "gs", "az"])
 def bucket(request, tmp_path, monkeypatch):
     """An object store, with small parts and a spool folder of its own."""
-    monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
-    monkeypatch.setattr(uploading, "SEQUENTIAL_PART_BYTES", 5 * MB)
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MB)
+    monkeypatch.setattr(uploads, "SEQUENTIAL_PART_BYTES", 5 * MB)
     monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     return folder_on(request.param, request, tmp_path)

@@ -11,8 +11,8 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import h5ckpt
-from h5ckpt._io.remote import client
-from h5ckpt._io.remote.errors import as_os_error, is_transient
+from h5ckpt._storage import client
+from h5ckpt._storage.client import as_os_error, is_transient
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,7 @@ from servers import folder_on
 
 import h5ckpt
 from h5ckpt._cli.main import main
-from h5ckpt._io import sinks
-from h5ckpt._io.remote import client, object_stores, paths, uploading
+from h5ckpt._storage import client, remote, sinks, uploads
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -267,10 +266,10 @@ def test_uploads_need_no_local_file(bucket, monkeypatch, tmp_path, compression):
     local = h5ckpt.save(state, tmp_path / "a.h5", compression=compression).file
     if compression is None or not bucket.uri.startswith("gs"):
         monkeypatch.setattr(sinks, "SpoolSink", None)
-        monkeypatch.setattr(paths, "SpoolSink", None)
-    held, send = [], uploading.UploadSink._send
+        monkeypatch.setattr(remote, "SpoolSink", None)
+    held, send = [], uploads.UploadSink._send
     monkeypatch.setattr(
-        uploading.UploadSink, "_send", lambda sink, *rest: held.append(len(sink._filling)) or send(sink, *rest)
+        uploads.UploadSink, "_send", lambda sink, *rest: held.append(len(sink._filling)) or send(sink, *rest)
     )
     h5ckpt.Saver(io_threads=1).save(state, bucket("a.h5"), compression=compression, storage_options=bucket.options)
     assert len(held) >= 5 and max(held) <= 3
@@ -280,7 +279,7 @@ def test_uploads_need_no_local_file(bucket, monkeypatch, tmp_path, compression):
 
 def test_parts_go_to_s3_side_by_side(s3, monkeypatch):
     proxy, options = s3
-    monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MB)
     together = threading.Barrier(2, timeout=30)
     proxy.intercept = lambda method, path, nbytes: (together.wait() and None) or None if "partNumber" in path else None
     try:
@@ -294,15 +293,15 @@ def test_parts_go_to_s3_side_by_side(s3, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "nbytes"),
     [
-        (object_stores.AzureUpload, 300 << 30),
-        (object_stores.AzureUpload, 50_000 * 4000 << 20),
-        (object_stores.S3Upload, 1 << 40),
-        (object_stores.S3Upload, 10_000 * 5 << 30),
+        (uploads.AzureUpload, 300 << 30),
+        (uploads.AzureUpload, 50_000 * 4000 << 20),
+        (uploads.S3Upload, 1 << 40),
+        (uploads.S3Upload, 10_000 * 5 << 30),
     ],
 )
 def test_huge_files_fit_in_the_parts_that_a_store_allows(kind, nbytes):
-    part_bytes = uploading.part_bytes_for(nbytes, kind)
-    most_parts, most_bytes = (50_000, 4000 << 20) if kind is object_stores.AzureUpload else (10_000, 5 << 30)
+    part_bytes = uploads.part_bytes_for(nbytes, kind)
+    most_parts, most_bytes = (50_000, 4000 << 20) if kind is uploads.AzureUpload else (10_000, 5 << 30)
     assert -(-nbytes // part_bytes) <= most_parts and part_bytes <= most_bytes
 
 
@@ -374,9 +373,9 @@ def test_a_base_and_an_incremental_run(folder):
 
 
 def test_a_torch_compatible_file_is_uploaded_part_by_part(bucket, monkeypatch):
-    held, write = [], uploading.UploadSink.write
+    held, write = [], uploads.UploadSink.write
     monkeypatch.setattr(
-        uploading.UploadSink, "write", lambda sink, *args: held.append(len(sink._filling)) or write(sink, *args)
+        uploads.UploadSink, "write", lambda sink, *args: held.append(len(sink._filling)) or write(sink, *args)
     )
     state = [torch.full((3 * MB // 2 + number,), float(number)) for number in range(10)]
     with h5ckpt.Saver(io_threads=1, io_buffer_bytes=4 * MB) as saver:

@@ -12,8 +12,8 @@ from helpers import MB, assert_same
 from servers import LOOPBACK, folder_on, free_port
 
 import h5ckpt
-from h5ckpt._io.files import locate_place
-from h5ckpt._io.remote import client, uploading
+from h5ckpt._storage import client, uploads
+from h5ckpt._storage.locating import locate_place
 
 TWO_PARTS = 6 * MB // 4
 
@@ -28,8 +28,8 @@ def s3_error(status, code):
 
 @pytest.fixture(autouse=True)
 def small_parts_and_quick_retries(monkeypatch):
-    monkeypatch.setattr(uploading, "PART_BYTES", 5 * MB)
-    monkeypatch.setattr(uploading, "SEQUENTIAL_PART_BYTES", 5 * MB)
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MB)
+    monkeypatch.setattr(uploads, "SEQUENTIAL_PART_BYTES", 5 * MB)
     monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0, 0))
 
 
@@ -153,12 +153,12 @@ def test_a_cancelled_gcs_upload_is_not_reported_as_saved(on_gcs, body):
 
 @pytest.mark.parametrize("work", ["save", "load", "sharded load"])
 def test_32_requests_are_under_way_at_once(on_s3, monkeypatch, work):
-    from h5ckpt._io.remote.sources import RemoteSource
-    from h5ckpt._stores.sharded import ShardedStore
+    from h5ckpt._read.sharded import ShardedStore
+    from h5ckpt._storage.remote import RemoteSource
 
     tree, together = [torch.randn(1 << 15) for _ in range(40)], threading.Barrier(32, timeout=20)
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)
-    for owner, name in ((uploading, "PART_BYTES"), (RemoteSource, "job_bytes"), (ShardedStore, "job_bytes")):
+    for owner, name in ((uploads, "PART_BYTES"), (RemoteSource, "job_bytes"), (ShardedStore, "job_bytes")):
         monkeypatch.setattr(owner, name, 1 << 17)
     places = list(range(32))
     on_s3.system.clear_instance_cache()

@@ -15,9 +15,9 @@ from helpers import assert_same, cli, damage, in_process, linux, run_python, run
 
 import h5ckpt
 from h5ckpt import CheckpointError, CheckpointManager
+from h5ckpt._read.copier import Copier
 from h5ckpt._runs import mirror, uploading
 from h5ckpt._runs.local_tier import LocalTier
-from h5ckpt._stores.copying import Copier
 
 KINDS = [{}, {"sharded": True}, {"incremental": True}, {"sharded": True, "incremental": True}]
 

@@ -129,7 +129,7 @@ def test_no_failing_call_loses_a_step(tmp_path, store, operations):
 
 
 def test_the_soak_notices_a_failure_that_is_taken_for_absence(monkeypatch):
-    from h5ckpt._io.local.paths import LocalPath
+    from h5ckpt._storage.local import LocalPath
 
     monkeypatch.setattr(LocalPath, "exists", lambda place: os.path.exists(place.path))
     with pytest.raises(AssertionError):

@@ -70,7 +70,7 @@ def full(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("call", ["os.pwrite", "h5ckpt._io.local.paths.LocalPath.sink"], ids=["behind", "in the call"])
+@pytest.mark.parametrize("call", ["os.pwrite", "h5ckpt._storage.local.LocalPath.sink"], ids=["behind", "in the call"])
 def test_so_many_saves_in_a_row_may_fail(tmp_path, monkeypatch, call):
     with CheckpointManager(tmp_path, max_failures=2) as manager:
         for first in (1, 4):  # a save that works starts the count again

@@ -18,7 +18,7 @@ from helpers import assert_same_tensors, complains, in_process, linux
 from torch import nn
 
 import h5ckpt
-from h5ckpt._format.layout import Planner
+from h5ckpt._format.layout import LayoutBuilder
 from h5ckpt._runtime import threads
 
 
@@ -242,14 +242,14 @@ def test_a_relative_chained_uri_is_fixed_at_the_call(tmp_path):
 
 
 def look_at_the_collector_during_a_layout(folder):
-    place_datasets, seen = Planner.place_datasets, []
+    place_datasets, seen = LayoutBuilder.place_datasets, []
 
     def watched(planner):
         seen.append(gc.isenabled())
         gc.disable()
         place_datasets(planner)
 
-    Planner.place_datasets = watched
+    LayoutBuilder.place_datasets = watched
     h5ckpt.async_save({"a": torch.ones(3)}, folder / "a.h5").result()
     return seen, gc.isenabled()
 

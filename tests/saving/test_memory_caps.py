@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import h5ckpt
-from h5ckpt._runtime import cgroups, memory
+from h5ckpt._runtime import memory, system
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def test_memory_high_is_a_limit(tmp_path, monkeypatch):
     files = {"memory.max": "max", "memory.high": str(1 << 20), "memory.current": "0", "memory.stat": "anon 0"}
     for name, text in {**files, "membership": "0::/"}.items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cgroups, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(system, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     assert memory.available_bytes() <= 1 << 20
 
 

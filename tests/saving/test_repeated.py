@@ -11,7 +11,7 @@ from helpers import MB, assert_same, linux
 from torch import nn
 
 import h5ckpt
-from h5ckpt._save import arena
+from h5ckpt._save import staging
 
 
 def flip_versions(state, chance):
@@ -90,9 +90,9 @@ def test_a_storage_that_is_freed_between_saves_is_refused(path):
 @pytest.fixture
 def arenas(monkeypatch):
     """The size of each piece of staging memory that is made."""
-    sizes, make = [], arena.Arena.__init__
+    sizes, make = [], staging.Arena.__init__
     monkeypatch.setattr(
-        arena.Arena, "__init__", lambda own, nbytes, *rest: sizes.append(nbytes) or make(own, nbytes, *rest)
+        staging.Arena, "__init__", lambda own, nbytes, *rest: sizes.append(nbytes) or make(own, nbytes, *rest)
     )
     return sizes
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import h5ckpt
 from h5ckpt._format import layout
-from h5ckpt._runtime import cgroups, memory
-from h5ckpt._save import copying, overlap
+from h5ckpt._runtime import memory, system
+from h5ckpt._save import capture, overlap
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -102,8 +102,8 @@ def test_container_limits_count(tmp_path, monkeypatch, membership, folder, limit
     for name, text in files.items():
         (tmp_path / folder / name).write_text(text)
     (tmp_path / "cgroup").write_text(f"1:cpu:/\n{membership}\n")
-    monkeypatch.setattr(cgroups, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "CGROUP_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(system, "CGROUP_MEMBERSHIP", tmp_path / "cgroup")
     assert memory.available_bytes() == 400
 
 
@@ -122,14 +122,14 @@ def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
 @pytest.fixture
 def late_copies(monkeypatch):
     """Deferred copies start only once training waits for them, or the test lets them go."""
-    copy_deferred, go = copying.copy_deferred, threading.Event()
+    copy_deferred, go = capture.copy_deferred, threading.Event()
 
     def late(*arguments):
         while not arguments[-1].is_awaited and not go.wait(0.001):
             pass
         copy_deferred(*arguments)
 
-    monkeypatch.setattr(copying, "copy_deferred", late)
+    monkeypatch.setattr(capture, "copy_deferred", late)
     yield go
     go.set()
 

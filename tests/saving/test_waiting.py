@@ -28,7 +28,7 @@ from helpers import assert_same, in_process, linux, names_now, processes, run_py
 from safetensors import safe_open
 
 import h5ckpt
-from h5ckpt._io.local import markers
+from h5ckpt._storage import temporaries
 
 NAMES = ["a.pt", "b.pt", "run/step-1.pt", "run/step-2.pt", "run/last.ckpt"]
 
@@ -373,11 +373,11 @@ def test_a_dead_writer_is_not_waited_for(tmp_path, monkeypatch, host):
     h5ckpt.save(state(1), file := tmp_path / "a.pt")
     with pytest.raises(EOFError):
         in_process(die_while_saving, file)
-    marker = Path(markers.marker_of(str(file)))
+    marker = Path(temporaries.marker_of(str(file)))
     assert marker.exists() and names_now(tmp_path) == ["a.pt"]
     if host == "another":
         marker.write_text("00000000-1\n")
-    monkeypatch.setattr(markers, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
+    monkeypatch.setattr(temporaries, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
     assert h5ckpt.load(file)["value"] == 1
 
 

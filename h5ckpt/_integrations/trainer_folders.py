@@ -1,0 +1,192 @@
+"""The `checkpoint-N` folders of a Transformers run: how one is committed, and which is resumed."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, warn
+from h5ckpt._integrations.drafts import is_shared, local_folder, verify_on_ranks
+from h5ckpt._integrations.trainer_tier import TrainerTier, retention_of
+from h5ckpt._ranks import ranks_of
+from h5ckpt._read.folders import DRAFTS, TRAINER
+from h5ckpt._runs.framework_steps import STAMP_FILE, TRAINER_FOLDER, TrainerStep, best_step_in, trainer_step
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locating import locate_place
+from h5ckpt._write.folder_commit import RenameFolder, sync
+
+# The `checkpoint-N` folders of a Transformers run: how one is committed, and which are whole.
+
+
+class TrainerFolders:
+    def __init__(self, run: str) -> None:
+        self.run, self._place = Path(run), LocalPath(str(run))
+
+    def step(self, number: int) -> TrainerStep:
+        return trainer_step(self._place, number)
+
+    def folder_of(self, step: int) -> Path:
+        return self.run / self.step(step).place.basename
+
+    def commit_of(self, step: int, replaced: tuple[str, ...] = ()) -> RenameFolder:
+        final = self.folder_of(step).absolute()
+        obsolete = *replaced, STAMP_FILE, "global_step*/*_states.pt"
+        return RenameFolder(final.parent / DRAFTS / final.name, final, TRAINER, obsolete)
+
+    def is_marked(self, step: int) -> bool:
+        return any(mark.exists() for mark in self.step(step).marks)
+
+    def unmark(self, step: int) -> None:
+        for mark in self.step(step).marks:
+            mark.remove()
+
+    @contextmanager
+    def marking(self, step: int) -> Iterator[None]:
+        """The mark stays if the save fails. On a mount that lets nothing be removed, none is made."""
+        probe, is_marked = self.run / "_h5ckpt-probe", True
+        try:
+            self.run.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+            probe.unlink()
+            (self.run / self.step(step).marks[0].basename).touch()
+        except OSError:
+            is_marked = False
+        yield
+        if is_marked:
+            self.unmark(step)
+
+    def steps(self) -> list[int]:
+        entries = LocalPath(str(self.run)).entries().items()
+        return sorted(
+            int(match[1]) for name, size in entries if size is None and (match := TRAINER_FOLDER.fullmatch(name))
+        )
+
+    def finish_commits(self) -> None:
+        LocalPath(str(self.run)).remove_abandoned(TRAINER_FOLDER)
+        for step in self.steps():
+            self.commit_of(step).finish_if_cut_short()
+
+    def is_whole(self, step: int) -> bool:
+        return self.step(step).is_committed()
+
+    def sync(self, step: int) -> None:
+        """For a checkpoint that was saved in place, before an older one is removed on its account."""
+        for path in (*self.folder_of(step).rglob("*"), self.folder_of(step), self.run):
+            sync(path)
+
+    def limit_for(self, limit: int | None, has_best: bool) -> int | None:
+        """The stock rotation counts unfinished folders too, and would keep one in place of the last whole one."""
+        if limit is None or limit <= 0:
+            return limit
+        unfinished = len(steps := self.steps())
+        for step in steps:
+            with suppress(OSError):  # one that cannot be read just now is not relied on either
+                unfinished -= self.is_whole(step)
+        return max(limit, 1 + has_best) + unfinished if unfinished else limit
+
+    def whole_step_at(self, checkpoint: str) -> int | None:
+        """Return the step of a path, if that is one of this run's whole folders."""
+        folder = Path(checkpoint).resolve()
+        steps = (step for step in self.steps() if self.folder_of(step).resolve() == folder)
+        return next(filter(self.is_whole, steps), None)
+
+    def whole_steps(self) -> list[int]:
+        """Return them from the latest on."""
+        whole = list(filter(self.is_whole, steps := self.steps()))
+        for step in steps:
+            if step > max(whole, default=-1):
+                warn(f"{self.folder_of(step)} is passed over, as its save did not finish.")
+        return whole[::-1]
+
+
+def make_ready(checkpoint: str) -> None:
+    """For a folder that is resumed by its path, which may be in another run."""
+    folder = Path(checkpoint).resolve()
+    if match := TRAINER_FOLDER.fullmatch(folder.name):
+        folders, step = TrainerFolders(str(folder.parent)), int(match[1])
+        folders.commit_of(step).finish_if_cut_short()
+        if marks := [mark.name for mark in folders.step(step).marks if mark.exists()]:
+            raise CheckpointError(
+                f"{checkpoint} may mix two saves or lack files, as its last save did not finish. Pass "
+                f"resume_from_checkpoint=True for the latest whole checkpoint, or remove {marks[0]} to try this one."
+            )
+
+
+# Finds the checkpoint that a Trainer resumes, fetches it if need be, and verifies it. Every rank makes these calls.
+
+
+def local_output_dir(args: Any) -> LocalPath:
+    remedy = "Name a local output_dir, and set checkpoint_options = {'durable_directory': <the URI>}."
+    return local_folder(args.output_dir, "a Trainer", remedy)
+
+
+def latest_checkpoint(trainer: Any) -> str | None:
+    folders, ranks, tier = TrainerFolders(trainer.args.output_dir), ranks_of(None), new_tier(trainer)
+
+    def copies_to_try() -> list[tuple[int, bool]]:
+        if trainer.args.should_save:
+            folders.finish_commits()
+        if ranks.rank:
+            return []
+        return tier.copies_to_try() if tier else [(step, False) for step in folders.whole_steps()]
+
+    def fetch_best(step: int) -> None:
+        if tier and (best := best_step_in(folders.step(step).state())) not in (None, step):
+            tier.fetch_if_missing(best)  # type: ignore[arg-type]
+
+    problems = []
+    for step, is_elsewhere in ranks.all_patiently(copies_to_try)[0]:
+        try:
+            if is_elsewhere:
+                ranks.all_patiently(functools.partial(tier.fetch, step) if tier else lambda: None)
+            verify_on_ranks(folders.step(step).place, trainer.args.save_on_each_node)
+        except CorruptCheckpointError as error:
+            problems.append(str(error))
+            if not ranks.rank:
+                warn(f"A copy of {folders.folder_of(step).name} is passed over, as it is damaged: {error}")
+            continue
+        ranks.all_patiently(functools.partial(fetch_best, step))
+        return str(folders.folder_of(step))
+    if problems:
+        raise CorruptCheckpointError(
+            f"Every checkpoint of {folders.run} is damaged. Restore one from a copy, or move them away to start "
+            "from zero.\n" + "\n".join(problems)
+        )
+    return None
+
+
+def checkpoint_to_resume(trainer: Any, wanted: Any) -> str | None:
+    if wanted is True:
+        if (latest := latest_checkpoint(trainer)) is None:
+            raise ValueError(f"No valid checkpoint found in output directory ({trainer.args.output_dir})")
+        return latest
+    if not wanted:
+        return None
+    folder = local_folder(wanted, "a Trainer", "Set checkpoint_options['durable_directory'], and pass True.")
+
+    def finish_commits() -> None:
+        if trainer.args.should_save:
+            TrainerFolders(trainer.args.output_dir).finish_commits()
+            make_ready(folder.name)
+
+    ranks_of(None).all(finish_commits)
+    if folder.is_folder():  # otherwise the stock code says what is wrong
+        verify_on_ranks(folder, trainer.args.save_on_each_node)
+    return wanted
+
+
+def new_tier(trainer: Any) -> TrainerTier | None:
+    """Every rank calls this, and only rank 0 gets one."""
+    output_dir, ranks, options = local_output_dir(trainer.args), ranks_of(None), trainer.checkpoint_options
+    if options.get("durable_directory") is None:
+        return None
+    if trainer.args.save_on_each_node or trainer.hp_search_backend is not None or not is_shared(output_dir):
+        raise ValueError(
+            f"With durable_directory, all ranks must share the folder {output_dir.name}, and it must hold one "
+            "run. Leave out save_on_each_node and the hyperparameter search, or name a shared output_dir."
+        )
+    durable = locate_place(options["durable_directory"], options.get("storage_options"))
+    retention = retention_of(trainer.args.save_total_limit, trainer.args.metric_for_best_model is not None)
+    tier = TrainerTier(output_dir, durable, retention, options.get("fsync", True))
+    return None if ranks.rank else tier

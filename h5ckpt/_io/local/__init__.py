@@ -1,1 +1,0 @@
-"""Files and folders on a disk or a mount."""

@@ -1,1 +1,0 @@
-"""Files and folders behind fsspec URIs."""

@@ -1,0 +1,1 @@
+"""Verified reading of stored arrays as bytes, from any format. Does not import torch."""

@@ -1,0 +1,206 @@
+"""The one table of what each kind of checkpoint folder holds, and which file commits it."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from h5ckpt._errors import CorruptCheckpointError, listed
+from h5ckpt._format.containers import HDF5_SUFFIXES, SAFETENSORS_SUFFIXES, Named, named_as
+from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, SHARED_FILE
+from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.zips import USER_BLOCK
+from h5ckpt._storage.locations import Place
+
+Globs = tuple[str, ...]
+
+# Holds a checkpoint until it is committed, beside its folder or in it.
+DRAFTS = ".h5ckpt-draft"
+WHOLE = ".whole"  # the suffix of a file beside a complete draft, which lists the files that it makes obsolete
+_SCRATCH_FILES = re.compile(rf"{re.escape(DRAFTS)}|\..*\.h5ckpt-(tmp|pending)")
+
+
+class FolderLayout(NamedTuple):
+    name: str
+    commit_file: str  # is written last and removed first, so a folder without it is no checkpoint
+    owned: Globs  # the state files, which a save in another layout removes
+    needs: tuple[tuple[Globs, Globs], ...] = ()  # a folder with one of the first needs one of the second
+    # Stock code reads a folder without its commit file, but not without these. So they go before it, and come after.
+    guards: Globs = ()
+
+
+_WEIGHTS = "*.safetensors*", "*model*", "*.h5", "global_step*"
+_OPTIMIZER = "*optimizer*", INDEX_NAME, "global_step*"
+
+TRAINER = FolderLayout(
+    "Transformers",
+    "trainer_state.json",
+    (INDEX_NAME, "rank-*.h5", "optimizer.pt", "optimizer.bin", "optimizer_0", "pytorch_model_fsdp*"),
+    (
+        (("config.json", "adapter_config.json"), _WEIGHTS),
+        (("scheduler.pt", "rng_state*.pth"), _OPTIMIZER),
+        (("optimizer.pt",), ("scheduler.pt",)),
+    ),
+)
+SHARDED = FolderLayout("sharded", INDEX_NAME, (INDEX_NAME, "rank-*.h5"))
+ACCELERATE = FolderLayout(
+    "Accelerate",
+    "random_states_0.pkl",
+    (
+        *("pytorch_model_fsdp*", "optimizer*.bin", "optimizer_[0-9]", "scheduler*.bin", "random_states_*.pkl"),
+        *("custom_checkpoint_*.pkl", "sampler*.bin", "samplers.json", "dl_state_dict*.bin", "scaler.pt"),
+    ),
+    guards=("model.safetensors", "pytorch_model.bin", "pytorch_model/*_model_states.pt", "optimizer.bin"),
+)
+ONE_STATE_FILE = FolderLayout("Accelerate", "state.h5", ("state.h5",))  # only earlier releases wrote it
+LIGHTNING = FolderLayout("Lightning", "meta.pt", ("meta.pt", ".metadata", "*.distcp"))
+DCP = FolderLayout("DCP", ".metadata", (".metadata", "*.distcp"))
+DEEPSPEED = FolderLayout("DeepSpeed", "latest", ("latest",))  # it holds a folder for each tag
+DEEPSPEED_TAG = FolderLayout("DeepSpeed", "mp_rank_00_model_states.pt", ("*_states.pt",), guards=("*_model_states.pt",))
+# A folder with several commit files has the first of these layouts.
+LAYOUTS = TRAINER, SHARDED, ACCELERATE, ONE_STATE_FILE, LIGHTNING, DCP, DEEPSPEED, DEEPSPEED_TAG
+
+
+def layout_of(names: Collection[str]) -> FolderLayout | None:
+    return next((layout for layout in LAYOUTS if layout.commit_file in names), None)
+
+
+def matching(names: Iterable[str], globs: Iterable[str]) -> list[str]:
+    names = list(names)
+    return list(dict.fromkeys(name for glob in globs for name in fnmatch.filter(names, glob)))
+
+
+def require_whole(folder: Place) -> None:
+    """Raise if a file is missing that stock code would silently go on without."""
+    names = folder.entries()
+    if DRAFTS in names and any(is_half_moved(draft, folder, ACCELERATE) for draft in whole_drafts_in(folder)):
+        raise CorruptCheckpointError(
+            f"{folder.name} may mix two saves, as the last was cut short. h5ckpt.accelerate.load_state finishes it."
+        )
+    if layout := layout_of(names):
+        for present, needed in layout.needs:
+            if (found := matching(names, present)) and not matching(names, needed):
+                raise CorruptCheckpointError(
+                    f"{folder.name} has {listed(found, 3)}, but nothing like {listed(needed, 3)}. "
+                    "Fetch what is missing. To do without it, remove the former too."
+                )
+
+
+def whole_drafts_in(folder: Place) -> list[Place]:
+    """Return the drafts that are complete, and whose files were to be moved one by one."""
+    drafts = folder.child(DRAFTS)
+    return [drafts.child(name.removesuffix(WHOLE)) for name in drafts.entries() if name.endswith(WHOLE)]
+
+
+def is_half_moved(draft: Place, final: Place, layout: FolderLayout) -> bool:
+    waiting = matching(files_in(draft), (*layout.guards, layout.commit_file))
+    return not all(below(final, name).exists() for name in waiting)
+
+
+def files_in(folder: Place) -> dict[str, int]:
+    """Return the size of each file in a folder and below it, by its path from there, without our scratch files."""
+    sizes: dict[str, int] = {}
+    for name, size in sorted(folder.entries().items()):
+        if _SCRATCH_FILES.fullmatch(name):
+            continue
+        if size is None:
+            sizes.update((f"{name}/{below}", own) for below, own in files_in(folder.child(name)).items())
+        else:
+            sizes[name] = size
+    return sizes
+
+
+def below(folder: Place, path: str) -> Place:
+    for name in path.split("/"):
+        folder = folder.child(name)
+    return folder
+
+
+# Other `.bin`, `.pkl` and `.tar` files may hold anything, so those count if they start as a zip archive does.
+_SURE_SUFFIXES = *HDF5_SUFFIXES, *SAFETENSORS_SUFFIXES, ".pt", ".pth", ".ckpt"
+# What Transformers and Accelerate write with torch.save.
+_FRAMEWORK_FILE = re.compile(
+    r"(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|(.*pytorch_model|adapter_model|optimizer|scheduler|sampler|dl_state_dict|training_args).*\.bin"
+)
+_SHARD_INDEX = re.compile(r"(?P<stem>[^.]+)\.(safetensors|bin)\.index\.json")
+
+
+def checkpoints_among(folder: Place, entries: dict[str, int | None]) -> Iterator[Place]:
+    """Yield the folder if it is a sharded checkpoint, and then the files that are checkpoints of their own."""
+    if SHARDED.commit_file in entries or DCP.commit_file in entries:
+        yield folder
+    shards = [
+        rf"{re.escape(found['stem'])}-\d+-of-\d+\.{found[2]}" for found in map(_SHARD_INDEX.fullmatch, entries) if found
+    ]
+    is_part = re.compile("|".join([r"\..*", OWN_FILES.pattern, SHARED_FILE.pattern, *shards]))
+    for name, size in sorted(entries.items()):
+        is_notice = name == STOP_FILE and size == len(STOP_TEXT)
+        if size is not None and not is_part.fullmatch(name) and not is_notice and is_checkpoint(folder.child(name)):
+            yield folder.child(name)
+
+
+def checkpoints_in(folder: Place) -> Iterator[Place]:
+    yield from checkpoints_among(folder, entries := folder.entries())
+    for name, size in sorted(entries.items()):
+        if size is None and not name.startswith("."):
+            yield from checkpoints_in(folder.child(name))
+
+
+# A stock `Trainer` stops at a file of this name in a sharded checkpoint. Otherwise it could take weights that a
+# callback has put in the folder, and go on with a fresh optimizer.
+STOP_FILE = "pytorch_model_fsdp.bin"
+STOP_TEXT = "This checkpoint is in index.h5. Resume it with h5ckpt.transformers.H5Trainer, or run `h5ckpt convert`.\n"
+
+
+def is_written_by_frameworks(name: str) -> bool:
+    """Return whether the name is that of weights or optimizer state, which we can always open unless it is damaged."""
+    return bool(
+        matching([name], ["*model*.safetensors", "optimizer.pt", "optimizer.bin", "scheduler.pt", "rng_state*"])
+    )
+
+
+def is_checkpoint(file: Place) -> bool:
+    name = file.basename
+    if name.lower().endswith(_SURE_SUFFIXES) or _FRAMEWORK_FILE.fullmatch(name) or _SHARD_INDEX.fullmatch(name):
+        return not name.startswith("tf_model")
+    try:
+        with closing(file.open()) as source:
+            head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
+    except OSError as error:  # verifying it tells why it cannot be read
+        return not isinstance(error, FileNotFoundError) and named_as(name) is not Named.OTHER
+    return (
+        find_seal(head) is not None
+        or head.startswith(USER_BLOCK)
+        or (named_as(name) is Named.TORCH and head[:2] == b"PK")
+    )
+
+
+_ACCELERATE_FILES = {
+    "models": ("model{}.safetensors", "pytorch_model{}.bin"),
+    "optimizers": ("optimizer{}.bin",),
+    "schedulers": ("scheduler{}.bin",),
+}
+
+
+def member_for(folder: Place, key: str) -> tuple[Place, str]:
+    """Return the file that has a key such as "models.0" in Accelerate's stock layout, and the rest of the key."""
+    found = re.fullmatch(r"/?(models|optimizers|schedulers|objects)\.(\d+)(?:/(.*))?", key)
+    if found is None or not folder.is_folder():
+        return folder, key
+    folder.wait_for_saves()
+    names, number = folder.entries(), int(found[2])
+    files = [name.format(f"_{number}" if number else "") for name in _ACCELERATE_FILES.get(found[1], ())]
+    if layout_of(names) is ACCELERATE and latest_of(folder, [ONE_STATE_FILE, ACCELERATE]) is ACCELERATE:
+        for name in matching(names, files or [f"custom_checkpoint_{number}.pkl"]):
+            return folder.child(name), found[3] or ""
+    return folder, key
+
+
+def latest_of(folder: Place, layouts: Iterable[FolderLayout]) -> FolderLayout | None:
+    """Stock code and earlier releases leave other layouts in a folder that they save over, so the times decide."""
+    found = [layout for layout in layouts if folder.child(layout.commit_file).exists()]
+    if len(found) < 2:
+        return next(iter(found), None)
+    return max(found, key=lambda layout: folder.child(layout.commit_file).modified())

@@ -1,0 +1,260 @@
+"""torch's own values in a pickle, as nodes. Tensors stay in the file, as views of its storages."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from h5ckpt._format.blocks import View
+from h5ckpt._format.dtypes import ITEMSIZE, TYPED_STORAGES
+from h5ckpt._format.nodes import Node, Path, Tagged
+from h5ckpt._format.spec import Record, checked_shape
+from h5ckpt._read.foreign.pickles import PERSISTENT, Built, Global, OverLimit
+from h5ckpt._read.foreign.rebuilding import Rebuilder, Unknown, constant
+from h5ckpt._read.foreign.storages import StorageFile, Storages, ViewPayload
+from h5ckpt._tree.datasets import Datasets
+from h5ckpt._tree.encoding import DeferredNode, Encoder
+
+# What a placeholder is called whose value only `torch.load` can build, though it does so safely.
+NEEDS_TORCH = "torch.Tensor"
+
+_QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "uint8", "quint2x4": "uint8"}
+_STORAGE_DTYPES = {**{name: dtype for dtype, name in TYPED_STORAGES.items()}, "UntypedStorage": "uint8"}
+_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+_SPARSE_PARTS = {
+    "sparse_coo": ("indices", "values"),
+    "sparse_csr": _BY_ROW,
+    "sparse_bsr": _BY_ROW,
+    "sparse_csc": _BY_COLUMN,
+    "sparse_bsc": _BY_COLUMN,
+}
+_SCHEMES = [f"per_{unit}_{kind}" for unit in ("tensor", "channel") for kind in ("affine", "symmetric")]
+_FORMATS = [f"{name}_format" for name in ("contiguous", "preserve")] + ["channels_last", "channels_last_3d"]
+_CONSTANTS = {
+    *ITEMSIZE,
+    *_QUANTIZED,
+    *_SPARSE_PARTS,
+    *_SCHEMES,
+    *_FORMATS,
+    "strided",
+    "per_channel_affine_float_qparams",
+}
+_DEVICE = re.compile(r"[a-z_]+(:\d{1,3})?")
+# An expanded tensor costs its file nothing, whatever its size.
+_MAX_EXPANDED_BYTES = 1 << 30
+
+
+class SavedStorage(NamedTuple):
+    member: StorageFile
+    dtype: str
+    device: str
+    first_byte: int = 0
+
+
+def storage_dtype(kind: Global) -> str:
+    return _STORAGE_DTYPES[kind.name.rpartition(".")[2]]
+
+
+def element_bytes(dtype: str) -> int:
+    return ITEMSIZE[_QUANTIZED.get(dtype, dtype)]
+
+
+class TorchRebuilder(Rebuilder):
+    def __init__(
+        self,
+        datasets: Datasets,
+        storages: Storages,
+        find: Callable[[Built], SavedStorage],
+        pickle_bytes: int,
+        encoding: str = "utf-8",
+    ) -> None:
+        """`find` gives the storage that a persistent id, or a call, stands for."""
+        super().__init__(pickle_bytes, encoding)
+        self.encoder = Encoder(datasets, allow_pickle=False, quiet=True)
+        self._datasets, self._storages, self._find = datasets, storages, find
+        self._expanded_bytes = 0
+
+    def named(self, name: str) -> Any:
+        if name.startswith("torch.") and name.removeprefix("torch.") in _CONSTANTS:
+            return constant({"type": "torch", "name": name.removeprefix("torch.")})
+        return super().named(name)
+
+    def rule_for(self, built: Built) -> Callable[[Built], Any] | None:
+        if (rule := _RULES.get(built.name)) is not None:
+            return lambda built: rule(self, *built.arguments)
+        if built.name in ("torch._C.Generator", "torch.Generator"):
+            return self._generator
+        return super().rule_for(built)
+
+    def _dense(
+        self, storage: SavedStorage, offset: Any, shape: Any, strides: Any, dtype: str, may_tie: bool = True
+    ) -> DeferredNode:
+        sizes, (start, *steps) = (
+            checked_shape(list(shape)),
+            [checked_shape([number])[0] for number in (offset, *strides)],
+        )
+        view = View(start + storage.first_byte // ITEMSIZE[dtype], sizes, tuple(steps))
+        if math.prod(sizes):
+            if (view.first + view.reach) * ITEMSIZE[dtype] > storage.member.nbytes:
+                raise ValueError("a tensor reaches past the end of its storage")
+            self._expand(max(0, math.prod(sizes) - view.reach) * ITEMSIZE[dtype])
+        flat, datasets, first = self._storages.number_of(storage.member, dtype), self._datasets, list[int]()
+
+        def node_at(path: Path) -> Node:
+            path = datasets.path_for(path)
+            index = datasets.link(path, (self._storages, flat, view)) if math.prod(sizes) and may_tie else None
+            if index is None:
+                self._expand(math.prod(sizes) * ITEMSIZE[dtype] if first else 0)
+                record = Record(path, dtype, sizes, storage.device, _is_channels_last(view))
+                record.cut_into_blocks()
+                index = datasets.add(record, ViewPayload(self._storages, flat, view))
+                storage.member.used_by = storage.member.used_by or path
+            first.append(index)
+            return {"type": "tensor", "dataset": index, **({"same_as": first[0]} if first[1:] else {})}  # type: ignore[typeddict-item]
+
+        return DeferredNode(node_at)
+
+    def _expand(self, nbytes: int) -> None:
+        self._expanded_bytes += nbytes
+        if self._expanded_bytes > _MAX_EXPANDED_BYTES:
+            raise OverLimit(f"expands its tensors by more than {_MAX_EXPANDED_BYTES} bytes")
+
+    def _tensor(
+        self,
+        storage: Built,
+        offset: Any,
+        shape: Any,
+        strides: Any,
+        requires_grad: Any = False,
+        hooks: Any = None,
+        bits: Any = None,
+        dtype: str | None = None,
+    ) -> DeferredNode:
+        found = self._find(storage)
+        if bits is not None and any(bits.fields().values()):  # conjugate or negative
+            raise Unknown(NEEDS_TORCH)
+        return self._dressed(self._dense(found, offset, shape, strides, dtype or found.dtype), requires_grad)
+
+    def _tensor_of_dtype(
+        self,
+        storage: Built,
+        offset: Any,
+        shape: Any,
+        strides: Any,
+        grad: Any,
+        hooks: Any,
+        dtype: Global,
+        bits: Any = None,
+    ) -> DeferredNode:
+        return self._tensor(storage, offset, shape, strides, grad, hooks, bits, dtype.name.removeprefix("torch."))
+
+    def _dressed(self, tensor: Any, requires_grad: Any, state: Any = None, **members: Any) -> DeferredNode:
+        if type(tensor) is not DeferredNode:
+            raise ValueError("a tensor is made of something else")
+        attributes = {} if state is None else self.value(state)
+        if type(attributes) is not dict:  # it has slots, or a state of its own making
+            raise Unknown(members.get("class", NEEDS_TORCH).replace(":", "."))
+
+        def node_at(path: Path) -> Node:
+            node: Any = tensor.node_at(path)
+            if node["type"] != "unsaved":
+                node.update(members, **({"requires_grad": True} if requires_grad is True else {}))
+                node.update({"attributes": self.encoder.members(attributes, None)} if attributes else {})
+            return node
+
+        return DeferredNode(node_at) if members or attributes or requires_grad is True else tensor
+
+    def _parameter(self, data: Any, requires_grad: Any = True, hooks: Any = None, state: Any = None) -> DeferredNode:
+        return self._dressed(self.value(data), requires_grad, state, parameter=True)
+
+    def _subclass(self, rebuild: Global, cls: Global, arguments: Any, state: Any) -> DeferredNode:
+        if rebuild.name == "torch._utils._rebuild_wrapper_subclass":
+            raise Unknown(cls.name)
+        self.unknown.update({cls.name} - {"torch.Tensor"})
+        named = {} if cls.name == "torch.Tensor" else {"class": ":".join(cls.name.rsplit(".", 1))}
+        return self._dressed(self.value(Built(rebuild, arguments)), False, state, **named)
+
+    def _of_parts(self, node: Tagged, parts: dict[str, Any]) -> DeferredNode:
+        return DeferredNode(lambda path: {**node, **self.encoder.members(parts, path)})
+
+    def _sparse(self, layout: Built, data: Any) -> DeferredNode:
+        name = layout.arguments[0].removeprefix("torch.")
+        parts = dict(zip(_SPARSE_PARTS[name], map(self.value, data), strict=False))
+        shape, *coalesced = data[len(parts) :]
+        node: Tagged = {"type": "sparse", "layout": name, "shape": list(checked_shape(list(shape.arguments[0])))}
+        return self._of_parts({**node, "coalesced": coalesced == [True]} if name == "sparse_coo" else node, parts)
+
+    def _quantized(self, storage: Built, offset: Any, shape: Any, strides: Any, scheme: Any, *_: Any) -> DeferredNode:
+        found = self._find(storage)
+        if "x" in found.dtype:
+            raise Unknown(NEEDS_TORCH)
+        names = ("scale", "zero_point") if "per_tensor" in scheme[0].name else ("scales", "zero_points", "axis")
+        parts = dict(zip(names, map(self.value, scheme[1:]), strict=True))
+        integers = self._dense(found, offset, shape, strides, _QUANTIZED[found.dtype], may_tie=False)
+        return self._of_parts(
+            {"type": "quantized", "dtype": found.dtype, "shape": list(shape)}, {"integers": integers, **parts}
+        )
+
+    def _meta(self, dtype: Global, shape: Any, strides: Any, requires_grad: Any) -> DeferredNode:
+        geometry: Tagged = {"shape": list(checked_shape(list(shape))), "strides": list(checked_shape(list(strides)))}
+        return self._dressed(
+            constant({"type": "meta", "dtype": dtype.name.removeprefix("torch."), **geometry}), requires_grad
+        )
+
+    def _device(self, kind: Any, index: Any = None) -> DeferredNode:
+        if (
+            not isinstance(kind, str)
+            or not isinstance(index, int | None)
+            or not _DEVICE.fullmatch(name := str(kind) + ("" if index is None else f":{index}"))
+        ):
+            raise ValueError("a device has no name")
+        return constant({"type": "device", "name": name})
+
+    def _generator(self, built: Built) -> DeferredNode:
+        value = {
+            "device": ":".join(map(str, self.value(built.arguments[0].arguments))),
+            "state": self.value(built.state[2]),
+        }
+        return DeferredNode(
+            lambda path: {"type": "registered", "name": "torch.Generator", "value": self.encoder.encode(value, path)}
+        )
+
+    def _needs_torch(self, *arguments: Any) -> None:
+        raise Unknown(NEEDS_TORCH)
+
+    def _persistent(self, identity: Any) -> None:
+        """A bare storage, or the class of a module in the oldest files."""
+        raise Unknown(identity[1].name if identity[0] == "module" else NEEDS_TORCH)
+
+
+def _is_channels_last(view: View) -> bool:
+    order = (0, *range(2, len(view.sizes)), 1)
+    if len(view.sizes) not in (4, 5) or view.is_run:
+        return False
+    return View(0, *(tuple(numbers[axis] for axis in order) for numbers in view[1:])).is_run  # type: ignore[union-attr, index]
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"], TorchRebuilder._tensor),
+    "torch._utils._rebuild_tensor_v3": TorchRebuilder._tensor_of_dtype,
+    "torch._utils._rebuild_parameter": TorchRebuilder._parameter,
+    "torch._utils._rebuild_parameter_with_state": TorchRebuilder._parameter,
+    "torch.nn.parameter.Parameter": TorchRebuilder._parameter,
+    "torch._tensor._rebuild_from_type_v2": TorchRebuilder._subclass,
+    "torch._utils._rebuild_sparse_tensor": TorchRebuilder._sparse,
+    "torch._utils._rebuild_qtensor": TorchRebuilder._quantized,
+    "torch._utils._rebuild_meta_tensor_no_storage": TorchRebuilder._meta,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda self, data, dtype, device, grad: self._dressed(
+        self.value(data), grad
+    ),
+    "torch._utils._rebuild_nested_tensor": TorchRebuilder._needs_torch,
+    "torch.Size": lambda self, sizes: constant(
+        {"type": "size", "sizes": [int.__int__(size) for size in self.value(sizes)]}
+    ),
+    "torch.device": TorchRebuilder._device,
+    "torch.serialization._get_layout": lambda self, name: self.named(name),
+    "torch.torch_version.TorchVersion": lambda self, text: constant(
+        {"type": "registered", "name": "torch.version", "value": str.__str__(self.value(text))}
+    ),
+    PERSISTENT.name: TorchRebuilder._persistent,
+}

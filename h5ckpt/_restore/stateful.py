@@ -1,0 +1,67 @@
+"""Fills random generators, and objects of any class that have a state dict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from h5ckpt._format.nodes import Node, type_of
+from h5ckpt._restore.containers import GENERATORS, copy_generator, kind_of, matched_keys
+from h5ckpt._restore.optimizer_dtypes import check_inner_optimizers, keeping_dtypes
+from h5ckpt._restore.plan import Walk
+from h5ckpt._restore.saved import ABSENT, is_live_node, live_value
+from h5ckpt._tensors.wrappers import is_named
+from h5ckpt._tree import registry
+
+
+def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any = ABSENT) -> None:
+    current = target.state_dict() if current is ABSENT else current
+    if isinstance(current, Mapping):
+        if (saved := walk.match.mapping(node, path)) is None:
+            return
+        saved = matched_keys(current, saved)
+        # Their keys come and go with use and version, so only having none in common is a sure mistake.
+        if current and saved and not any(key in saved for key in current):
+            walk.match.common_keys(current, saved, path)
+            return
+        is_torchs = type(target).__module__.startswith("torch.")  # whose versions add private flags to schedulers
+        needed = {key: value for key, value in current.items() if not (is_torchs and str(key).startswith("_"))}
+        walk.match.note_missing(needed, saved, path)
+    walk.later.append(lambda: check_inner_optimizers(walk, target, node, path))
+    state = walk.replacement(current, node, path)
+    plan = walk.plan
+
+    def load() -> None:
+        with keeping_dtypes(plan, target):
+            target.load_state_dict(state())
+        if is_named(target, "StatefulDataLoader"):
+            _resume_without_a_draw(target)
+
+    plan.steps.append(load)
+
+
+def _resume_without_a_draw(loader: Any) -> None:
+    """Each new iterator draws a seed from torch's generator. The unbroken run went on with the one that it had.
+
+    It cannot be made now, as the program may yet call `set_epoch`.
+    """
+
+    def first_iterator() -> Any:
+        del loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader._get_iterator = first_iterator
+
+
+def plan_generator(walk: Walk, target: Any, node: Any, path: str) -> None:
+    known = next(registry.by_class[kind] for kind in GENERATORS if isinstance(target, kind))
+    if is_live_node(node):
+        fits = isinstance(live_value(node), known.cls)
+    else:
+        fits = type_of(node) == "registered" and node["name"] == known.name
+    if fits:
+        saved = walk.replacement(ABSENT, node, path)
+        walk.plan.steps.append(lambda: copy_generator(saved(), target))
+    else:
+        walk.plan.report.mismatch(path, kind_of(target), walk.plan.saved.kind(node))

@@ -1,1 +1,0 @@
-"""Verified reading of stored arrays as bytes. Does not import torch."""
