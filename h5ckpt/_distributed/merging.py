@@ -202,6 +202,8 @@ class _Merger:
         self._variant_count = 0
 
     def merged(self, sides: _Sides, path: Path) -> Node:
+        if len(sides) > 1 and self._differ_in_order(sides):
+            return self._unalike([[side] for side in sides], path)
         if len(sides) > 1:
             by_kind: dict[Hashable, _Sides] = defaultdict(list)
             for side in sides:
@@ -212,6 +214,14 @@ class _Merger:
         if type(first) is int:
             return self._leaf(sides, path)
         return self._paired(sides, path) if type(first) is list else self._tagged(sides, path)
+
+    def _differ_in_order(self, sides: _Sides) -> bool:
+        """An OrderedDict of plain values, such as a cache, has its order as part of its value."""
+        if not all(type(node) is dict and node.get("type") == "ordered_dict" for _, node in sides):
+            return False
+        orders = {tuple(map(repr, node["keys"])) for _, node in sides}
+        is_plain = not any(self._holds_tensors(*side) for side in sides)
+        return is_plain and len(orders) > 1 and len(set(map(frozenset, orders))) == 1
 
     def _kind(self, group: int, node: Any) -> Hashable:
         """Nodes of one kind can be merged member by member."""

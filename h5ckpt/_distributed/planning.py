@@ -46,7 +46,8 @@ def sharded_request(
 class _OwnTree:
     """One rank's tree in one save, and what rank 0 may ask about it."""
 
-    def __init__(self, plan: FilePlan, local: LocalState) -> None:
+    def __init__(self, plan: FilePlan, local: LocalState, rank: int) -> None:
+        self._rank = rank
         self._plan, self._local, records = plan, local, plan.spec.records
         self._sharded = frozenset(
             index
@@ -98,7 +99,9 @@ class _OwnTree:
             owner = index if record.link is None else record.link
             # A part without a digest is one that no other rank holds.
             found = [self._digests.get(part.record) for part in self._local.parts.get(owner, ())]
-            contents[index] = record.dtype, record.shape, found if index in self._sharded else self._digests.get(owner)
+            # So is a whole tensor, but merging by name may yet put it beside another rank's, which it must not equal.
+            whole = self._digests.get(owner, f"only on rank {self._rank}")
+            contents[index] = record.dtype, record.shape, found if index in self._sharded else whole
         return leaf_hashes(self.leaves, contents)
 
 
@@ -128,7 +131,7 @@ class ShardPlanner:
                     request.state, folder.name, options, lambda *args, **more: ShardEncoder(local, *args, **more), rules
                 )
             )
-            tree = _OwnTree(whole, local)
+            tree = _OwnTree(whole, local, ranks.rank)
             summary = self._summary(folder, tree, whole, lanes.in_background.is_closed)
         with ranks.exclusively():
             answer = self._exchange(ranks, folder, request.dedup_source, summary, tree)

@@ -20,6 +20,7 @@ from h5ckpt._restore.optimizers import plan_optimizer
 from h5ckpt._restore.plan import Walk
 from h5ckpt._restore.report import Problem
 from h5ckpt._restore.saved import ABSENT, dict_node_of, is_live_node, live_node, live_value
+from h5ckpt._restore.stateful import plan_stateful
 from h5ckpt._restore.walking import HANDLERS
 from h5ckpt._tensors import private, wrappers
 from h5ckpt._tensors.wrappers import OwnState, is_same, parts_of, state_of
@@ -119,7 +120,7 @@ class FlattenedModule:
         set_model_state_dict(self._module, state)
 
     def plan(self, walk: Walk, node: Node, path: str) -> None:
-        state = self.state_dict()
+        state = dict(self.state_dict())
         walk.visit(state, node, path)
         walk.plan.steps.append(lambda: self.load_state_dict(state))
 
@@ -209,8 +210,11 @@ class AppState(OwnState):
     def _module_of(self, optimizer: torch.optim.Optimizer) -> nn.Module | None:
         """Return a module that can name all of an optimizer's parameters."""
         optimized = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        modules = (part for part in self._members().values() if isinstance(part, nn.Module))
-        return next((module for module in modules if optimized.issubset(map(id, module.parameters()))), None)
+        modules = {f"<{name}>": part for name, part in self._members().items() if isinstance(part, nn.Module)}
+        candidates = list(modules.values())
+        if len(modules) > 1 and not any(map(is_flattened, candidates)):  # one optimizer may serve several
+            candidates.append(nn.ModuleDict({name.replace(".", "_"): part for name, part in modules.items()}))
+        return next((module for module in candidates if optimized.issubset(map(id, module.parameters()))), None)
 
     def state_dict(self) -> dict[str, Any]:
         parts = self._parts(None)
@@ -218,7 +222,10 @@ class AppState(OwnState):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes sharded or whole tensors, lazy ones included."""
-        fill_from_state(self, _without_doubled_keys(state, functools.cache(self.state_dict)))
+        plain = self
+        if _has_own_state_dict(self):  # whose override is the caller
+            (plain := object.__new__(AppState)).__dict__.update(vars(self))
+        fill_from_state(plain, _without_doubled_keys(state, functools.cache(plain.state_dict)))
 
     def _plan(self, walk: Walk, node: Node, path: str) -> None:
         if (saved := walk.match.mapping(node, path)) is None:
@@ -258,8 +265,16 @@ class AppState(OwnState):
         plan_optimizer(walk, optimizer, node, path, names)
 
 
-HANDLERS[AppState] = lambda walk, app, node, path: app._plan(walk, node, path)
-state_of.register(AppState, AppState._parts)
+def _has_own_state_dict(app: AppState) -> bool:
+    return any(getattr(type(app), name) is not getattr(AppState, name) for name in ("state_dict", "load_state_dict"))
+
+
+def _plan_app(walk: Walk, app: AppState, node: Node, path: str) -> None:
+    plan_stateful(walk, app, node, path) if _has_own_state_dict(app) else app._plan(walk, node, path)
+
+
+HANDLERS[AppState] = _plan_app
+state_of.register(AppState, lambda app, whole: app.state_dict() if _has_own_state_dict(app) else app._parts(whole))
 parts_of.register(AppState, lambda app: app._members())
 
 

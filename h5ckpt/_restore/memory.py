@@ -31,6 +31,7 @@ from h5ckpt._tensors.raw import (
 from h5ckpt._tensors.reading import Fill, fills_of
 from h5ckpt._tensors.shards import has_local_shards, is_meta, is_sharded, local_parts
 from h5ckpt._tensors.wrappers import is_same
+from h5ckpt._tree import registry
 
 # Checks, before anything is written, that tensors which share memory in the target have saved values that agree.
 
@@ -123,6 +124,7 @@ class TargetMemory:
     def __init__(self, saved: SavedTree, report: Report, device: torch.device | None = None) -> None:
         self._saved, self._report, self._device = saved, report, device
         self._filled: dict[Hashable, tuple[torch.Tensor, Any, str]] = {}  # each with its first node and path
+        self._filled_objects: dict[int, tuple[Any, str]] = {}  # arrays and generators, likewise
         self._cast_from: dict[int, Any] = {}
         self.unloaded_meta: list[tuple[str, torch.Tensor]] = []  # by path; a tie may still give them memory
         # Of tied targets the last one counts, as in `load_state_dict`.
@@ -154,6 +156,16 @@ class TargetMemory:
             check_tie(self._saved, self._report, Filled(*first), Filled(target, node, path))
         if (saved := geometry and geometry.dtype) is not target.dtype:
             self._cast_from[id(target)] = saved
+
+    def note_filled_object(self, target: Any, node: Node, path: str) -> None:
+        first_node, first_path = self._filled_objects.setdefault(id(target), (node, path))
+        if first_path != path:
+            values = [self._saved.peek(*own) for own in ((first_node, first_path), (node, path))]
+            if known := registry.by_class.get(type(values[0])):
+                values = list(map(known.encode, values))
+            if not is_same(*values):
+                problem = f"{path!r} is {first_path!r} in the target, but their saved values differ"
+                self._report.inexact.append(Problem(path, problem, _REMEDY))
 
     def check_overlaps(self) -> None:
         storages = {identity[0] if type(identity) is tuple else identity for identity in self._filled}
@@ -195,6 +207,7 @@ class TargetMemory:
         """With `shape`, a meta tensor takes that one instead of its own."""
         if isinstance(target, np.ndarray):
             self._report.matched.append(path)
+            self.note_filled_object(target, node, path)
             self._fill_array(target, node, path)
             return
         self.note_filled(target, node, path)

@@ -172,6 +172,12 @@ def _is_in_declared_order(plan: RestorePlan, parameters: list[torch.Tensor]) -> 
 
 # Options come and go with torch's versions, but these tell one kind of optimizer from another.
 _TELLING_OPTIONS = ("betas", "momentum", "alpha", "rho", "lr_decay")
+# These have the same options, and differ in their state.
+_NEEDED_STATE: dict[type, str] = {
+    **dict.fromkeys([torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam], "exp_avg_sq"),
+    torch.optim.Adamax: "exp_inf",
+    torch.optim.NAdam: "mu_product",
+}
 # In torch's own optimizers, these have their parameter's shape.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 _LISTS = ("params", "param_names")
@@ -205,7 +211,7 @@ def _plan_optimizer(walk: Walk, optimizer: Optimizer, node: Any, path: str, name
     own_groups: Any = plan.saved.without_foreign(saved["param_groups"], dict(enumerate(ids)))
     # Of a parameter that this rank had, it gets only the state that it had.
     entries = plan.saved.without_foreign(saved["state"], entries, set(chain(*ids)) - set(chain(*own_groups.values())))
-    if (matched := _matched_groups(walk, optimizer, groups, ids, names, node, path)) is None:
+    if (matched := _matched_groups(walk, optimizer, groups, ids, len(own_groups), names, node, path)) is None:
         return
     groups, saved_ids = matched
     for key in set(chain(*ids)).difference(*saved_ids).intersection(entries):  # another pipeline stage may take it
@@ -272,9 +278,19 @@ def _without_renaming(plan: RestorePlan, entries: Group, groups: list[Group], na
 
 
 def _matched_groups(
-    walk: Walk, optimizer: Optimizer, groups: list[Group], ids: list[list[Any]], names: Any, node: Any, path: str
+    walk: Walk,
+    optimizer: Optimizer,
+    groups: list[Group],
+    ids: list[list[Any]],
+    own: int,
+    names: Any,
+    node: Any,
+    path: str,
 ) -> tuple[list[Group], list[list[Any]]] | None:
-    """Return the saved group for each of the optimizer's, and the file's id for each parameter, in its own order."""
+    """Return the saved group for each of the optimizer's, and the file's id for each parameter, in its own order.
+
+    The first `own` groups are those that this rank saved, and the rest those of other pipeline stages.
+    """
     parameters, paths = [group["params"] for group in optimizer.param_groups], node.get("parameters")
     sizes, saved_sizes = list(map(len, parameters)), list(map(len, ids))
     saved_names = [walk.plan.saved.peek(group.get("param_names"), path) for group in groups]
@@ -284,7 +300,9 @@ def _matched_groups(
     if has_stages or (sizes != saved_sizes and walk.world_size > 1):
         if (places := places_by_name(walk.plan, parameters, names, ids, paths)) is not None:
             return _regrouped(walk, groups, ids, places, path)
-        if has_stages:
+        if has_stages and own < len(ids) and sizes == saved_sizes[:own]:  # the same stage, with unnamed parameters
+            groups, ids, saved_sizes, saved_names, paths = groups[:own], ids[:own], sizes, saved_names[:own], None
+        elif has_stages:
             problem = (
                 f"the parameters of {path or 'the optimizer'!r} are not all among those that its ranks saved by name"
             )
@@ -296,7 +314,7 @@ def _matched_groups(
             found += f" ({listed(odd, 5)} differ)"
         walk.plan.report.mismatch(join(path, "param_groups"), wanted, found, path)
         return None
-    if all(type(number) is str for number in chain(*ids)):  # as `AppState` saves them
+    if all(type(name) is str and name[:1] != "#" for name in chain(*ids)):  # as `AppState` saves them
         saved_names = ids
     names = names or [group.get("param_names") for group in optimizer.param_groups]
     ours, theirs = (None if None in side else side for side in (names, saved_names))
@@ -386,6 +404,8 @@ def _plan_entry(
 ) -> Node:
     plan, common = walk.plan, walk.match.common_keys(current, saved, path) if current else []
     nodes: Group = {}
+    if saved and (needed := _NEEDED_STATE.get(type(optimizer))) is not None and needed not in saved:
+        plan.report.mismatch(at_optimizer, f"a {type(optimizer).__name__}", f"an optimizer without {needed!r}")
     for key in {**saved, **current}:
         where, held = f"{path}/{key}", current.get(key, ABSENT)
         if key in common and plan.memory.read_as_it_is(held, saved[key], where):

@@ -104,9 +104,18 @@ class Matcher:
                 report.mismatch(path, "a read-only array", str(saved))
         elif saved.is_meta and not is_meta(target):
             report.mismatch(path, kind_of(target), "on the meta device, without values,")
+        elif self._loses_integers(saved.dtype, target, node, path):
+            report.mismatch(path, kind_of(target), f"{saved}, with values that its type cannot hold,")
         elif is_freed(target):
             report.mismatch(path, "a tensor with freed storage (have its wrapper gather it first)", str(saved))
         return len(report.mismatched) == before
+
+    def _loses_integers(self, saved: Any, target: torch.Tensor, node: Node, path: str) -> bool:
+        """A counter that wraps around, or is rounded, is another number."""
+        if saved is target.dtype or saved not in (torch.int16, torch.int32, torch.int64) or target.is_quantized:
+            return False
+        values = self._saved.peek(node, path)
+        return not values.to(target.dtype).to(saved).equal(values)
 
     def keep(self, current: Any, node: Node, path: str) -> None:
         """The program's own object stays, in place of a value that would load as a placeholder."""

@@ -1,15 +1,19 @@
 """Fills random generators, and objects of any class that have a state dict."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from h5ckpt._format.nodes import Node, type_of
 from h5ckpt._restore.containers import GENERATORS, copy_generator, kind_of, matched_keys
 from h5ckpt._restore.optimizer_dtypes import check_inner_optimizers, keeping_dtypes
 from h5ckpt._restore.plan import Walk
+from h5ckpt._restore.report import Problem
 from h5ckpt._restore.saved import ABSENT, is_live_node, live_value
+from h5ckpt._tensors import private
 from h5ckpt._tensors.wrappers import is_named
 from h5ckpt._tree import registry
 
@@ -27,6 +31,7 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any =
         is_torchs = type(target).__module__.startswith("torch.")  # whose versions add private flags to schedulers
         needed = {key: value for key, value in current.items() if not (is_torchs and str(key).startswith("_"))}
         walk.match.note_missing(needed, saved, path)
+        _check_order_of_layers(walk, current, saved, path)
     walk.later.append(lambda: check_inner_optimizers(walk, target, node, path))
     state = walk.replacement(current, node, path)
     plan = walk.plan
@@ -38,6 +43,18 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any =
             _resume_without_a_draw(target)
 
     plan.steps.append(load)
+
+
+def _check_order_of_layers(walk: Walk, current: Mapping[Any, Any], saved: dict[Any, Node], path: str) -> None:
+    """An object that loads a model and its optimizer by itself gives the optimizer its state by position."""
+    groups = [own["param_groups"] for own in current.values() if isinstance(own, dict) and "param_groups" in own]
+    for key, own in current.items():
+        if groups and key in saved and isinstance(own, OrderedDict) and private.module_versions(own) is not None:
+            theirs = list(walk.plan.saved.members(saved[key], path) or ())
+            if theirs != list(own) and set(theirs) == set(own):
+                problem = f"the model in {path or 'the target'!r} declares its layers in another order than it did"
+                remedy = "Declare them as before, or save the model and the optimizer themselves in the tree."
+                walk.plan.report.inexact.append(Problem(path, problem, remedy))
 
 
 def _resume_without_a_draw(loader: Any) -> None:
@@ -60,7 +77,10 @@ def plan_generator(walk: Walk, target: Any, node: Any, path: str) -> None:
         fits = isinstance(live_value(node), known.cls)
     else:
         fits = type_of(node) == "registered" and node["name"] == known.name
+    if fits and isinstance(target, np.random.Generator):
+        fits = type(walk.plan.saved.peek(node, path).bit_generator) is type(target.bit_generator)
     if fits:
+        walk.plan.memory.note_filled_object(target, node, path)
         saved = walk.replacement(ABSENT, node, path)
         walk.plan.steps.append(lambda: copy_generator(saved(), target))
     else:

@@ -5,7 +5,8 @@ Containers and tensors are handled here, and other kinds of target by `HANDLERS`
 
 import functools
 import itertools
-from collections import Counter
+import re
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from h5ckpt._format.nodes import Node, join, type_of
+from h5ckpt._format.nodes import Node, datasets_in, join, type_of
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._restore import containers
 from h5ckpt._restore.containers import GENERATORS, is_fillable, kind_of, matched_keys, members_of
@@ -24,10 +25,11 @@ from h5ckpt._restore.plan import Handler, Matcher, RestorePlan
 from h5ckpt._restore.report import Problem
 from h5ckpt._restore.saved import ABSENT, Deferred, live_node
 from h5ckpt._restore.stateful import plan_generator, plan_stateful
+from h5ckpt._tensors import private
 from h5ckpt._tree import registry
 from h5ckpt._tree.classes import is_stateful
 
-# `_state` adds those of its own classes.
+# `app_state` and `per_rank` add those of their own classes.
 HANDLERS: dict[type, Handler] = {
     nn.Module: plan_module,
     torch.optim.Optimizer: plan_optimizer,
@@ -88,8 +90,11 @@ class Walker:
                 problem = (
                     f"{path!r} differs between the {count} ranks that saved it, so here it can only be the first's"
                 )
+                # An optimizer cannot do without one of a parameter's moments.
+                entry = re.match(r"(.+/|)state/[^/]+(?=/)", path)
+                whole = entry[0] if entry and entry[1].rstrip("/") in taken else path
                 report.inexact.append(
-                    Problem(path, problem, f"Load it on {count} ranks, with h5ckpt.distributed.load.")
+                    Problem(whole, problem, f"Load it on {count} ranks, with h5ckpt.distributed.load.")
                 )
 
     def visit(self, target: Any, node: Node, path: str) -> Deferred | None:
@@ -152,13 +157,15 @@ class Walker:
     def _plan_container(self, target: Any, node: Node, path: str, is_plain: bool) -> Deferred | None:
         """Where there are no tensors, the file may add members."""
         self._containers.add(id(target))
-        if _is_optimizers_state_dict(target):
+        if kind := _owner_beyond_reach(target):
             problem = (
-                f"{path or 'the target'!r} is an optimizer's state dict, and filling that would not reach the optimizer"
+                f"{path or 'the target'!r} is the {kind}'s state dict, and filling that would not reach the {kind}"
             )
-            self._report.inexact.append(Problem(path, problem, "Put the optimizer itself in the target."))
+            self._report.inexact.append(Problem(path, problem, f"Put the {kind} itself in the target."))
         self._plan_attributes(target, node, path)
         if is_plain and isinstance(target, MutableSequence) and not containers.inner_objects(target):
+            if (most := getattr(target, "maxlen", None)) is not None and len(self._saved.peek(node, path)) > most:
+                self._report.mismatch(path, f"a deque of at most {most} items", "longer")
             values = self.replacement(target, node, path)
             self.plan.steps.append(lambda: _set_items(target, 0, list(values())))
             return None
@@ -168,7 +175,7 @@ class Walker:
         if saved is None or (self._saved.is_sequence(node) and not is_sequence):
             self._report.mismatch(path, kind_of(target), self._saved.kind(node))
             return None
-        saved = matched_keys(members, saved)
+        saved = _without_others_values(node, matched_keys(members, saved), members)
         if is_plain or is_sequence:
             saved = self._saved.without_foreign(node, saved, members)
         if is_sequence and not self._saved.is_sequence(node) and not any(key in saved for key in members):
@@ -183,6 +190,8 @@ class Walker:
         if not containers.is_mutable(target):
             return (lambda: containers.with_members(target, {**members, **_now(changes)})) if changes else None
         self.plan.steps.append(lambda: containers.assign(target, _now(changes)))
+        if is_plain and type(target) is OrderedDict:
+            self.plan.steps.append(functools.partial(_reorder, target, saved))
         return None
 
     def _plan_attributes(self, target: Any, node: Any, path: str) -> None:
@@ -254,7 +263,9 @@ class Walker:
 
     def _container_as_value(self, current: Any, node: Any, saved: dict[Any, Node], path: str) -> Node:
         members = members_of(current) or {}
-        saved = self._saved.without_foreign(node, matched_keys(members, saved), members)
+        saved = self._saved.without_foreign(
+            node, _without_others_values(node, matched_keys(members, saved), members), members
+        )
         values = {
             key: self.as_value(members.get(key, ABSENT), item, join(path, str(key))) for key, item in saved.items()
         }
@@ -269,6 +280,26 @@ class Walker:
         return self._saved.with_members(
             node, {key: None if value is ABSENT else value for key, value in values.items()}
         )
+
+
+def _without_others_values(node: Any, saved: dict[Any, Node], members: Mapping[Any, Any]) -> dict[Any, Node]:
+    """A rank may take tensors that another has saved, as stages do on a new split, but never its plain values."""
+    foreign = node.get("foreign", ()) if type(node) is dict else ()
+    return (
+        {key: item for key, item in saved.items() if key not in foreign or key not in members or datasets_in(item)}
+        if foreign
+        else saved
+    )
+
+
+def _owner_beyond_reach(target: Any) -> str | None:
+    """Return the kind of object whose state dict this is, if filling the dict would leave that object as it was."""
+    if _is_optimizers_state_dict(target):
+        return "optimizer"
+    if type(target) is dict and "last_epoch" in target and "_last_lr" in target:
+        return "scheduler"
+    is_modules = type(target) is OrderedDict and private.module_versions(target) is not None
+    return "module" if is_modules and not all(isinstance(own, torch.Tensor) for own in target.values()) else None
 
 
 def _is_optimizers_state_dict(target: Any) -> bool:
@@ -288,6 +319,11 @@ def _ancestors(path: str) -> set[str]:
 
 def _now(changes: dict[Any, Deferred]) -> dict[Any, Any]:
     return {key: later() for key, later in changes.items()}
+
+
+def _reorder(target: OrderedDict[Any, Any], keys: Mapping[Any, Any]) -> None:
+    for key in filter(target.__contains__, keys):
+        target.move_to_end(key)
 
 
 def _set_items(target: MutableSequence[Any], keep: int, items: list[Any]) -> None:

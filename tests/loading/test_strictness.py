@@ -10,6 +10,7 @@ import io
 import re
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import user_classes
@@ -316,3 +317,81 @@ def test_a_load_under_fake_tensor_mode_is_refused(path):
             h5ckpt.load(sys.argv[1], "cpu")
     """
     run_python(code, path)
+
+
+def refused_unchanged(path, saved, target, problem):
+    h5ckpt.save({"weight": torch.ones(2), **saved}, path)
+    with pytest.raises(h5ckpt.CheckpointError, match=f"(?s)which is unchanged.*{problem}"):
+        h5ckpt.load_into(whole := {"weight": torch.zeros(2), **target}, path)
+    assert not whole["weight"].any()
+
+
+def layers_with_moments(order, kind=torch.optim.Adam):
+    layers = nn.ModuleDict(collections.OrderedDict((name, nn.Linear(2, 2, bias=False)) for name in order))
+    for name, layer in layers.items():
+        layer.weight.grad = torch.full((2, 2), float(ord(name)))
+    (optimizer := kind(layers.parameters())).step()
+    return layers, optimizer
+
+
+class OwnLoader:
+    def __init__(self, model, optimizer):
+        self.parts = {"model": model, "optimizer": optimizer}
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+class WithExtraState(nn.Module):
+    def get_extra_state(self):
+        return {"calls": 3}
+
+    def set_extra_state(self, state):
+        pass
+
+
+def test_what_the_target_cannot_hold_is_refused_before_any_write(path):
+    array, generator, (layers, adam) = np.zeros(2), torch.Generator(), layers_with_moments("ab")
+    scheduler, seeded = torch.optim.lr_scheduler.StepLR(adam, 1), torch.Generator().manual_seed(1)
+    for saved, target, problem in [
+        ({"a": collections.deque(range(4))}, {"a": collections.deque(maxlen=3)}, "at most 3"),
+        ({"a": np.ones(2), "b": np.arange(2.0)}, {"a": array, "b": array}, "saved values differ"),
+        ({"a": seeded, "b": torch.Generator()}, {"a": generator, "b": generator}, "saved values differ"),
+        ({"a": np.random.default_rng(0)}, {"a": np.random.Generator(np.random.MT19937())}, "Generator"),
+        ({"a": torch.tensor(3 * 10**9)}, {"a": torch.tensor(0, dtype=torch.int32)}, "cannot hold"),
+        ({"a": adam}, {"a": torch.optim.Adamax(layers.parameters())}, "without 'exp_inf'"),
+        ({"a": scheduler}, {"a": scheduler.state_dict()}, "Put the scheduler itself"),
+        ({"a": WithExtraState()}, {"a": WithExtraState().state_dict()}, "Put the module itself"),
+        ({"a": OwnLoader(layers, adam)}, {"a": OwnLoader(*layers_with_moments("ba"))}, "another order"),
+    ]:
+        refused_unchanged(path, saved, target, problem)
+
+
+def test_one_optimizer_over_two_modules_of_an_app_state_goes_by_name(path):
+    (old, saved), (new, fresh) = layers_with_moments("ab"), layers_with_moments("ba")
+    fresh.state.clear()
+    h5ckpt.save(h5ckpt.AppState(old["a"], saved, head=old["b"]), path)
+    h5ckpt.load_into(h5ckpt.AppState(new["a"], fresh, head=new["b"]), path)
+    assert all(
+        fresh.state[new[name].weight]["exp_avg"].equal(saved.state[old[name].weight]["exp_avg"]) for name in "ab"
+    )
+
+
+def test_what_a_subclass_of_app_state_adds_is_saved_and_restored(path):
+    class WithEpoch(h5ckpt.AppState):
+        def state_dict(self):
+            return {**super().state_dict(), "epoch": vars(self).get("epoch")}
+
+        def load_state_dict(self, state):
+            vars(self)["epoch"] = (state := dict(state)).pop("epoch")
+            super().load_state_dict(state)
+
+    saved, target = WithEpoch(*layers_with_moments("ab"), step=4), WithEpoch(*layers_with_moments("ab"), step=0)
+    vars(saved)["epoch"] = 7
+    h5ckpt.save(saved, path)
+    h5ckpt.load_into(target, path)
+    assert (target.epoch, target.step) == (7, 4) and target.model["a"].weight.equal(saved.model["a"].weight)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -329,3 +330,28 @@ def test_per_rank_is_kept_or_refused_on_every_route(tmp_path):
         dcp.load({"own": PerRank(0)}, storage_reader=H5StorageReader(path=tmp_path / "dcp"))
     with pytest.raises(dcp.CheckpointException, match="overwrite=True"):
         dcp.save({"own": 1}, storage_writer=H5StorageWriter(path=tmp_path / "dcp", overwrite=False))
+
+
+def save_and_resume_stages(rank, folder):
+    def stage(seed, has_loose_parameter):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(4, 4)
+        parameters = [*model.parameters(), *[torch.nn.Parameter(torch.ones(3))] * has_loose_parameter]
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        (optimizer := torch.optim.Adam(parameters)).step()
+        recent = OrderedDict.fromkeys("ab" if seed else "ba", 0)
+        return {f"stage{rank}": model, "optimizer": optimizer, "recent": recent}
+
+    for is_loose in (False, True):
+        h5ckpt.distributed.save(saved := stage(rank, is_loose), folder)
+        h5ckpt.distributed.load(target := stage(9, is_loose), folder)
+        assert_same(target["optimizer"].state_dict(), saved["optimizer"].state_dict())
+        assert list(target["recent"]) == list(saved["recent"])
+    h5ckpt.distributed.save({"weight": torch.ones(3), **({} if rank else {"best": 0.5})}, folder)
+    with pytest.raises(h5ckpt.CheckpointError, match="missing from the file: 'best'"):
+        h5ckpt.distributed.load({"weight": torch.ones(3), "best": 9.0}, folder)
+
+
+def test_stages_whose_parameters_have_the_same_short_names_or_none_get_their_own_moments(tmp_path):
+    run_ranks(2, save_and_resume_stages, tmp_path)
