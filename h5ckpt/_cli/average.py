@@ -12,6 +12,7 @@ from h5ckpt._cli.runs import latest_step
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.nodes import dict_node
+from h5ckpt._read.folders import member_for
 from h5ckpt._storage.locating import locate_place
 from h5ckpt._storage.records import Checkpoint, Piece, RecordStore
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, host_bytes
@@ -58,10 +59,16 @@ class _MeanStore(RecordStore):
 
 def run(options: Namespace) -> int:
     for source in options.sources:
-        if latest_step(place := locate_place(source, options.storage_options)) is not None:
-            raise CheckpointError(f"{place.name} is a run. Name the steps to average, as in {place.name}/step-*.")
+        if (step := latest_step(place := locate_place(source, options.storage_options))) is not None:
+            raise CheckpointError(f"{place.name} is a run. Name the steps to average, such as {step.place.name}.")
         if place.identity == locate_place(options.destination, options.storage_options).identity:
             raise CheckpointError(f"{place.name} is one of the sources. Name another file for --output.")
+    if options.root:
+        members = [
+            member_for(locate_place(source, options.storage_options), options.root) for source in options.sources
+        ]
+        if len({root for _, root in members}) == 1:
+            options.sources, options.root = [member.name for member, _ in members], members[0][1]
     checkpoints = [open_argument(source, options) for source in options.sources]
     last, by_path = checkpoints[-1], [_tensors_of(checkpoint, options) for checkpoint in checkpoints]
     sources: dict[int, list[int]] = {}
@@ -79,12 +86,17 @@ def run(options: Namespace) -> int:
 
 
 def _tensors_of(checkpoint: Checkpoint, options: Namespace) -> dict[str, int]:
-    """Return the records to average. Counters, masks and quantized values are taken from the last checkpoint."""
+    """Return the records to average. Counters and masks are taken from the last checkpoint."""
     whole, found = entries_of(checkpoint), {}
 
     def visit(entry: Entry) -> None:
         if entry.dataset is not None and entry.kind != "pickle":
-            if checkpoint.store.records[entry.dataset].dtype in _AVERAGED and entry.name != "step":
+            if (dtype := checkpoint.store.records[entry.dataset].dtype).startswith(("float8", "float4")):
+                raise CheckpointError(
+                    f"{checkpoint.name}: {entry.path!r} is {dtype}, whose values depend on a scale. Leave it out with "
+                    "--select, or average the weights before they are quantized."
+                )
+            if dtype in _AVERAGED and entry.name != "step":
                 found[entry.path] = entry.dataset
         elif entry.kind in ("sparse", "quantized") or (
             isinstance(entry.node, dict) and entry.node["type"] == "wrapper"

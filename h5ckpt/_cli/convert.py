@@ -10,13 +10,13 @@ import torch
 
 from h5ckpt._cli.entries import Entry, entries_of, open_argument, selected
 from h5ckpt._cli.exporting import export, write_plan
-from h5ckpt._cli.model_folders import export_folder, root_of_model
-from h5ckpt._cli.output import counted, say, shows_progress
+from h5ckpt._cli.model_folders import export_folder, names_for_model_file, root_of_model
+from h5ckpt._cli.output import complain, counted, say, shows_progress
 from h5ckpt._cli.runs import latest_step
 from h5ckpt._cli.thinning import thin
 from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.containers import Named, named_as
-from h5ckpt._format.nodes import bare, datasets_in, has_cycle, select, tagged_in
+from h5ckpt._format.nodes import bare, children, datasets_in, has_cycle, select, tagged_in
 from h5ckpt._format.renaming import renamed
 from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._read.folders import member_for
@@ -40,6 +40,10 @@ _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 def run(options: Namespace) -> int:
     if (step := latest_step(locate_place(options.source, options.storage_options))) is not None:
         say(f"{step.place.name}: the latest step")
+        if nonfinite := step.contents().nonfinite:
+            complain(
+                f"warning: it holds NaN or inf in {listed(sorted(nonfinite), 3)}. `h5ckpt ls` shows the other steps."
+            )
         options.source = step.place.name
     if options.root:
         member, options.root = member_for(locate_place(options.source, options.storage_options), options.root)
@@ -85,6 +89,12 @@ def convert(options: Namespace, open_source: Callable[[Viewer], Checkpoint]) -> 
             f"{source.name} holds objects of {listed(sorted(set(lost)))}, which would be lost, so nothing was written. "
             "If you trust it, pass --allow-pickle; or leave them out with --select."
         )
+    is_deepspeeds = "ds_version" in dict(children(source.spec.tree) or ()) and tree != source.spec.tree
+    if is_deepspeeds and any(source.store.records[index].shape == (0,) for index in datasets_in(tree)):
+        raise CheckpointError(
+            f"{source.name} has only placeholders for its weights, as under ZeRO stage 3, so nothing was written. "
+            "Run the zero_to_fp32.py that lies beside its folder."
+        )
     keeps_archive = source.spec.torch is not None and _is_in_place(destination, options) and not options.to
     if keeps_archive and not (options.compression or options.base):
         target = "torch"
@@ -108,7 +118,15 @@ def convert(options: Namespace, open_source: Callable[[Viewer], Checkpoint]) -> 
     if target == "h5ckpt":
         nbytes = write_plan(replace(plan, dedup_source=dedup_source), destination, mode).nbytes
     else:
-        nbytes = export(plan, source.name, target, destination, mode, allow_pickle=options.allow_pickle)
+        nbytes = export(
+            plan,
+            source.name,
+            target,
+            destination,
+            mode,
+            allow_pickle=options.allow_pickle,
+            rename=names_for_model_file(source.name, destination),
+        )
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")
     return 0
 

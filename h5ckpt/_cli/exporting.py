@@ -28,11 +28,20 @@ from h5ckpt._write.plan import Control, Destination, FilePlan, Tuning, Written
 from h5ckpt._write.safetensors import as_safetensors
 
 
-def export(plan: FilePlan, source: str, target: str, destination: Place, mode: WriteMode, *, allow_pickle: bool) -> int:
+def export(
+    plan: FilePlan,
+    source: str,
+    target: str,
+    destination: Place,
+    mode: WriteMode,
+    *,
+    allow_pickle: bool,
+    rename: Callable[[list[str]], dict[str, str]] | None,
+) -> int:
     """Write "torch" or "safetensors", and return the size of the file."""
     if target == "torch":
         return write_plan(_for_torch(_view_of(plan, source), destination.name, allow_pickle), destination, mode).nbytes
-    return write_plan(safetensors_parts(plan, source, None)[0], destination, mode).nbytes
+    return write_plan(safetensors_parts(plan, source, None, rename)[0], destination, mode).nbytes
 
 
 def safetensors_parts(

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -58,7 +58,15 @@ def adapter_names(source: str, config: bytes, names: list[str]) -> dict[str, str
         "LORA",
         "none",
     ):
-        plain = {old: _ADAPTER_NAME.sub("", name) for old, name in plain.items() if _ADAPTER_NAME.search(name)}
+        # As in PEFT's own files, an adapted embedding or head comes whole, as it may have been resized or trained.
+        layers = {
+            name.partition(".lora_")[0] for name in plain.values() if re.search(r"lora_embedding|lm_head\.lora_", name)
+        }
+        plain = {
+            old: _ADAPTER_NAME.sub("", name)
+            for old, name in plain.items()
+            if _ADAPTER_NAME.search(name) or name.partition(".base_layer.")[0] in layers
+        }
     is_named = re.compile(r"\.default(?![^.])|\.lora_[AB]\.\w+\.weight")
     if wrong := [
         name for name in plain.values() if is_named.search(name) or not name.startswith(("base_model.", "prompt_"))
@@ -108,7 +116,8 @@ def model_names(source: str, config: bytes, names: list[str]) -> dict[str, str]:
         )
     raise CheckpointError(
         f"{source} lacks {listed(missing, 3)}, which its config.json asks for. from_pretrained would make random ones, "
-        f"so nothing was written. It has {listed(names, 3)}. Use --root or --rename, or write one .safetensors file."
+        f"so nothing was written. It has {listed(names, 3)}. Use --root or --rename, "
+        "or name a .safetensors file of your own."
     )
 
 
@@ -158,6 +167,13 @@ def root_of_model(tree: Node) -> str:
     return next((key for key in _MODEL_KEYS if type_of(below.get(key)) in ("dict", "ordered_dict")), "")
 
 
+def names_for_model_file(source: str, file: Place) -> Callable[[list[str]], dict[str, str]] | None:
+    """`from_pretrained` also opens one file of its usual name, beside a config."""
+    if file.basename != "model.safetensors" or not (config := file.parent().child(_CONFIG)).exists():
+        return None
+    return functools.partial(model_names, source, _read(config))
+
+
 def export_folder(plan: FilePlan, folder: Place, mode: WriteMode, options: Namespace, dtype: str | None) -> None:
     """The file that makes the folder a model is written last, so an export that is cut short does not open."""
     source = locate_place(options.source, options.storage_options)
@@ -165,7 +181,10 @@ def export_folder(plan: FilePlan, folder: Place, mode: WriteMode, options: Names
     old = _old_weights(folder, home, options.force)
     sides = _side_files(home) or (_side_files(home.parent()) if home is source else {})
     if _CONFIG not in sides and _ADAPTER_CONFIG not in sides and not folder.child(_CONFIG).exists():
-        complain(f"warning: no {_CONFIG} lies beside {source.name}. from_pretrained needs one in {folder.name}.")
+        complain(
+            f"warning: no {_CONFIG} lies beside {source.name}. Put one there and convert again, so that the names "
+            "are checked against it. Under other names, from_pretrained makes random weights."
+        )
     is_adapter = _ADAPTER_CONFIG in sides  # PEFT reads no shards
     if is_adapter and any(name.startswith("prompt_encoder.") for name, _ in children(plan.spec.tree) or ()):
         raise CheckpointError(

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from h5ckpt._cli.output import counted, say, shows_progress
 from h5ckpt._cli.runs import folder_of_run
-from h5ckpt._errors import CheckpointError
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._load.verifying import verify_data, verify_folder
 from h5ckpt._runs.framework_steps import BEST, TrainerStep
 from h5ckpt._runs.retention import KeepBest, Retention
 from h5ckpt._runs.run import Run
@@ -25,6 +26,13 @@ def run(options: Namespace) -> int:
     newest = max(history.steps)
     if retention.best is None and isinstance(history.steps[newest], TrainerStep):
         folder.retention = replace(retention, best=(BEST, "max"))  # which `load_best_model_at_end` needs
+    latest = history.steps[newest].place
+    try:
+        verify_folder(latest) if latest.is_folder() else verify_data(latest)
+    except CorruptCheckpointError as error:
+        raise CheckpointError(
+            f"Nothing was pruned, as the latest step is damaged. Restore or remove that one first. {error}"
+        ) from error
     folder.judge_only(history.steps)
     expendable = folder.expendable(newest, None)
     contents = filter(None, map(folder.catalog.contents, history.steps.values()))
@@ -33,12 +41,7 @@ def run(options: Namespace) -> int:
             f"No step of {place.name} has a number for {retention.best[0]!r}, so nothing was pruned. "
             "`h5ckpt ls` shows their metrics."
         )
-    # If the latest step is damaged, an abandoned one may be the best that can be resumed.
-    abandoned = (
-        history.abandoned
-        if folder.catalog.contents(history.steps[newest]) or not history.steps[newest].is_readable
-        else {}
-    )
+    abandoned = history.abandoned
     going = dict(sorted({**abandoned, **{number: history.steps[number] for number in expendable}}.items()))
     with progress_bar(shows_progress() and not options.dry_run, "Pruning", len(going), "step") as advance:
         for number, step in going.items():

@@ -46,6 +46,7 @@ from h5ckpt._read.folders import (
     FolderLayout,
     latest_of,
     matching,
+    member_for,
     whole_drafts_in,
 )
 from h5ckpt._restore.app_state import module_state
@@ -128,7 +129,7 @@ def save_state(
     if unhandled := _unhandled(accelerator, settings, is_sharded, folder):
         local_folder(folder, f"the accelerator's own method, which saves under {unhandled},")
         warn_once("save_state", f"h5ckpt does not handle {unhandled}, so the accelerator's own method saves.")
-        accelerator.save_state(folder.name, safe_serialization, **for_deepspeed)
+        Accelerator.save_state(accelerator, folder.name, safe_serialization, **for_deepspeed)
         return future
     if is_numbered:
         ranks.all(lambda: _refuse_earlier_number(accelerator, folder) if accelerator.is_main_process else None)
@@ -285,7 +286,9 @@ def _write_stock_files(
     for_deepspeed: dict[str, Any],
 ) -> None:
     """Accelerate's own code makes the checkpoint, in a draft whose large files are left to us."""
-    folder, optimizers, schedulers = str(draft.folder), parts.optimizers, parts.schedulers
+    # Only the main process writes an optimizer's state, and of ZeRO's only that one has the whole.
+    folder, schedulers = str(draft.folder), parts.schedulers
+    optimizers = parts.optimizers if accelerator.is_main_process else []
     draft.folder.mkdir(parents=True, exist_ok=True)
     with draft.taking_writes(_LARGE_STATES):
         if uses_deepspeed(accelerator):
@@ -367,14 +370,16 @@ def _load_stock_files(
         )
     verify_on_ranks(folder, accelerator.project_configuration.save_on_each_node)
 
-    def with_our_optimizers(
+    def filling_in_place(
         stock: Callable[..., Any], path: Any, models: Any, optimizers: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if load_kwargs or any(local_optimizer(plain_optimizer(own)) for own in optimizers):
+        if load_kwargs or kwargs.keys() - {"strict"}:
             return stock(path, models, optimizers, *args, **kwargs)
-        for number, optimizer in enumerate(optimizers):
-            load_into(optimizer, folder.child(f"optimizer_{number}.bin" if number else "optimizer.bin").path)
-        return stock(path, models, [], *args, **kwargs)
+        for key, target in _by_position({"models": models, "optimizers": optimizers}).items():
+            if (file := member_for(folder, key)[0]) is folder:
+                raise CheckpointError(f"{folder.name} has no file for {key}. Prepare what was prepared for the save.")
+            load_into(target, file.name, strict=kwargs.get("strict", True) or key.startswith("optimizers"))
+        return stock(path, [], [], *args, **kwargs)
 
     def noting_failures(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -385,10 +390,10 @@ def _load_stock_files(
 
     with (
         failing_if_unreadable(folder.path),
-        patched(accelerate.accelerator, "load_accelerator_state", with_our_optimizers),
+        patched(accelerate.accelerator, "load_accelerator_state", filling_in_place),
         patched(checkpointing, "load", noting_failures),
     ):
-        accelerator.load_state(folder.name, load_kwargs, **for_models)
+        Accelerator.load_state(accelerator, folder.name, load_kwargs, **for_models)
     for error in failures:
         if not isinstance(error, FileNotFoundError):
             raise error

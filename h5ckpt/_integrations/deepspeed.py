@@ -5,12 +5,11 @@ into place once every rank's files are written, and only then names it in `lates
 """
 
 import inspect
-import os
 import shutil
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from types import TracebackType
+from types import MethodType, TracebackType
 from typing import Any
 
 from h5ckpt._integrations.drafts import Draft, can_rename_in, failing_if_unreadable, local_folder, verify_on_ranks
@@ -23,6 +22,7 @@ from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import is_plain_name
 from h5ckpt._write.folder_commit import RenameFolder, WriteSmallFile
 
 STATE_FILES = DEEPSPEED_TAG.owned
@@ -32,19 +32,23 @@ class BackgroundSaves:
     """Is in effect until `close`, which leaving a `with` block calls."""
 
     def __init__(self, model: Any, engine: Engine) -> None:
-        self._engine, self._model = engine, model
-        self.last_save: Future[SaveResult] | None = None
-        self._patches = Patch(model, "save_checkpoint", self._save), Patch(model, "load_checkpoint", self._load)
+        self._engine, own = engine, weakref.ref(model)
 
-    def _save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
-        self.last_save = (
-            save_checkpoint(self._engine, SaveOptions(), self._model, stock, *args, **kwargs) or self.last_save
-        )
-        return True
+        def save(stock: Callable[..., Any], other: Any, *args: Any, **kwargs: Any) -> Any:
+            if other is not own():
+                return stock(other, *args, **kwargs)
+            save_checkpoint(engine, SaveOptions(), other, MethodType(stock, other), *args, **kwargs)
+            return True
 
-    def _load(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.wait()
-        return load_checkpoint(stock, *args, **kwargs)
+        def load(stock: Callable[..., Any], other: Any, *args: Any, **kwargs: Any) -> Any:
+            if other is not own():
+                return stock(other, *args, **kwargs)
+            self.wait()
+            return load_checkpoint(MethodType(stock, other), *args, **kwargs)
+
+        # Below any override, which then finds the folder that it has named.
+        base = next(kind for kind in reversed(type(model).__mro__) if "save_checkpoint" in vars(kind))
+        self._patches = Patch(base, "save_checkpoint", save), Patch(base, "load_checkpoint", load)
 
     def wait(self) -> None:
         """Return once the pending saves are committed, or raise the failure of one."""
@@ -97,7 +101,11 @@ def save_checkpoint(
     save_dir = local_folder(given["save_dir"], "DeepSpeed")
     tag = f"global_step{model.global_steps}" if given["tag"] is None else str(given["tag"])
     is_in_draft = DRAFTS in Path(save_dir.path).parts  # of an adapter, which has taken over the files already
-    if is_in_draft or os.sep in tag or not ranks.all(lambda: ranks.rank or can_rename_in(Path(save_dir.path)))[0]:
+    if (
+        is_in_draft
+        or not is_plain_name(tag)
+        or not ranks.all(lambda: ranks.rank or can_rename_in(Path(save_dir.path)))[0]
+    ):
         if not is_in_draft:
             engine.wait()
         stock(*args, **kwargs)
@@ -108,9 +116,12 @@ def save_checkpoint(
     draft.open()
     with draft.taking_writes(STATE_FILES):
         stock(**{**given, "save_dir": str(draft.folder.parent), "tag": tag, "save_latest": False})
-    if not ranks.rank:  # zero_to_fp32.py
-        for script in draft.folder.parent.glob("*.py"):
+
+    def copy_scripts() -> None:
+        for script in draft.folder.parent.glob("*.py"):  # such as zero_to_fp32.py
             shutil.copy(script, save_dir.path)
+
+    ranks.all(lambda: None if ranks.rank else copy_scripts())
     future = engine.submit(draft.request(is_collective=True))
     engine.enqueue(latest, lambda: None, tells_owner=False)  # so that reading it waits
     return future

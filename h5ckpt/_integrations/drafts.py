@@ -107,8 +107,9 @@ class Draft:
     def _save(self, file: Path, make_plan: Callable[[PlanEncoder, str], FilePlan]) -> None:
         place = LocalPath(str(self.commit.final / file.relative_to(self.folder)), str(file))
         plan = make_plan(self._engine.resources.encoder, place.name)
+        run: dict[str, Any] | None = {} if file.name.startswith("optimizer") else None  # which notes NaN and inf
         self._size = self._size[0] + len(plan.payloads), self._size[1] + plan.nbytes
-        self._parts.append((file, self._engine.submit(SaveRequest(plan, place, self._options, is_part=True))))
+        self._parts.append((file, self._engine.submit(SaveRequest(plan, place, self._options, is_part=True, run=run))))
 
     def request(self, is_collective: bool = False) -> SaveRequest:
         """Return the save that commits the folder, once the files that were taken over are written.

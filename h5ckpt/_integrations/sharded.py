@@ -143,7 +143,7 @@ def folder_request(
         return save if request.ranks.rank else replace(save, commits=(*save.commits, *then))
 
     replaced = [file.basename for step in then if isinstance(step, RemoveReplaced) for file, _ in step.versions]
-    return replace(request, planner=plan, members=[*request.members, *replaced])
+    return replace(request, planner=plan, run={}, members=[*request.members, *replaced])
 
 
 # For each engine and each folder of checkpoints, its latest ones, newest first.

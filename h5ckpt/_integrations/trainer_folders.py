@@ -11,7 +11,17 @@ from h5ckpt._integrations.drafts import is_shared, local_folder, verify_on_ranks
 from h5ckpt._integrations.trainer_tier import TrainerTier, retention_of
 from h5ckpt._ranks import ranks_of
 from h5ckpt._read.folders import DRAFTS, TRAINER
-from h5ckpt._runs.framework_steps import STAMP_FILE, TRAINER_FOLDER, TrainerStep, best_step_in, trainer_step
+from h5ckpt._runs.folder import RunFolder
+from h5ckpt._runs.framework_steps import (
+    STAMP_FILE,
+    TRAINER_FOLDER,
+    TrainerStep,
+    best_step_in,
+    trainer_naming,
+    trainer_step,
+)
+from h5ckpt._runs.history import Stamper
+from h5ckpt._runs.run import History, Run
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locating import locate_place
 from h5ckpt._write.folder_commit import RenameFolder, sync
@@ -68,7 +78,16 @@ class TrainerFolders:
             self.commit_of(step).finish_if_cut_short()
 
     def is_whole(self, step: int) -> bool:
-        return self.step(step).is_committed()
+        with suppress(CorruptCheckpointError):  # stock code writes the state in place
+            return self.step(step).is_committed() and self.step(step).state() is not None
+        return False
+
+    def _history(self) -> History:
+        folder = RunFolder(self._place, naming=trainer_naming)
+        return Run(folder).history(folder.steps())
+
+    def stamper(self) -> Stamper:
+        return Stamper(self._history().stamps)
 
     def sync(self, step: int) -> None:
         """For a checkpoint that was saved in place, before an older one is removed on its account."""
@@ -92,10 +111,10 @@ class TrainerFolders:
         return next(filter(self.is_whole, steps), None)
 
     def whole_steps(self) -> list[int]:
-        """Return them from the latest on."""
-        whole = list(filter(self.is_whole, steps := self.steps()))
-        for step in steps:
-            if step > max(whole, default=-1):
+        """Return them from the latest on, without those that a rollback has abandoned."""
+        whole = list((history := self._history()).steps)
+        for step in self.steps():
+            if step > max(whole, default=-1) and step not in history.abandoned:
                 warn(f"{self.folder_of(step)} is passed over, as its save did not finish.")
         return whole[::-1]
 
@@ -133,7 +152,7 @@ def latest_checkpoint(trainer: Any) -> str | None:
 
     def fetch_best(step: int) -> None:
         if tier and (best := best_step_in(folders.step(step).state())) not in (None, step):
-            tier.fetch_if_missing(best)  # type: ignore[arg-type]
+            tier.fetch_unless_sound(best)  # type: ignore[arg-type]
 
     problems = []
     for step, is_elsewhere in ranks.all_patiently(copies_to_try)[0]:

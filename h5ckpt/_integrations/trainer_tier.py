@@ -1,14 +1,14 @@
 """A Trainer's `output_dir` as the local tier of a run whose durable folder is elsewhere. Only rank 0 has one."""
 
-import json
 from contextlib import ExitStack, suppress
 
-from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._load.verifying import verify_data
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
+from h5ckpt._load.verifying import verify_data, verify_folder
 from h5ckpt._ranks import Ranks
 from h5ckpt._read.copier import Copier
+from h5ckpt._read.folders import layout_of
 from h5ckpt._runs.folder import RunFolder
-from h5ckpt._runs.framework_steps import BEST, STAMP_FILE, trainer_naming, trainer_step
+from h5ckpt._runs.framework_steps import BEST, trainer_naming, trainer_step
 from h5ckpt._runs.history import Stamp, is_later, last_of
 from h5ckpt._runs.mirror import Mirror
 from h5ckpt._runs.retention import KEEP_ALL, Retention
@@ -55,6 +55,8 @@ class TrainerTier:
             raise CheckpointError(
                 f"{self._durable.place.name} holds {listed(strays, 3)} of a manager. Name another folder."
             )
+        if layout_of(listing.entries) is not None:
+            raise CheckpointError(f"{self._durable.place.name} is one checkpoint. Name the folder that holds it.")
         ours, theirs = (
             last_of(Run(folder).history(steps).stamps)
             for folder, steps in ((self._local, self.steps()), (self._durable, listing.steps))
@@ -83,9 +85,12 @@ class TrainerTier:
         for mark in local.marks:
             mark.remove()
 
-    def fetch_if_missing(self, number: int) -> None:
+    def fetch_unless_sound(self, number: int) -> None:
         durable, local = (trainer_step(folder.place, number) for folder in (self._durable, self._local))
-        if not local.is_committed() and durable.is_committed():
+        with suppress(CorruptCheckpointError):
+            if local.is_committed():
+                return verify_folder(local.place)
+        if durable.is_committed():
             self.fetch(number)
 
     def start(self) -> None:
@@ -96,6 +101,9 @@ class TrainerTier:
             Backlog(self._durable.retention, catches_up=True),
         )
         self._run.take()
+        # A bucket that does not exist lists as empty, and must not let training start as if it were a new run.
+        write_small_file(probe := self._durable.place.child(".h5ckpt-probe"), b"\n", self._fsync)
+        probe.remove()
         for number, step in history.steps.items():
             is_durable = number in durable and not is_later(history.stamps[number], durable[number].stamp())
             with suppress(CheckpointError):  # a damaged one is not worth copying
@@ -105,15 +113,19 @@ class TrainerTier:
         self._mirror.start()
 
     def _for_backlog(self, step: Step, stamp: Stamp | None, is_inherited: bool = False) -> LocalStep:
-        score = self._durable.retention.score(step.contents().metrics or {})
-        return LocalStep(step.number, False, score, is_inherited=is_inherited, stamp=stamp)
+        contents, has_diverged = step.contents(), False
+        if contents.nonfinite:
+            earlier = {number: own for number, own in self.steps().items() if number <= step.number}
+            has_diverged = step.number in self._local.catalog_for(earlier).diverged_among(earlier.values())
+        score = self._durable.retention.score(contents.metrics or {})
+        return LocalStep(step.number, False, score, is_inherited=is_inherited, stamp=stamp, has_diverged=has_diverged)
 
     def note_commit(self, number: int) -> None:
         """Call once the folder is complete, with what callbacks have added."""
         assert self._mirror is not None
         if (step := trainer_step(self._local.place, number)).is_committed():
             stamp = self._run.stamp(number)
-            write_small_file(step.place.child(STAMP_FILE), json.dumps(stamp._asdict()).encode(), self._fsync)
+            step.write_stamp(stamp, self._fsync)
             self._local.note_commit(step)
             self._mirror.note_commit(self._for_backlog(step, stamp))
             self._last_saved = number, stamp

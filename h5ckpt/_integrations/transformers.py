@@ -20,7 +20,7 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from h5ckpt._errors import warn
 from h5ckpt._integrations import deepspeed, drafts, trainer_folders, trainer_shards
-from h5ckpt._integrations.drafts import Draft, can_rename_in, failing_if_unreadable
+from h5ckpt._integrations.drafts import Draft, can_rename_in, failing_if_unreadable, verify_on_ranks
 from h5ckpt._integrations.metrics import Metrics, SaveLog, metrics_of
 from h5ckpt._integrations.sharded import (
     collect_beside,
@@ -35,6 +35,7 @@ from h5ckpt._integrations.trainer_folders import TrainerFolders
 from h5ckpt._integrations.trainer_tier import TrainerTier
 from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._runs.framework_steps import STAMP_FILE
+from h5ckpt._runs.history import Stamper
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture, SaveResult
@@ -130,6 +131,7 @@ class H5TrainerMixin(_Trainer):
 
     _h5_engine: Engine | None = None  # only while training
     _h5_saved_step: int | None = None
+    _h5_stamper: Stamper | None = None  # without a durable directory
     _h5_tier: TrainerTier | None = None  # only on rank 0, while training with a durable directory
     _h5_uncopied_step: int | None = None  # saved, but `on_save` may still add files
     _h5_resuming: ExitStack | None = None  # until the first step
@@ -188,6 +190,7 @@ class H5TrainerMixin(_Trainer):
             return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
 
     def _h5_end_training(self) -> None:
+        self._h5_stamper = None
         self._h5_engine = self._h5_saved_step = self._h5_tier = self._h5_uncopied_step = self._h5_resuming = None
 
     def latest_checkpoint(self) -> str | None:
@@ -319,13 +322,20 @@ class H5TrainerMixin(_Trainer):
         if is_writer:
             seconds = time.perf_counter() - began
             self._h5_note(step, metrics_of(seconds, seconds, sum(size or 0 for size in folder.entries().values())))
-            self._h5_rotate(folders)
+            self._h5_rotate(folders, step)
 
     def _h5_sharded_request(self, engine: Engine, folder: LocalPath, then: Sequence[Commit] = ()) -> SaveRequest:
         # A folder that is uploaded must stand alone.
         incremental = self._h5_is_incremental and not any(ranks_of(None).all(self._h5_is_uploaded))
         state, is_pruned = trainer_shards.state_to_save(self), bool(self.args.save_total_limit)
         return folder_request(engine, state, folder, self._h5_options, incremental, then, is_pruned)
+
+    def _h5_may_write_into_checkpoints(self) -> bool:
+        """Native code, such as `torch.jit.save`, cannot be made to wait for a folder, so then it is made at once."""
+        stock = transformers.TrainerCallback.on_save, H5TrainerMixin._save_checkpoint
+        hooks = (type(callback).on_save for callback in self.callback_handler.callbacks)
+        own = (hook for hook in (*hooks, type(self)._save_checkpoint) if hook not in stock)
+        return any(not hook.__module__.startswith("transformers.") for hook in own)
 
     def _h5_is_uploaded(self) -> bool:
         return self.args.push_to_hub or any(map(_uploads_checkpoints, self.callback_handler.callbacks))
@@ -346,7 +356,7 @@ class H5TrainerMixin(_Trainer):
         def rotate() -> None:
             if all(future.save.failure is None for future in futures):
                 folders.unmark(step)
-                self._h5_rotate(folders)
+                self._h5_rotate(folders, step)
 
         # An override may add files before the stock method or after it, and the folder is not whole without them.
         owners = {owner for owner in type(self).__mro__ if "_save_checkpoint" in vars(owner)}
@@ -376,6 +386,8 @@ class H5TrainerMixin(_Trainer):
         options = SaveOptions(fsync=options.fsync) if needs_own_layout(options, False) else options
         draft = Draft(engine, folders.commit_of(step, trainer_shards.replaced_files(final)), options)
         draft.open()
+        if is_writer and self._h5_may_write_into_checkpoints():
+            final.make_folder(self._h5_options.fsync)
         try:
             with (
                 patched(self, "_get_output_dir", lambda *_, **__: str(draft.folder.parent)),
@@ -464,9 +476,12 @@ class H5TrainerMixin(_Trainer):
         owner, name = (transformers.trainer, "rotate_checkpoints") if is_function else (self, "_rotate_checkpoints")
         return standing_in(owner, name, lambda *args, **kwargs: True)
 
-    def _h5_rotate(self, folders: TrainerFolders) -> None:
+    def _h5_rotate(self, folders: TrainerFolders, step: int) -> None:
         if self._h5_has_tier:  # which spares the checkpoints that it has yet to copy
             return
+        self._h5_stamper = self._h5_stamper or folders.stamper()
+        if self._h5_stamper.is_needed_for(step):
+            folders.step(step).write_stamp(self._h5_stamper.next(step), self._h5_options.fsync)
         self._h5_rotate_folders(folders)
         if self._h5_is_incremental:
             collect_beside(LocalPath(str(folders.folder_of(0))), self._h5_options)
@@ -494,6 +509,8 @@ class H5TrainerMixin(_Trainer):
 
     def _load_best_model(self) -> None:
         self._h5_wait()
+        if (best := self.state.best_model_checkpoint) is not None:
+            verify_on_ranks(LocalPath(best), self.args.save_on_each_node)
         with trainer_shards.weights_loader("_load_best_model", self, self.state.best_model_checkpoint):
             super()._load_best_model()
 

@@ -13,7 +13,7 @@ from h5ckpt._format.nodes import Node, join, names_for, tagged_in, type_of
 from h5ckpt._load.arrays import ArrayReader, torch_decoder_for
 from h5ckpt._load.opening import identified, open_identified
 from h5ckpt._read.checking import Findings, verify_store
-from h5ckpt._read.folders import checkpoints_in, is_written_by_frameworks, layout_of, require_whole
+from h5ckpt._read.folders import checkpoints_in, is_always_openable, layout_of, require_whole
 from h5ckpt._read.foreign.torch_files import Refused, open_torch_file, zip_entries
 from h5ckpt._read.native import NativeStore
 from h5ckpt._runtime.threads import run_parallel
@@ -276,7 +276,7 @@ def verify_data(member: Place, share: slice = slice(None)) -> None:
     except (CorruptCheckpointError, NewerFormatError):
         raise
     except CheckpointError as error:
-        if is_written_by_frameworks(member.basename):
+        if is_always_openable(member.basename):
             raise CorruptCheckpointError(str(error)) from error
         return
     with closing(store):

@@ -33,7 +33,7 @@ _LENGTH_BYTES = 8
 _FAILURES_SHOWN = 8
 _TAGS_PER_LANE = 1 << 20  # for the buffers of a broadcast
 _PATIENT_LANE = 2
-_HEARTBEAT_SECONDS = 2.0
+_HEARTBEAT_SECONDS = _DISCONNECT_SECONDS = 2.0
 _NO_TIMEOUT = datetime.timedelta(days=365)
 
 
@@ -107,7 +107,12 @@ class Ranks:
 
     def close(self) -> None:
         """Drop the connections, of all lanes. A rank that still waits for this one then fails at once."""
+        ending = self._gloo[:]
         self._gloo.clear()
+        if ending:  # gloo's destructor sometimes never returns once a peer has died, so we do not wait long for it
+            with suppress(RuntimeError):  # at exit, no thread may be started
+                (thread := threading.Thread(target=ending.clear, name="h5ckpt-disconnect", daemon=True)).start()
+                thread.join(_DISCONNECT_SECONDS)
 
     def all(self, task: Callable[[], Value]) -> list[Value]:
         """Run `task` here, and return every rank's result. If it raises on any rank, raise on all."""

@@ -1,10 +1,11 @@
 """The one table of what each kind of checkpoint folder holds, and which file commits it."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 from h5ckpt._errors import CorruptCheckpointError, listed
 from h5ckpt._format.containers import HDF5_SUFFIXES, SAFETENSORS_SUFFIXES, Named, named_as
@@ -71,9 +72,17 @@ def matching(names: Iterable[str], globs: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name for glob in globs for name in fnmatch.filter(names, glob)))
 
 
+def trainer_state_in(folder: Place) -> dict[str, Any]:
+    with closing((file := folder.child(TRAINER.commit_file)).open()) as source, suppress(ValueError):
+        if isinstance(state := json.loads(source.read(0, source.size)), dict):
+            return state
+    raise CorruptCheckpointError(f"{file.name} is cut short or damaged. Use an earlier checkpoint.")
+
+
 def require_whole(folder: Place) -> None:
     """Raise if a file is missing that stock code would silently go on without."""
-    names = folder.entries()
+    if layout_of(names := folder.entries()) is TRAINER:
+        trainer_state_in(folder)
     if DRAFTS in names and any(is_half_moved(draft, folder, ACCELERATE) for draft in whole_drafts_in(folder)):
         raise CorruptCheckpointError(
             f"{folder.name} may mix two saves, as the last was cut short. h5ckpt.accelerate.load_state finishes it."
@@ -154,10 +163,12 @@ STOP_FILE = "pytorch_model_fsdp.bin"
 STOP_TEXT = "This checkpoint is in index.h5. Resume it with h5ckpt.transformers.H5Trainer, or run `h5ckpt convert`.\n"
 
 
-def is_written_by_frameworks(name: str) -> bool:
+def is_always_openable(name: str) -> bool:
     """Return whether the name is that of weights or optimizer state, which we can always open unless it is damaged."""
     return bool(
-        matching([name], ["*model*.safetensors", "optimizer.pt", "optimizer.bin", "scheduler.pt", "rng_state*"])
+        matching(
+            [name], ["*model*.safetensors", "optimizer.pt", "optimizer.bin", "scheduler.pt", "rng_state*", "step-*"]
+        )
     )
 
 
@@ -192,7 +203,10 @@ def member_for(folder: Place, key: str) -> tuple[Place, str]:
     folder.wait_for_saves()
     names, number = folder.entries(), int(found[2])
     files = [name.format(f"_{number}" if number else "") for name in _ACCELERATE_FILES.get(found[1], ())]
-    if layout_of(names) is ACCELERATE and latest_of(folder, [ONE_STATE_FILE, ACCELERATE]) is ACCELERATE:
+    if matching(names, ["random_states_*.pkl"]) and latest_of(folder, [SHARDED, ONE_STATE_FILE, ACCELERATE]) in (
+        ACCELERATE,
+        None,
+    ):
         for name in matching(names, files or [f"custom_checkpoint_{number}.pkl"]):
             return folder.child(name), found[3] or ""
     return folder, key

@@ -4,19 +4,19 @@ import json
 import math
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import closing, suppress
 from typing import Any
 
-from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._read.folders import LAYOUTS, TRAINER, below, files_in, layout_of, require_whole
+from h5ckpt._read.folders import LAYOUTS, TRAINER, below, files_in, layout_of, require_whole, trainer_state_in
 from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.steps import Contents, ShardedStep, Step, is_link
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locations import Place
+from h5ckpt._storage.locations import Place, write_small_file
 
 TRAINER_FOLDER, ACCELERATE_FOLDER = re.compile(r"checkpoint-(\d+)"), re.compile(r"checkpoint_(\d+)")
-# In a Trainer's folder that is copied to a durable directory: its place in the history of the run.
+# In a Trainer's folder, once its run has a durable directory or a rollback: its place in the history of the run.
 STAMP_FILE = ".h5ckpt-step"
 # The metric that is highest for the checkpoint that a Trainer holds to be its best, and NaN for those that never were.
 BEST = "best_step"
@@ -77,18 +77,21 @@ class TrainerStep(FrameworkStep):
         return [self.place.parent().child(f"{start}h5ckpt-unfinished-{self.number}") for start in "_."]
 
     def is_committed(self) -> bool:
-        if not isinstance(self.place, LocalPath):
-            return self.commit_file.exists()
-        try:
-            self.state()  # stock code writes it in place
-        except (FileNotFoundError, CorruptCheckpointError):
-            return False
-        return not any(mark.exists() for mark in self.marks)
+        is_marked = isinstance(self.place, LocalPath) and any(mark.exists() for mark in self.marks)
+        return self.commit_file.exists() and not is_marked
 
     def state(self) -> dict[str, Any]:
-        if not isinstance(state := _json_in(self.commit_file), dict):
-            raise CorruptCheckpointError(f"{self.commit_file.name} is cut short or damaged. Use an earlier checkpoint.")
-        return state
+        return trainer_state_in(self.place)
+
+    def _with_notes(self) -> Step | None:
+        """Return the file that notes NaN and inf. Stock weights have no notes, so the optimizer's state shows it."""
+        if self.place.child(INDEX_NAME).exists():
+            return ShardedStep(self.number, self.place)
+        files = (Step(self.number, self.place.child(name)) for name in ("optimizer.pt", "optimizer.bin"))
+        return next((file for file in files if file.is_committed() and file.is_sealed()), None)
+
+    def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
+        return {} if (noted := self._with_notes()) is None else noted.finiteness(paths)
 
     def contents(self) -> Contents:
         state, metrics = self.state(), dict[str, Any]()
@@ -97,14 +100,17 @@ class TrainerStep(FrameworkStep):
                 metrics.update((name, value) for name, value in entry.items() if name != "step")
         metrics[BEST] = self.number if best_step_in(state) == self.number else math.nan
         names = self.place.entries()
-        shared = ShardedStep(self.number, self.place).contents().shared_files if INDEX_NAME in names else ()
+        own = Contents({}) if (noted := self._with_notes()) is None else noted.contents()
         files = tuple(sorted(name for name, size in names.items() if size is not None and not name.startswith(".")))
-        return Contents({"metrics": metrics}, files, shared, self.stamp(), is_noted=True)
+        return Contents({"metrics": metrics}, files, own.shared_files, self.stamp(), own.nonfinite, is_noted=True)
 
     def stamp(self) -> Stamp | None:
-        with suppress(FileNotFoundError):
-            return Stamp.from_json(_json_in(self.place.child(STAMP_FILE)))
+        with suppress(FileNotFoundError, ValueError), closing(self.place.child(STAMP_FILE).open()) as source:
+            return Stamp.from_json(json.loads(source.read(0, source.size)))
         return None
+
+    def write_stamp(self, stamp: Stamp, fsync: bool) -> None:
+        write_small_file(self.place.child(STAMP_FILE), json.dumps(stamp._asdict()).encode(), fsync)
 
     def discard_unfinished(self) -> None:
         """Only a copy that was cut short has a stamp and no commit file."""
@@ -115,12 +121,6 @@ class TrainerStep(FrameworkStep):
 def best_step_in(state: dict[str, Any]) -> int | None:
     found = re.search(r"checkpoint-(\d+)/?$", str(state.get("best_model_checkpoint")))
     return int(found[1]) if found else None
-
-
-def _json_in(file: Place) -> Any:
-    with closing(file.open()) as source, suppress(ValueError):
-        return json.loads(source.read(0, source.size))
-    return None
 
 
 def trainer_step(run: Place, number: int) -> TrainerStep:

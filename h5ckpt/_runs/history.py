@@ -74,8 +74,14 @@ class Stamper:
     def __init__(self, stamps: Mapping[int, Stamp | None], is_complete: bool = True) -> None:
         last, self.is_complete = last_of(stamps) or Stamp("", 0), is_complete
         self._last = last._replace(id=last.id or secrets.token_hex(6) if is_complete else "")
+        self._has_stamps = any(stamps.values())
         self._highest = max(stamps.keys() - abandoned_among(stamps), default=-1)
         self._unstamped = {number for number, stamp in stamps.items() if stamp is None}
+
+    def is_needed_for(self, number: int) -> bool:
+        """Return whether the numbers alone would no longer tell the order of the saves."""
+        self._has_stamps = self._has_stamps or number < self._highest
+        return self._has_stamps
 
     def next(self, number: int, resumed: int | None = None) -> Stamp:
         """`resumed` is the step that the job has gone back to, if that is known."""

@@ -18,22 +18,21 @@ LEASE_FILE = ".h5ckpt-job"
 RENEWAL_SECONDS, SILENCE_SECONDS = 15.0, 60.0  # after that much silence, a job counts as dead
 _FOLDER_POLL_SECONDS = 0.1
 
-_held: "weakref.WeakValueDictionary[Hashable, Lease]" = weakref.WeakValueDictionary()
+_held: dict[Hashable, "_LeaseFile"] = {}
 forks.in_child(_held.clear)
 
 
 class Lease:
-    """The managers of one process share it. It ends when the last of them drops it, or with the process."""
+    """The managers of one process share the file. It goes when each has released it or is gone, or with the process."""
 
     def __init__(self, folder: Place) -> None:
-        self._file = _LeaseFile(folder)
-        self._file.claim()
-        weakref.finalize(self, self._file.release)
-        start_thread(self._file.renew_until_released, "h5ckpt-lease")
-
-    @classmethod
-    def of(cls, folder: Place) -> "Lease":
-        return _held.get(folder.identity) or _held.setdefault(folder.identity, cls(folder))
+        if (file := _held.get(folder.identity)) is None:
+            (file := _LeaseFile(folder)).claim()
+            if file is _held.setdefault(folder.identity, file):
+                start_thread(file.renew_until_released, "h5ckpt-lease")
+        self._file = _held.get(folder.identity, file)
+        self._file.holders.add(id(self))
+        self.release = weakref.finalize(self, _drop, folder.identity, self._file, id(self))
 
     def check(self) -> None:
         """Raise if another job has taken the run, as it may once this one has been silent for long."""
@@ -41,9 +40,17 @@ class Lease:
             self._file.claim()
 
 
+def _drop(identity: Hashable, file: "_LeaseFile", holder: int) -> None:
+    file.holders.discard(holder)
+    if not file.holders and _held.get(identity) is file:
+        del _held[identity]
+        file.release()
+
+
 class _LeaseFile:
     def __init__(self, folder: Place) -> None:
         self._folder, self._place, self._tag = folder, folder.child(LEASE_FILE), process_tag()
+        self.holders: set[int] = set()
         self._wake, self._writing = threading.Event(), threading.Lock()
         self.is_in_doubt = self._is_due = self._is_released = False
 

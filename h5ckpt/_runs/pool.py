@@ -70,7 +70,7 @@ class SharedPool:
         self.note_listing(entries := self.folder.entries())
         suffix = "." + file.basename.rpartition(".")[2]
         names = [name for name in entries if name.endswith(suffix) and name not in self._listed]
-        return list(map(self.folder.child, sorted(names, key=_natural_order, reverse=True)))
+        return list(map(self.folder.child, sorted(names, key=natural_order, reverse=True)))
 
     def collect(self, being_saved: Collection[str] = ()) -> None:
         """Remove the shared files that nothing needs. In doubt none goes, and a failure is only logged.
@@ -186,6 +186,6 @@ def _needed_by_file(file: Place) -> tuple[set[str], bool]:
     return set(), False
 
 
-def _natural_order(name: str) -> list[tuple[str, int]]:
+def natural_order(name: str) -> list[tuple[str, int]]:
     """Put "epoch=10" after "epoch=9"."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)]

@@ -20,6 +20,7 @@ from h5ckpt._read.checking import verify_store
 from h5ckpt._restore.into import LoadOptions
 from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.local_tier import LocalTier
+from h5ckpt._runs.pool import natural_order
 from h5ckpt._runs.run import Run
 from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, ShardedStep, Step, is_temporary, read_spec
 from h5ckpt._storage.locations import Place
@@ -286,7 +287,7 @@ def refuse_other_checkpoints(run: Place, listing: Listing) -> None:
     names = (
         name for name in listing.entries.keys() - ours if not name.startswith(".") and not SHARED_FILE.fullmatch(name)
     )
-    if found := sorted(filter(_LIKE_A_CHECKPOINT.search, names)):
+    if found := sorted(filter(_LIKE_A_CHECKPOINT.search, names), key=natural_order):
         raise CheckpointError(
             f"{run.name} has no step to resume from, but holds {listed(found, 5)}. To go on from such a checkpoint, "
             f"run `h5ckpt convert {run.child(found[-1]).name} {run.child('step-N.h5').name}`, with its step for N. "

@@ -83,7 +83,7 @@ class Run:
     def take(self, takes_lease: bool = True) -> Stamper:
         """Take the run for this job, and read its history unless that is known."""
         if takes_lease:
-            self._lease = self._lease or Lease.of(self.folder.place)
+            self._lease = self._lease or Lease(self.folder.place)
             self._lease.check()
         # Training goes on while the store is down, and must not ask it at every save.
         may_ask = self.tier is None or not self.tier.is_store_in_doubt
@@ -101,6 +101,8 @@ class Run:
         return stamp
 
     def release(self) -> None:
+        if self._lease is not None:
+            self._lease.release()
         self._lease = None
 
     def diverged(self, history: History, reads: bool = False) -> dict[int, list[str]]:

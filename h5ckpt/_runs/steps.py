@@ -77,6 +77,10 @@ class Step:
             fields = _rank_files(spec), shared_files, Stamp.from_json(spec.run), spec.nonfinite_paths(), is_noted
             return Contents(metadata if isinstance(metadata, dict) else {}, *fields)
 
+    def is_sealed(self) -> bool:
+        with closing(self.commit_file.open()) as source:
+            return find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)) is not None
+
     def stamp(self) -> Stamp | None:
         """Quicker than `contents`. A step that is damaged has none."""
         with closing(self.commit_file.open()) as source:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from h5ckpt._errors import CheckpointError, logger
+from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._ranks import ByGroup, Group, Ranks
 from h5ckpt._runtime import forks, pending, signals
 from h5ckpt._runtime.memory import padded
@@ -371,6 +372,8 @@ def _announce(save: PendingSave, request: SaveRequest) -> None:
     if is_folder or (isinstance(request.location, LocalPath) and request.location.is_reachable_from_other_processes()):
         LocalPath(os.path.dirname(path)).make_folder(request.options.fsync)  # the program may use that at once
         if not request.is_part and not request.ranks.rank:
+            # Stock Accelerate takes every name beside a checkpoint's folder for another checkpoint.
+            path = os.path.join(path, INDEX_NAME) if is_folder else path
             temporaries.show(path)
             save.on_failure.append(functools.partial(temporaries.note_failure, path))
             save.at_end.append(functools.partial(temporaries.withdraw, path))

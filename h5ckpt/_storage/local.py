@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 
 from h5ckpt._errors import logger, warn
 from h5ckpt._format.blocks import PAGE_BYTES
+from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._runtime import system, threads
 from h5ckpt._runtime.memory import address_of, page_aligned, view_at
 from h5ckpt._storage import temporaries
@@ -149,8 +150,10 @@ class AtomicFileSink(DescriptorSink):
             number, (page, _) = self._shared_pages.popitem()
             self.write(number * PAGE_BYTES, page)
 
-    def read_back(self) -> Source:
+    def read_back(self, size: int | None = None) -> Source:
         assert self._temporary is not None
+        if size is not None:
+            os.ftruncate(self._fd, size)
         return open_path(self._temporary, self._path)
 
     def commit(self, size: int, check: Check) -> None:
@@ -419,7 +422,8 @@ class LocalPath(Place):
     def wait_for_saves(self) -> None:
         super().wait_for_saves()
         if not threads.is_ours():
-            for path in (self.identity, os.path.dirname(self.identity)):
+            places = self.identity, os.path.dirname(self.identity)
+            for path in (*places, *(os.path.join(folder, INDEX_NAME) for folder in places if os.path.isdir(folder))):
                 markers.wait_for_other_process(path)
 
 

@@ -121,8 +121,8 @@ class Sink(ABC):
     def end_aligned_writes(self) -> None:
         """Call between the last `write_aligned` and the first `write`."""
 
-    def read_back(self) -> Source | None:
-        """Open what has been written, where that can be done before the commit."""
+    def read_back(self, size: int | None = None) -> Source | None:
+        """Open what has been written, where that can be done before the commit. Pass the `size` of a whole file."""
         return None
 
     @abstractmethod

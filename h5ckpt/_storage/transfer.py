@@ -65,7 +65,7 @@ def copy_file(
         digests = digests_of(source, write, sink.is_sequential)
         if source.changed():
             raise replaced(source.name)
-        if (uncommitted := sink.read_back()) is None:
+        if (uncommitted := sink.read_back(source.size)) is None:
             verify(source)
         elif not is_faithful(uncommitted):
             verify(source)  # to blame the right file

@@ -143,7 +143,7 @@ def _deepspeed_as_rank(rank: int, bench: Bench) -> None:
         engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
         engine.backward(engine(torch.ones(1, 8, dtype=torch.long)))
         engine.step()
-        stock = engine.save_checkpoint
+        stock = engine.save_checkpoint  # bound before it is replaced
 
         def clear(name: str) -> None:
             saves.wait()

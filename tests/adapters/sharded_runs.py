@@ -107,11 +107,17 @@ def new_trainer(folder, kind=H5Trainer, how="fsdp", callbacks=None, **settings):
 
 
 def with_transformers(folder, resume=None, incremental=True, **settings):
-    trainer = new_trainer(folder, **settings)
+    trainer, logged = new_trainer(folder, **settings), []
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.append({**logs, "step": state.global_step})
+
+    trainer.add_callback(Logger())
     trainer.checkpoint_options = {"incremental": incremental}
     trainer.train(resume)
     is_plain = settings.get("how") == "ddp" or (settings.get("how") == "tp" and dist.get_world_size() == 1)
-    return whole(trainer.model, not is_plain), trainer.state.log_history
+    return whole(trainer.model, not is_plain), logged
 
 
 class Net(nn.Module):

@@ -284,7 +284,7 @@ def test_the_folder_stands_for_its_file(tmp_path):
 def test_other_parallelism_is_left_to_the_accelerator_with_one_notice(tmp_path, monkeypatch, kind, name):
     accelerator, asked = Run(0).accelerator, []
     monkeypatch.setattr(accelerate.Accelerator, "distributed_type", accelerate.DistributedType(kind))
-    monkeypatch.setattr(accelerator, "save_state", lambda folder, *_: asked.append(folder))
+    monkeypatch.setattr(accelerate.Accelerator, "save_state", lambda self, folder, *_: asked.append(folder))
     with pytest.warns(UserWarning, match=f"does not handle {name},") as notices:
         warnings.simplefilter("default")
         assert [save_state(accelerator, tmp_path / step).result() for step in "ab"] == [None, None]
@@ -345,3 +345,12 @@ def test_a_restarted_job_numbers_on_from_the_highest_checkpoint(tmp_path):
     load_state(second)
     save_state(second).result()
     assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_2"]
+
+
+def test_the_stock_loader_finds_the_latest_number_while_it_is_being_saved(tmp_path, slow_disk):
+    (run := Run(0, project_dir=str(tmp_path), automatic_checkpoint_naming=True)).tally.count = 3
+    save_state(run.accelerator)
+    run.tally.count = 0
+    slow_disk.release_soon()
+    run.accelerator.load_state()
+    assert run.tally.count == 3

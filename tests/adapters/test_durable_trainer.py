@@ -162,3 +162,50 @@ def test_the_commands_take_an_output_dir(tmp_path, capsys):
     assert cli("verify", out) == cli("copy", out, tmp_path / "copy") == 1 and steps_in(tmp_path / "copy") == [2]
     with pytest.raises(h5ckpt.CorruptCheckpointError, match="has 'scheduler.pt'.* nothing like"):
         trained(H5Trainer, tmp_path / "other", out / "checkpoint-8")
+
+
+def test_native_code_in_on_save_finds_the_folder_and_its_files_are_copied(tmp_path):
+    class Exporting(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            torch.jit.save(torch.jit.script(torch.nn.ReLU()), (folder := f"{args.output_dir}/checkpoint-2") + "/relu")
+            Path(folder, "empty").touch()
+
+    durable_trainer(tmp_path / "out", tmp_path / "durable", callbacks=[Exporting()], max_steps=2).train()
+    assert (tmp_path / "durable/checkpoint-2/empty").read_bytes() == b""
+
+
+@pytest.mark.parametrize("options", [{}, {"incremental": True}], ids=str)
+def test_a_run_that_diverges_keeps_its_last_finite_checkpoint(tmp_path, options, capsys):
+    class Spoiling(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            if state.global_step == 2:
+                model.lm_head.weight.data.fill_(torch.nan)
+
+    durable_trainer(
+        tmp_path / "out", tmp_path / "durable", options=options, callbacks=[Spoiling()], save_total_limit=1
+    ).train()
+    assert steps_in(tmp_path / "out") == steps_in(tmp_path / "durable") == [2, 8]
+    assert cli("ls", tmp_path / "durable") == 0 and "diverged" in capsys.readouterr().out
+
+
+def test_a_rollback_without_a_durable_directory_is_resumed_and_pruned_as_one(tmp_path):
+    trained(H5Trainer, tmp_path)
+    trained(H5Trainer, tmp_path, tmp_path / "checkpoint-2", max_steps=4)
+    assert new_trainer(H5Trainer, tmp_path).latest_checkpoint() == str(tmp_path / "checkpoint-4")
+    assert cli("prune", tmp_path, "--keep-last", 1) == 0 and steps_in(tmp_path) == [4]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "trainer_state.json"])
+def test_damage_neither_lets_a_run_start_from_zero_nor_has_sound_checkpoints_pruned(tmp_path, name):
+    trained(H5Trainer, tmp_path, max_steps=4)
+    os.truncate(tmp_path / "checkpoint-4" / name, 100)
+    assert cli("prune", tmp_path, "--keep-last", 1) == 2 and steps_in(tmp_path) == [2, 4]
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    with pytest.warns(UserWarning, match="damaged"), pytest.raises(h5ckpt.CorruptCheckpointError, match="Every"):
+        new_trainer(H5Trainer, tmp_path).latest_checkpoint()
+
+
+def test_training_does_not_start_without_its_bucket(tmp_path, bucket):
+    with pytest.raises(OSError):
+        durable_trainer(tmp_path, "s3://misspelt/run", bucket).train()
+    assert not steps_in(tmp_path)

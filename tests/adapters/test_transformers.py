@@ -101,7 +101,7 @@ def test_training_goes_on_while_all_large_files_are_written(tmp_path, slow_disk)
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step == 5:
                 seen.extend(names_now(tmp_path, "**/*"))
-                assert not names_now(tmp_path, "checkpoint-*")
+                assert not names_now(tmp_path, "checkpoint-*/*")
                 slow_disk.release()
 
         def on_save(self, args, state, control, **kwargs):

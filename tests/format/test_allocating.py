@@ -28,13 +28,13 @@ def state():
 @pytest.fixture
 def allocations(monkeypatch):
     """The paths of the datasets that libhdf5 allocates, apart from those of the index."""
-    paths, place = [], layout.Planner._place
+    paths, place = [], layout.LayoutBuilder._place
 
     def noted(planner, record):
         paths.extend([record.path] if record.nbytes else [])
         return place(planner, record)
 
-    monkeypatch.setattr(layout.Planner, "_place", noted)
+    monkeypatch.setattr(layout.LayoutBuilder, "_place", noted)
     return paths
 
 

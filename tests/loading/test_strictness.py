@@ -95,7 +95,7 @@ def mismatches():
         ),
         "a transposed tie": ({"net": model}, {"net": transposed_tie()}, "shares memory with"),
         "an overlap": ({"net": model}, {"net": overlapping()}, "shares memory with"),
-        "state dicts": (as_dicts(trained(layers("a"))), as_dicts(fresh(layers("a"))), "is an optimizer's state dict"),
+        "state dicts": (as_dicts(trained(layers("a"))), as_dicts(fresh(layers("a"))), "is the optimizer's state dict"),
         "cut state": (trained(layers("a")), fresh(layers("a", dtype=torch.float16)), "would be cut"),
         "other groups": (trained(model, model.b.parameters()), fresh(layers("a", "b")), "groups of .2. parameters"),
         "other names": (

@@ -147,6 +147,6 @@ def test_an_index_that_cannot_be_read_keeps_its_files(tmp_path, monkeypatch):
 
     distributed.save(weights(1), tmp_path)
     monkeypatch.setattr(shard_commit, "_spec_of", stale)
-    folder = h5ckpt._io.files.locate_place(tmp_path)
+    folder = h5ckpt._storage.locating.locate_place(tmp_path)
     shard_commit.remove_uncommitted(folder, shard_commit.files_of_saves(folder))
     assert_same(h5ckpt.load(tmp_path), weights(1))

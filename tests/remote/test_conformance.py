@@ -322,7 +322,7 @@ def test_the_helper_process_uploads(bucket, caplog):
 def test_a_save_puts_the_file_at_its_very_name(folder, name):
     folder.save(5, name)
     assert folder.load(name) == 5
-    assert h5ckpt._io.files.locate_place(folder(name), folder.options).parent().entries().keys() == {
+    assert h5ckpt._storage.locating.locate_place(folder(name), folder.options).parent().entries().keys() == {
         name.split("/")[-1]
     }
 

@@ -108,8 +108,8 @@ def test_container_limits_count(tmp_path, monkeypatch, membership, folder, limit
 
 
 def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
-    plans, finish = [], layout.Planner.finish
-    monkeypatch.setattr(layout.Planner, "finish", lambda self: plans.append(1) or finish(self))
+    plans, finish = [], layout.LayoutBuilder.finish
+    monkeypatch.setattr(layout.LayoutBuilder, "finish", lambda self: plans.append(1) or finish(self))
     with h5ckpt.Saver() as saver:
         for seed in (1, 20, 300):
             saver.save(weights(seed), path)
