@@ -161,7 +161,7 @@ def diverged_among(steps: dict[int, Save]) -> set[int]:
 
 
 def kept_by(rules: dict[str, Any], steps: dict[int, Save]) -> set[int]:
-    """The rules of docs/runs.md, written out apart from the library's."""
+    """The rules of docs/managing.md, written out apart from the library's."""
     if not any(rules.values()):
         return set(steps)
     every, best_count = rules["keep_every"], (*rules["keep_best"], 1)[2] if rules["keep_best"] else 0

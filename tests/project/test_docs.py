@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,13 +63,26 @@ def what_framework_users_have():
     }
 
 
+def run_twice_under_torchrun(program):
+    """The second run resumes at the end of the first."""
+    Path("train.py").write_text(program)
+    options = "--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    for _ in range(2):
+        command = [sys.executable, "-m", "torch.distributed.run", *options, "train.py"]
+        subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+        assert h5ckpt.CheckpointManager("job").steps() == [40, 50]
+
+
 def run_page(page, folder):
     os.chdir(folder)
     names = {
         **what_readers_have(),
-        **(what_framework_users_have() if page.stem in ("README", "lightning", "transformers") else {}),
+        **(what_framework_users_have() if page.stem in ("README", "frameworks", "recipes") else {}),
     }
     for language, text in blocks_of(page):
+        if text.startswith("# torchrun"):
+            run_twice_under_torchrun(text)
+            continue
         if language == "python":
             exec(compile(text.replace("s3://", "memory://"), page.name, "exec"), names)
             continue
@@ -89,8 +103,11 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path):
 
 def test_links_lead_somewhere():
     for page in [*PAGES, *(ROOT / "spec").glob("*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[^):]*\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            assert (linked := page.parent / (target or page.name)).exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            assert anchor in anchors, f"{page.name}: {target}#{anchor}"
 
 
 def test_the_api_page_names_everything_public():
