@@ -29,7 +29,7 @@ def save(
 ) -> SaveResult:
     """Save a state that is sharded or replicated over the ranks as one folder. Every rank must call this.
 
-    What several ranks hold is taken to be equal, and written once; wrap what is not in `PerRank`.
+    Each rank gets back what it saved, and what is equal on several ranks is written once.
     A checkpoint already in the folder stays whole until the new one is committed.
 
     Args:

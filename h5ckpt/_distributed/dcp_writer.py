@@ -178,6 +178,8 @@ class _RulesByName(StorageRules):
 class DcpWriter(StorageWriter):
     """Serves one save at a time."""
 
+    keeps_each_rank = True  # so `PerRank` does not refuse it
+
     def __init__(self, options: SaveOptions, overwrite: bool) -> None:
         self._folder: Place | None = None
         self._overwrite = overwrite

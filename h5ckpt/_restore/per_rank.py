@@ -11,22 +11,41 @@ import torch
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.nodes import Node
+from h5ckpt._ranks import rank_and_size
 from h5ckpt._restore.plan import Walk
 from h5ckpt._restore.walking import HANDLERS
-from h5ckpt._tensors import devices
+from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.wrappers import OwnState, parts_of, state_of
 from h5ckpt._tree.classes import is_stateful
 
 Value = TypeVar("Value")
 
 
-class RNGState(OwnState):
+class _OfOneRank(OwnState):
+    def _refuse_stock_dcp_writer(self) -> None:
+        """It stores one rank's value for all. DCP asks for a state dict, or pickles what is nested."""
+        call = private.arguments_of_dcp_save()
+        if call is None or call.get("no_dist") or getattr(call["storage_writer"], "keeps_each_rank", False):
+            return
+        if rank_and_size(call["process_group"])[1] > 1:
+            raise CheckpointError(
+                f"Nothing was saved: DCP's own writer would keep only one rank's {type(self).__name__}. "
+                "Pass storage_writer=H5StorageWriter(folder), or call h5ckpt.distributed.save."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_stock_dcp_writer()
+        return vars(self)
+
+
+class RNGState(_OfOneRank):
     """The global random generators of Python, NumPy, torch and CUDA, as an object with a state dict.
 
     Saving it captures them; `load_into` or `load_state_dict` restores them. Sharded saves keep one for each rank.
     """
 
     def state_dict(self) -> dict[str, Any]:
+        self._refuse_stock_dcp_writer()
         python, numpy = random.getstate(), _without_arrays(np.random.get_state(legacy=False))
         return {"python": python, "numpy": numpy, "torch": torch.get_rng_state(), "cuda": devices.random_states()}
 
@@ -44,7 +63,7 @@ def _without_arrays(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-class PerRank(OwnState, Generic[Value]):
+class PerRank(_OfOneRank, Generic[Value]):
     """Marks a value, or a stateful object such as a data loader, that each rank saves and loads for itself.
 
     Loading replaces `value`, or fills it if it has `load_state_dict`.
@@ -57,6 +76,7 @@ class PerRank(OwnState, Generic[Value]):
         return f"PerRank({self.value!r})"
 
     def state_dict(self) -> Any:
+        self._refuse_stock_dcp_writer()
         return state_of(self.value, False) if is_stateful(self.value) else self.value
 
     def load_state_dict(self, state: Any) -> None:

@@ -329,3 +329,14 @@ def overlook_dead_loader_workers() -> Callable[[], None]:
     from torch.utils.data._utils import signal_handling
 
     return Patch(signal_handling, "_error_if_any_worker_fails", lambda _: None).undo
+
+
+def arguments_of_dcp_save() -> dict[str, Any] | None:
+    """Return those of the `dcp.save` or `dcp.async_save` within which this thread runs, if any."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        is_dcp = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict_saver"
+        if is_dcp and frame.f_code.co_name in ("save", "async_save"):
+            return frame.f_locals
+        frame = frame.f_back
+    return None

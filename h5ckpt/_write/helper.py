@@ -29,7 +29,8 @@ from h5ckpt._write.plan import LiveBytes, SaveControl, SavePlan, Written
 # A ticket is one save for the helper process: its plan, flags that both processes see, and a window for live bytes.
 
 
-# The trainer's messages. docs/architecture.md shows their order.
+# The trainer's messages. It sends TICKET at the call, and GO at the save's turn. The helper may then ask FILL_WINDOW,
+# and goes on with LIVE_BYTES_READ, WRITTEN, MAY_I_COMMIT and DONE.
 TICKET, GO, DROP, ANSWER, PREPARE = "ticket", "go", "drop", "answer", "prepare"
 # The helper's. The trainer answers those in the second row.
 STARTED, LOG, LIVE_BYTES_READ, WRITTEN, DONE = "started", "log", "live bytes read", "written", "done"

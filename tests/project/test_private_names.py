@@ -198,3 +198,19 @@ def test_the_functions_that_rebuild_a_tensor():
     parameter = private.REBUILD_PARAMETER(data, True, {}, {"note": 1})
     assert (parameter.tolist(), parameter.note) == ([1.0, 3.0], 1)
     assert private.REBUILD_UNTYPED is torch.ones(1, dtype=torch.uint16).__reduce_ex__(2)[0]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_arguments_of_a_dcp_save(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    seen = []
+
+    class Asking(nn.Module):
+        def state_dict(self):
+            seen.append(private.arguments_of_dcp_save()["checkpoint_id"])
+            return {"w": torch.ones(1)}
+
+    dcp.save({"app": Asking()}, checkpoint_id=tmp_path / "a")
+    dcp.async_save({"app": Asking()}, checkpoint_id=tmp_path / "b").result()
+    assert seen == [tmp_path / "a", tmp_path / "b"] and private.arguments_of_dcp_save() is None

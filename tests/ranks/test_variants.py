@@ -314,6 +314,10 @@ def save_per_rank_on_other_routes(rank, folder):
         drawn, app.seen.value, own = torch.rand(3), {"count": -1}, PerRank(0)
         dcp.load({"app": app, "own": own}, storage_reader=H5StorageReader(folder / "dcp"))
         assert (app.seen.value, own.value) == ({"count": rank}, 100 + rank) and torch.equal(torch.rand(3), drawn)
+        for state in ({"own": own}, {"app": app}, {"rng": h5ckpt.RNGState()}, {"nested": {"own": own}}):
+            with pytest.raises((h5ckpt.CheckpointError, dcp.CheckpointException), match="only one rank's"):
+                save(state, checkpoint_id=folder / "stock")
+            assert not (folder / "stock/.metadata").exists()
     with pytest.raises(dcp.CheckpointException, match="'own' differs between ranks"):
         dcp.save({"own": PerRank(torch.full((9999,), rank))}, storage_writer=H5StorageWriter(folder / "dcp"))
     with h5ckpt.CheckpointManager(folder / f"run-{rank}") as manager:

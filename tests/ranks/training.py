@@ -81,4 +81,6 @@ def check_resuming(folder):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     check_resuming(sys.argv[1])
+    # If the program ends just after one of torch's collectives, gloo's thread may abort it (pytorch/pytorch#190489).
+    h5ckpt.distributed.save(build("tp", 0), f"{sys.argv[1]}/last")
     dist.destroy_process_group()
