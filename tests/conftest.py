@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 import threading
@@ -79,3 +80,72 @@ def slow_disk(monkeypatch):
     monkeypatch.setattr(os, "pwrite", held)
     yield disk
     disk.release()
+
+
+@pytest.fixture
+def break_call(monkeypatch):
+    """Makes a function of `os` fail, until `monkeypatch.undo()`.
+
+    Only for files whose path holds `path`, and for arguments that `when` accepts.
+    """
+
+    def break_call(name, code=errno.EIO, *, path="", when=lambda *_: True):
+        real = getattr(os, name)
+
+        def call(file, *args, **options):
+            if (not path or str(path) in path_of(file)) and when(file, *args):
+                raise OSError(code, os.strerror(code))
+            return real(file, *args, **options)
+
+        monkeypatch.setattr(os, name, call)
+
+    return break_call
+
+
+def path_of(file):
+    return os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fspath(file)
+
+
+@pytest.fixture
+def watch_reads(monkeypatch):
+    """Returns a list that gets the size of each later read of data."""
+
+    def watch_reads():
+        sizes, preadv = [], os.preadv
+        monkeypatch.setattr(os, "preadv", lambda *args: sizes.append(size := preadv(*args)) or size)
+        return sizes
+
+    return watch_reads
+
+
+# The limits and delays that tests shrink, so that small inputs reach them.
+TUNABLE = {
+    "part_bytes": "_storage.uploads.PART_BYTES",
+    "sequential_part_bytes": "_storage.uploads.SEQUENTIAL_PART_BYTES",
+    "request_retry_seconds": "_storage.client.RETRY_DELAYS_SECONDS",
+    "writer_silence_seconds": "_storage.temporaries.SILENCE_SECONDS",
+    "copy_retry_seconds": "_runs.mirror.FIRST_RETRY_SECONDS",
+    "copy_round_seconds": "_runs.mirror._ROUND_SECONDS",
+    "slow_copy_seconds": "_runs.mirror._SLOW_COPY_SECONDS",
+    "drain_bytes": "_save.capture.DRAIN_BYTES",
+    "digest_round_bytes": "_tensors.digest.ROUND_BYTES",
+    "fused_elements": "_tensors.private.MAX_FUSED_ELEMENTS",
+    "large_file_bytes": "_load.torch_files.LARGE_FILE_BYTES",
+    "spec_items": "_tree.encoding.MAX_SPEC_ITEMS",
+    "cgroup_root": "_runtime.system.CGROUP_ROOT",
+    "cgroup_membership": "_runtime.system.CGROUP_MEMBERSHIP",
+}
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def tune(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(f"h5ckpt.{TUNABLE[name]}", value)
+
+    return tune
+
+
+@pytest.fixture
+def slow_store(monkeypatch):
+    return helpers.SlowStore(monkeypatch)

@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+import errno
 import json
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 import traceback
 import warnings
@@ -292,3 +294,25 @@ def names_now(folder, pattern="*"):
     """The visible names in a folder, without waiting for pending saves."""
     with right_now():
         return sorted(path.name for path in Path(folder).glob(pattern) if not path.name.startswith("."))
+
+
+class SlowStore:
+    """Lets a test hold up or fail the copies to a durable directory, which then run on a thread."""
+
+    def __init__(self, monkeypatch):
+        from h5ckpt._read.copier import Copier
+
+        self.is_open, self.is_down, self.was_asked = threading.Event(), False, threading.Event()
+        self.is_open.set()
+        write = Copier._write
+
+        def gated(*args, **options):
+            self.was_asked.set()
+            assert self.is_open.wait(60)
+            if self.is_down:
+                raise OSError(errno.ENOTCONN, os.strerror(errno.ENOTCONN))
+            return write(*args, **options)
+
+        monkeypatch.setattr(Copier, "_write", gated)
+        monkeypatch.setattr("h5ckpt._runs.uploading.can_start_helpers", lambda: False)
+        monkeypatch.setattr("h5ckpt._runs.mirror.FIRST_RETRY_SECONDS", 0.01)

@@ -1,6 +1,5 @@
 """`ls`, `verify`, `copy` and `convert` on runs and their steps."""
 
-import errno
 import json
 import os
 import shutil
@@ -84,19 +83,12 @@ def test_ls_shows_each_step(kind, capsys):
     assert "whole  loss=0.05" in capsys.readouterr().out
 
 
-def test_ls_tells_damaged_from_unfinished_and_unreadable(capsys, monkeypatch):
+def test_ls_tells_damaged_from_unfinished_and_unreadable(capsys, break_call):
     steps = make_run("run", "sharded", (1, 2, 3, 4, 5))
     (steps[1] / "index.h5").unlink()
     os.truncate(next(steps[2].glob("rank-*")), 100_000)
     next(steps[3].glob("rank-*")).unlink()
-    real = os.open
-
-    def failing(path, *args, **options):
-        if "step-5" in str(path):
-            raise OSError(errno.EIO, "Input/output error", path)
-        return real(path, *args, **options)
-
-    monkeypatch.setattr(os, "open", failing)
+    break_call("open", path="step-5")
     states = [row["state"] for row in listed_steps("run", capsys, status=2).values()]
     assert states == ["whole", "unfinished", "damaged", "damaged", "unreadable"]
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import threading
 from pathlib import Path
 
 import pytest
@@ -14,8 +13,6 @@ from helpers import assert_same_tensors, cli, flip, linux, run_ranks, wait_until
 from servers import object_store
 
 import h5ckpt
-from h5ckpt._read.copier import Copier
-from h5ckpt._runs import uploading
 
 transformers = pytest.importorskip("transformers")
 fsspec = pytest.importorskip("fsspec")
@@ -96,10 +93,8 @@ def test_both_folders_rotate_as_in_stock_and_the_best_model_comes_back(tmp_path,
     assert_same_tensors(again.model.state_dict(), expected)
 
 
-def test_training_does_not_wait_for_the_store_and_what_on_save_adds_is_copied(tmp_path, monkeypatch):
-    is_open, write = threading.Event(), Copier._write
-    monkeypatch.setattr(uploading, "can_start_helpers", lambda: False)
-    monkeypatch.setattr(Copier, "_write", lambda *args, **more: is_open.wait(60) and write(*args, **more))
+def test_training_does_not_wait_for_the_store_and_what_on_save_adds_is_copied(tmp_path, slow_store):
+    (is_open := slow_store.is_open).clear()
 
     class Adding(transformers.TrainerCallback):
         def on_save(self, args, state, control, **kwargs):

@@ -93,15 +93,12 @@ def test_lightning_loggers_find_the_checkpoint_that_they_are_told_of(tmp_path, s
     assert found
 
 
-def test_save_last_link_where_there_are_no_symlinks(tmp_path, monkeypatch, slow_sync):
+def test_save_last_link_where_there_are_no_symlinks(tmp_path, slow_sync, break_call):
     """Lightning then copies the file at once. So it is on Windows without privileges, and on many mounts."""
     pytest.importorskip("lightning")
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    def refuse(*args):
-        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-
-    monkeypatch.setattr(os, "symlink", refuse)
+    break_call("symlink", errno.EPERM)
     fit(tmp_path, callbacks=[ModelCheckpoint(tmp_path, save_last="link")])
     assert h5ckpt.load(tmp_path / "last.ckpt")["global_step"] == 1
 

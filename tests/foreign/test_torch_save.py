@@ -177,10 +177,9 @@ def test_a_file_saved_without_crcs_loads(path):
 
 
 @linux
-def test_only_what_is_needed_is_read(path, monkeypatch):
+def test_only_what_is_needed_is_read(path, watch_reads):
     torch.save(weights(), path)
-    counts, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
+    counts = watch_reads()
     assert h5ckpt.inspect(path).tensors["model/big"].shape == (700, 1000)
     h5ckpt.load_into(target := torch.zeros(100, 300).bfloat16(), path, key="other")
     assert_same(target, weights()["other"])

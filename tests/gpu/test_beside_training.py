@@ -126,8 +126,8 @@ def test_a_snapshot_leaves_the_current_device_as_it_was(path):
     assert torch.cuda.current_device() == 0
 
 
-def test_a_drain_takes_few_commands(path, monkeypatch):
-    monkeypatch.setattr(capture, "DRAIN_BYTES", 4096)
+def test_a_drain_takes_few_commands(path, tune):
+    tune(drain_bytes=4096)
     state = [{"step": torch.ones(()), "average": torch.ones(10, device="cuda")} for _ in range(300)]
     state.append(torch.ones(MB, device="cuda"))
     ledger.counts.clear()
@@ -137,10 +137,10 @@ def test_a_drain_takes_few_commands(path, monkeypatch):
     assert_same(h5ckpt.load(path, "cpu"), state)
 
 
-def test_the_fused_copy_gets_no_tensor_that_is_too_long_for_it(path, monkeypatch):
+def test_the_fused_copy_gets_no_tensor_that_is_too_long_for_it(path, monkeypatch, tune):
     assert kernels.most_fused_elements >= private.MAX_FUSED_ELEMENTS
     monkeypatch.setattr(kernels, "most_fused_elements", 1000)
-    monkeypatch.setattr(private, "MAX_FUSED_ELEMENTS", 1000)
+    tune(fused_elements=1000)
     state = [torch.randn(count).to(dtype) for count in (1000, 1001) for dtype in (torch.float32, torch.bfloat16)]
     with h5ckpt.Saver(staging="device") as saver:
         saver.async_save(on_gpu(state), path)

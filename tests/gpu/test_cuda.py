@@ -384,7 +384,7 @@ def test_repeated_snapshots_follow_tensors_that_move_and_change(path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.uint8], ids=str)
-def test_a_digest_sees_every_bit_and_position_whatever_lies_beside_it(dtype, monkeypatch):
+def test_a_digest_sees_every_bit_and_position_whatever_lies_beside_it(dtype, tune):
     def digests_of(*tensors):
         payloads = {number: tensor_payload(tensor, dtype) for number, tensor in enumerate(tensors)}
         found = digest.digests(payloads, {number: tensor.nbytes for number, tensor in enumerate(tensors)})
@@ -398,7 +398,7 @@ def test_a_digest_sees_every_bit_and_position_whatever_lies_beside_it(dtype, mon
     expected = digests_of(*tensors)
     assert len(set(expected)) == 5 and digests_of(tensors[0].t().contiguous().t(), tensors[4]) == expected[::4]
     for rounds in ((16 << 10,), (48 << 10,)):
-        monkeypatch.setattr(digest, "ROUND_BYTES", rounds)
+        tune(digest_round_bytes=rounds)
         assert digests_of(*reversed(tensors)) == expected[::-1]
     with torch.inference_mode():
         on_host = digest._row_sums(

@@ -12,7 +12,7 @@ from gpu_helpers import STAGINGS, on_gpu, training
 from helpers import MB, assert_same, weights
 
 import h5ckpt
-from h5ckpt._save import capture, overlap
+from h5ckpt._save import overlap
 from h5ckpt._tensors import devices
 
 if "simulator.plugin" not in sys.modules:
@@ -99,8 +99,8 @@ def test_a_full_gpu_falls_back_on_the_host(path, monkeypatch):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_the_drain_goes_in_pieces(path, monkeypatch, overlap):
-    monkeypatch.setattr(capture, "DRAIN_BYTES", MB)
+def test_the_drain_goes_in_pieces(path, overlap, tune):
+    tune(drain_bytes=MB)
     weight = torch.nn.Parameter(torch.randn(2 * MB, device="cuda"))
     optimizer = torch.optim.SGD([weight])
     with h5ckpt.Saver().overlap_with(optimizer) if overlap else h5ckpt.Saver(staging="device") as saver:

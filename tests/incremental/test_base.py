@@ -83,10 +83,10 @@ def test_the_base_may_have_other_blocks_and_a_base_of_its_own():
 
 
 @linux
-def test_editing_reads_none_of_the_other_tensors(monkeypatch):
-    tree, counts, preadv = h5ckpt.load("base.h5"), [], os.preadv
+def test_editing_reads_none_of_the_other_tensors(watch_reads):
+    tree = h5ckpt.load("base.h5")
     tree["backbone"], tree["other"] = tree.pop("model"), torch.ones(3)
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
+    counts = watch_reads()
     assert h5ckpt.save(tree, "new.h5", base="base.h5").nbytes < 20_000 and sum(counts) < 50_000
     assert_same(h5ckpt.load("new.h5")["backbone"], weights()["model"])
 

@@ -1,7 +1,6 @@
 """`load_state_dict(h5ckpt.load(file))`, whose copies are taken before torch dispatches them."""
 
 import contextlib
-import os
 
 import pytest
 import torch
@@ -113,10 +112,10 @@ def test_copies_that_are_made_together_end_as_those_of_torch(path, change):
     assert_same(*outcomes)
 
 
-def test_a_module_is_restored_in_one_pass(path, monkeypatch):
+def test_a_module_is_restored_in_one_pass(path, watch_reads):
     h5ckpt.save(layers(0), path)
-    state, model, reads, preadv = h5ckpt.load(path), layers(1), [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    state, model = h5ckpt.load(path), layers(1)
+    reads = watch_reads()
     model.load_state_dict(state)
     assert len(reads) == 1
     assert_same(model.state_dict(), layers(0).state_dict())

@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import errno
 import os
 import random
 from collections import deque
@@ -135,19 +134,12 @@ def test_autograd_sees_the_write(path):
         loss.backward()
 
 
-def test_a_failed_read_says_that_the_target_is_partly_written(path, monkeypatch):
+def test_a_failed_read_says_that_the_target_is_partly_written(path, break_call):
     h5ckpt.save(weights(), path)
     damage(path, "model/big", 2_000_000)
     with pytest.raises(h5ckpt.CorruptCheckpointError, match="'model/big'.*partly written"):
         h5ckpt.load_into(weights(1), path)
-    preadv = os.preadv
-
-    def failing(fd, buffers, offset):
-        if len(buffers[0]) > 500_000:
-            raise OSError(errno.EIO, "Input/output error")
-        return preadv(fd, buffers, offset)
-
-    monkeypatch.setattr(os, "preadv", failing)
+    break_call("preadv", when=lambda fd, buffers, offset: len(buffers[0]) > 500_000)
     with pytest.raises(OSError, match="partly written.*ckpt.h5"):
         h5ckpt.load_into(weights(1), path)
 

@@ -7,7 +7,6 @@ import torch
 from helpers import assert_same, flip, weights
 
 import h5ckpt
-from h5ckpt._load import torch_files
 from h5ckpt._runtime import memory
 
 
@@ -63,10 +62,10 @@ def test_a_truncated_file(torch_file):
 
 
 @pytest.mark.filterwarnings("error")
-def test_large_files_warn_with_the_way_out(path, monkeypatch):
+def test_large_files_warn_with_the_way_out(path, monkeypatch, tune):
     torch.save(weights(), path)
     h5ckpt.load(path)
-    monkeypatch.setattr(torch_files, "LARGE_FILE_BYTES", 1000)
+    tune(large_file_bytes=1000)
     monkeypatch.setattr(memory, "available_bytes", lambda: 2000)
     with pytest.warns(h5ckpt.MemoryWarning, match="mmap=True.*h5ckpt convert") as caught:
         h5ckpt.load(path)

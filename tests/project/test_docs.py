@@ -66,7 +66,16 @@ def what_framework_users_have():
 def run_twice_under_torchrun(program):
     """The second run resumes at the end of the first."""
     Path("train.py").write_text(program)
-    options = "--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    options = (
+        "--nproc-per-node",
+        "2",
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    )
     for _ in range(2):
         command = [sys.executable, "-m", "torch.distributed.run", *options, "train.py"]
         subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
@@ -104,7 +113,8 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path):
 def test_links_lead_somewhere():
     for page in [*PAGES, *(ROOT / "spec").glob("*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
-            assert (linked := page.parent / (target or page.name)).exists(), f"{page.name}: {target}"
+            linked = page.parent / (target or page.name)
+            assert linked.exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else [""]
             anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
             assert anchor in anchors, f"{page.name}: {target}#{anchor}"

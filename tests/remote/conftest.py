@@ -2,8 +2,6 @@ import pytest
 from helpers import MB
 from servers import folder_on, object_store
 
-from h5ckpt._storage import client, uploads
-
 
 @pytest.fixture(scope="module")
 def s3():
@@ -29,10 +27,8 @@ def folder(request, tmp_path):
 
 
 @pytest.fixture(params=["s3", "gs", "az"])
-def bucket(request, tmp_path, monkeypatch):
+def bucket(request, tmp_path, monkeypatch, tune):
     """An object store, with small parts and a spool folder of its own."""
-    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MB)
-    monkeypatch.setattr(uploads, "SEQUENTIAL_PART_BYTES", 5 * MB)
-    monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
+    tune(part_bytes=5 * MB, sequential_part_bytes=5 * MB, request_retry_seconds=(0.01, 0.01))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     return folder_on(request.param, request, tmp_path)

@@ -11,13 +11,12 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import h5ckpt
-from h5ckpt._storage import client
 from h5ckpt._storage.client import as_os_error, is_transient
 
 
 @pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0, 0, 0))
+def quick_retries(tune):
+    tune(request_retry_seconds=(0, 0, 0))
 
 
 def state(value, count=1000):

@@ -16,7 +16,7 @@ from servers import folder_on
 
 import h5ckpt
 from h5ckpt._cli.main import main
-from h5ckpt._storage import client, remote, sinks, uploads
+from h5ckpt._storage import remote, sinks, uploads
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -174,7 +174,7 @@ def test_uploads_go_in_bounded_parts_and_outlast_transient_errors(bucket):
     assert_same(bucket.load("a.h5", "cpu"), large())
 
 
-def test_we_retry_what_the_client_gives_up_on(monkeypatch):
+def test_we_retry_what_the_client_gives_up_on(monkeypatch, tune):
     system, failures = fsspec.filesystem("memory"), [ConnectionResetError(), TimeoutError()]
     put_file = type(system).put_file
 
@@ -183,7 +183,7 @@ def test_we_retry_what_the_client_gives_up_on(monkeypatch):
             raise failures.pop()
         put_file(*args, **options)
 
-    monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0, 0))
+    tune(request_retry_seconds=(0, 0))
     monkeypatch.setattr(type(system), "put_file", flaky)
     h5ckpt.save(5, "memory://retried/a.h5")
     assert h5ckpt.load("memory://retried/a.h5") == 5 and not failures
@@ -277,9 +277,9 @@ def test_uploads_need_no_local_file(bucket, monkeypatch, tmp_path, compression):
         assert bucket.system.cat_file(bucket("a.h5")) == file.read()
 
 
-def test_parts_go_to_s3_side_by_side(s3, monkeypatch):
+def test_parts_go_to_s3_side_by_side(s3, tune):
     proxy, options = s3
-    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MB)
+    tune(part_bytes=5 * MB)
     together = threading.Barrier(2, timeout=30)
     proxy.intercept = lambda method, path, nbytes: (together.wait() and None) or None if "partNumber" in path else None
     try:

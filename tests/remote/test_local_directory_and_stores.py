@@ -9,7 +9,6 @@ from helpers import MB, assert_same, wait_until
 from servers import folder_on
 
 import h5ckpt
-from h5ckpt._runs import mirror
 
 
 def state(step):
@@ -43,8 +42,8 @@ def test_steps_reach_the_store_and_a_resume_hardly_reads_it(request, tmp_path, s
         assert_same(manager.load(2, "cpu"), state(2))
 
 
-def test_a_store_that_refuses_for_a_while_and_at_the_end(request, tmp_path, scratch, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "FIRST_RETRY_SECONDS", 0.01)
+def test_a_store_that_refuses_for_a_while_and_at_the_end(request, tmp_path, scratch, caplog, tune):
+    tune(copy_retry_seconds=0.01)
     run = folder_on("s3", request, tmp_path)
     manager = h5ckpt.CheckpointManager(run.uri, local_directory=scratch, keep_last=1, storage_options=run.options)
     run.proxy.intercept = lambda *_: 403

@@ -16,25 +16,14 @@ import h5ckpt
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds a descriptor's file through /proc")
-def test_saving_to_a_mount_without_seeks_or_renames_works_or_says_what_to_do(tmp_path, monkeypatch):
+def test_saving_to_a_mount_without_seeks_or_renames_works_or_says_what_to_do(tmp_path, break_call):
     mount = tmp_path.resolve() / "mount"
     mount.mkdir()
 
-    def refuse(name, code, when=lambda *_: True):
-        real = getattr(os, name)
-
-        def call(file, *args, **kwargs):
-            path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fspath(file)
-            if path.startswith(str(mount)) and when(file, *args):
-                raise OSError(code, os.strerror(code))
-            return real(file, *args, **kwargs)
-
-        monkeypatch.setattr(os, name, call)
-
-    refuse("pwrite", errno.EINVAL, lambda fd, data, offset: offset != os.fstat(fd).st_size)
-    refuse("ftruncate", errno.EPERM, lambda fd, size: size != os.fstat(fd).st_size)
+    break_call("pwrite", errno.EINVAL, path=mount, when=is_out_of_order)
+    break_call("ftruncate", errno.EPERM, path=mount, when=lambda fd, size: size != os.fstat(fd).st_size)
     for name in ("rename", "replace", "link"):
-        refuse(name, errno.ENOSYS)
+        break_call(name, errno.ENOSYS, path=mount)
     state = {"w": torch.arange(5000.0)}
     try:
         h5ckpt.save(state, mount / "c.h5")
@@ -50,7 +39,7 @@ def state(value, count=1000):
     return {"w": torch.full((count,), float(value))}
 
 
-def test_a_mount_that_takes_only_sequential_writes(tmp_path, monkeypatch):
+def test_a_mount_that_takes_only_sequential_writes(tmp_path, monkeypatch, break_call):
     """Mountpoint for Amazon S3 answers so. `torch.save` works on it."""
     ends, pwrite = {}, os.pwrite
 
@@ -63,11 +52,8 @@ def test_a_mount_that_takes_only_sequential_writes(tmp_path, monkeypatch):
         ends[fd] = offset + len(data)
         return pwrite(fd, data, offset)
 
-    def no_rename(*args):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
     monkeypatch.setattr(os, "pwrite", sequential)
-    monkeypatch.setattr(os, "replace", no_rename)
+    break_call("replace", errno.ENOSYS)
     h5ckpt.save(state(1), tmp_path / "model.h5")
     assert h5ckpt.load(tmp_path / "model.h5")["w"][0] == 1
 
@@ -92,22 +78,15 @@ def test_a_replaced_file_keeps_the_group_that_its_mode_speaks_of(tmp_path):
 
 
 @pytest.fixture
-def mount(tmp_path, monkeypatch):
+def mount(tmp_path, break_call):
     """A folder that takes writes only in order, and no rename."""
-    pwrite = os.pwrite
-
-    def in_order(fd, data, offset):
-        if os.readlink(f"/proc/self/fd/{fd}").startswith(str(tmp_path)) and offset != os.fstat(fd).st_size:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        return pwrite(fd, data, offset)
-
-    monkeypatch.setattr(os, "pwrite", in_order)
-    monkeypatch.setattr(os, "replace", refuse_rename)
+    break_call("pwrite", errno.EINVAL, path=tmp_path, when=is_out_of_order)
+    break_call("replace", errno.ENOSYS)
     return tmp_path
 
 
-def refuse_rename(*paths):
-    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+def is_out_of_order(fd, data, offset):
+    return offset != os.fstat(fd).st_size
 
 
 @linux
@@ -134,9 +113,9 @@ def test_a_failure_on_a_sequential_mount_leaves_one_whole_checkpoint(mount, monk
     assert_same(h5ckpt.load(re.search(r"whole in (\S+)\. ", str(caught.value))[1]), weights(3))
 
 
-def test_a_refused_rename_on_an_ordinary_disk_never_overwrites(path, monkeypatch):
+def test_a_refused_rename_on_an_ordinary_disk_never_overwrites(path, break_call):
     h5ckpt.save("old", path)
-    monkeypatch.setattr(os, "replace", refuse_rename)
+    break_call("replace", errno.ENOSYS)
     with pytest.raises(OSError, match="refused to rename.*ckpt.h5"):
         h5ckpt.save("new", path)
     assert h5ckpt.load(path) == "old" and os.listdir(os.path.dirname(path)) == ["ckpt.h5"]
@@ -157,22 +136,19 @@ def test_a_tensor_that_changes_between_hashing_and_writing_fails_the_save():
         h5ckpt.save({"w": tensor}, Meddling())
 
 
-def test_a_stale_nfs_handle_means_that_the_file_was_replaced(path, monkeypatch):
-    def stale(*args):
-        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-
+def test_a_stale_nfs_handle_means_that_the_file_was_replaced(path, break_call):
     lazy = h5ckpt.load(h5ckpt.save(weights(), path).file)
-    monkeypatch.setattr(os, "preadv", stale)
+    break_call("preadv", errno.ESTALE)
     with pytest.raises(h5ckpt.CheckpointError, match="removed or replaced after it was opened"):
         lazy["other"].clone()
 
 
 @linux
 @pytest.mark.parametrize("map_location", [None, "cpu"])
-def test_neighbouring_tensors_are_read_together(path, monkeypatch, map_location):
-    tensors, reads, preadv = [torch.randn(100, 100) for _ in range(500)], [], os.preadv
+def test_neighbouring_tensors_are_read_together(path, map_location, watch_reads):
+    tensors = [torch.randn(100, 100) for _ in range(500)]
     h5ckpt.save(tensors, path)
-    monkeypatch.setattr(os, "preadv", lambda *args: reads.append(1) or preadv(*args))
+    reads = watch_reads()
     assert_same([tensor.clone() for tensor in h5ckpt.load(path, map_location)], tensors)
     assert len(reads) < 50
 

@@ -12,7 +12,7 @@ from helpers import MB, assert_same
 from servers import LOOPBACK, folder_on, free_port
 
 import h5ckpt
-from h5ckpt._storage import client, uploads
+from h5ckpt._storage import uploads
 from h5ckpt._storage.locating import locate_place
 
 TWO_PARTS = 6 * MB // 4
@@ -27,10 +27,8 @@ def s3_error(status, code):
 
 
 @pytest.fixture(autouse=True)
-def small_parts_and_quick_retries(monkeypatch):
-    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MB)
-    monkeypatch.setattr(uploads, "SEQUENTIAL_PART_BYTES", 5 * MB)
-    monkeypatch.setattr(client, "RETRY_DELAYS_SECONDS", (0, 0))
+def small_parts_and_quick_retries(tune):
+    tune(part_bytes=5 * MB, sequential_part_bytes=5 * MB, request_retry_seconds=(0, 0))
 
 
 @pytest.fixture

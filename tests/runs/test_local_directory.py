@@ -11,12 +11,11 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same, cli, damage, in_process, linux, run_python, run_ranks, wait_until, weights
+from helpers import SlowStore, assert_same, cli, damage, in_process, linux, run_python, run_ranks, wait_until, weights
 
 import h5ckpt
 from h5ckpt import CheckpointError, CheckpointManager
-from h5ckpt._read.copier import Copier
-from h5ckpt._runs import mirror, uploading
+from h5ckpt._runs import mirror
 from h5ckpt._runs.local_tier import LocalTier
 
 KINDS = [{}, {"sharded": True}, {"incremental": True}, {"sharded": True, "incremental": True}]
@@ -24,31 +23,6 @@ KINDS = [{}, {"sharded": True}, {"incremental": True}, {"sharded": True, "increm
 
 def state(step):
     return {**weights(), "other": weights(step)["other"], "epoch": step}
-
-
-class Store:
-    """Lets a test hold up or fail the copies, which then run on a thread."""
-
-    def __init__(self, monkeypatch):
-        self.is_open, self.is_down, self.was_asked = threading.Event(), False, threading.Event()
-        self.is_open.set()
-        write = Copier._write
-
-        def gated(*args):
-            self.was_asked.set()
-            assert self.is_open.wait(60)
-            if self.is_down:
-                raise OSError(errno.ENOTCONN, os.strerror(errno.ENOTCONN))
-            return write(*args)
-
-        monkeypatch.setattr(Copier, "_write", gated)
-        monkeypatch.setattr(uploading, "can_start_helpers", lambda: False)
-        monkeypatch.setattr(mirror, "FIRST_RETRY_SECONDS", 0.01)
-
-
-@pytest.fixture
-def store(monkeypatch):
-    return Store(monkeypatch)
 
 
 def manager_in(folder, local="local", **options):
@@ -65,25 +39,25 @@ def spoil(folder, step, sharded):
 
 
 @contextmanager
-def never_copied(store):
-    store.is_down = True
+def never_copied(slow_store):
+    slow_store.is_down = True
     with pytest.raises(CheckpointError, match=r"(?s)not yet in .*run.*not connected.*local copies are in .*local/run-"):
         yield
-    store.is_down = False
+    slow_store.is_down = False
 
 
 @pytest.mark.parametrize("options", KINDS, ids=str)
-def test_a_slow_store_gets_the_steps_that_rules_keep_and_the_local_folder_stays_small(tmp_path, store, options):
-    store.is_open.clear()
+def test_a_slow_store_gets_the_steps_that_rules_keep_and_the_local_folder_stays_small(tmp_path, slow_store, options):
+    slow_store.is_open.clear()
     with manager_in(tmp_path, keep_last=2, keep_every=5, keep_best=("loss", "min"), **options) as manager:
         for step in range(1, 13):
             manager.save(step, state(step), {"loss": abs(step - 7)}).result()
-            assert store.was_asked.wait(60)
+            assert slow_store.was_asked.wait(60)
         wait_until(lambda: local_steps(tmp_path) == [1, 5, 7, 10, 11, 12])
         assert manager.steps(durable=True) == [] and manager.steps()[-1] == 12
         assert_same(manager.load(11), state(11))
         assert manager.metrics(12) == {"loss": 5} and manager.load_latest()[0] == 12
-        store.is_open.set()
+        slow_store.is_open.set()
         assert manager.best_step() == 7
     assert local_steps(tmp_path) == [11, 12]
     plain = CheckpointManager(tmp_path / "run")  # a reader needs to know nothing of the local folder
@@ -92,32 +66,32 @@ def test_a_slow_store_gets_the_steps_that_rules_keep_and_the_local_folder_stays_
         assert_same(plain.load(step), state(step))
 
 
-def test_without_a_rule_every_step_is_copied(tmp_path, store):
-    store.is_open.clear()
+def test_without_a_rule_every_step_is_copied(tmp_path, slow_store):
+    slow_store.is_open.clear()
     with manager_in(tmp_path) as manager:
         for step in range(4):
             manager.save(step, step).result()
-        store.is_open.set()
+        slow_store.is_open.set()
     assert manager.steps(durable=True) == [0, 1, 2, 3] and local_steps(tmp_path) == [3]
 
 
-def test_training_goes_on_while_the_store_is_down(tmp_path, store, caplog):
+def test_training_goes_on_while_the_store_is_down(tmp_path, slow_store, caplog):
     with manager_in(tmp_path, keep_last=1) as manager:
         manager.save(1, state(1))
         wait_until(lambda: manager.steps(durable=True))
-        store.is_down = True
+        slow_store.is_down = True
         for step in (2, 3):
             manager.save(step, state(step)).result()
         wait_until(lambda: "Step 3 could not be copied" in caplog.text)
         assert manager.steps(durable=True) == [1]
-        store.is_down = False
+        slow_store.is_down = False
         wait_until(lambda: manager.steps(durable=True) == [3])
 
 
 @pytest.mark.parametrize("options", KINDS, ids=str)
 @pytest.mark.parametrize("resumes", [True, False])
-def test_a_restarted_job_takes_up_what_close_could_not_copy(tmp_path, store, options, resumes):
-    with never_copied(store), manager_in(tmp_path, keep_last=1, keep_every=2, **options) as manager:
+def test_a_restarted_job_takes_up_what_close_could_not_copy(tmp_path, slow_store, options, resumes):
+    with never_copied(slow_store), manager_in(tmp_path, keep_last=1, keep_every=2, **options) as manager:
         for step in (1, 2, 3):
             manager.save(step, state(step))
     with manager_in(tmp_path, keep_last=1, keep_every=2, **options) as manager:
@@ -128,10 +102,10 @@ def test_a_restarted_job_takes_up_what_close_could_not_copy(tmp_path, store, opt
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_damaged_local_copy_gives_way_to_the_durable_one_or_to_an_older_step(tmp_path, store, sharded):
+def test_a_damaged_local_copy_gives_way_to_the_durable_one_or_to_an_older_step(tmp_path, slow_store, sharded):
     with manager_in(tmp_path, keep_last=2, sharded=sharded) as manager:
         manager.save(1, state(1))
-    with never_copied(store), manager_in(tmp_path, keep_last=2, sharded=sharded) as manager:
+    with never_copied(slow_store), manager_in(tmp_path, keep_last=2, sharded=sharded) as manager:
         manager.save(2, state(2))
     spoil(tmp_path, 1, sharded), spoil(tmp_path, 2, sharded)
     with manager_in(tmp_path, keep_last=2, sharded=sharded) as manager, pytest.warns(UserWarning) as told:
@@ -140,16 +114,16 @@ def test_a_damaged_local_copy_gives_way_to_the_durable_one_or_to_an_older_step(t
     assert manager.steps(durable=True) == [1]
 
 
-def test_close_raises_if_the_newest_step_is_damaged_before_its_copy(tmp_path, store):
-    store.is_open.clear()
+def test_close_raises_if_the_newest_step_is_damaged_before_its_copy(tmp_path, slow_store):
+    slow_store.is_open.clear()
     with pytest.raises(CheckpointError, match="Step 2 cannot be copied"), manager_in(tmp_path, keep_last=2) as manager:
         manager.save(1, state(1))
         damage(manager.save(2, state(2)).result().file, "model/big")
-        store.is_open.set()
+        slow_store.is_open.set()
     assert manager.steps(durable=True) == [1]
 
 
-def test_a_wiped_local_folder_costs_only_what_was_not_copied(tmp_path, store):
+def test_a_wiped_local_folder_costs_only_what_was_not_copied(tmp_path, slow_store):
     with manager_in(tmp_path, keep_last=2, incremental=True) as manager:
         manager.save(1, state(1))
         wait_until(lambda: manager.steps(durable=True))
@@ -160,7 +134,7 @@ def test_a_wiped_local_folder_costs_only_what_was_not_copied(tmp_path, store):
         assert_same(manager.load_latest("cpu"), (2, state(2)))
 
 
-def test_another_runs_local_files_are_never_taken_or_touched(tmp_path, store):
+def test_another_runs_local_files_are_never_taken_or_touched(tmp_path, slow_store):
     with CheckpointManager(tmp_path / "other", local_directory=tmp_path / "local") as manager:
         manager.save(9, "other")
     h5ckpt.save("stray", tmp_path / "local/step-8.h5")
@@ -180,34 +154,30 @@ def test_another_runs_local_files_are_never_taken_or_touched(tmp_path, store):
 
 
 @pytest.mark.parametrize("options", [{}, {"sharded": True}, {"checksum": False}], ids=str)
-def test_another_save_of_the_same_step_is_not_taken_for_the_durable_one(tmp_path, store, options):
-    with never_copied(store), manager_in(tmp_path, **options) as manager:
+def test_another_save_of_the_same_step_is_not_taken_for_the_durable_one(tmp_path, slow_store, options):
+    with never_copied(slow_store), manager_in(tmp_path, **options) as manager:
         manager.save(5, torch.full((9,), 1))
     with manager_in(tmp_path, "elsewhere", **options) as manager:
         manager.save(5, torch.full((9,), 2))
     with manager_in(tmp_path, **options) as manager:
         assert manager.load_latest("cpu")[1][0] == manager.load(5)[0] == 2
-        store.is_open.clear()
+        slow_store.is_open.clear()
         manager.save(5, torch.full((9,), 3))
         assert manager.load(5)[0] == 3
-        store.is_open.set()
+        slow_store.is_open.set()
     assert CheckpointManager(tmp_path / "run").load(5)[0] == 3
 
 
-def test_a_store_that_cannot_be_listed_is_not_an_empty_run(tmp_path, store, monkeypatch):
-    def scandir(path, real=os.scandir):
-        if str(path).startswith(str(tmp_path / "run")):
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return real(path)
-
-    with manager_in(tmp_path) as manager, monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", scandir)
+def test_a_store_that_cannot_be_listed_is_not_an_empty_run(tmp_path, slow_store, monkeypatch, break_call):
+    with manager_in(tmp_path) as manager:
+        break_call("scandir", path=tmp_path / "run")
         for call in (manager.load_latest, manager.steps, lambda: manager_in(tmp_path)):
             with pytest.raises(OSError, match="Input/output"):
                 call()
+        monkeypatch.undo()
 
 
-def test_a_full_local_disk_is_cleared_of_the_steps_that_are_durable(tmp_path, store, monkeypatch):
+def test_a_full_local_disk_is_cleared_of_the_steps_that_are_durable(tmp_path, slow_store, monkeypatch):
     def reserve(fd, nbytes):
         if "/local/" in os.readlink(f"/proc/self/fd/{fd}") and len(local_steps(tmp_path)) >= 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -223,7 +193,7 @@ def test_a_full_local_disk_is_cleared_of_the_steps_that_are_durable(tmp_path, st
     assert manager.steps(durable=True) == [1, 2, 4]
 
 
-def test_a_deleted_step_does_not_come_back(tmp_path, store):
+def test_a_deleted_step_does_not_come_back(tmp_path, slow_store):
     with manager_in(tmp_path, keep_last=3) as manager:
         for step in (1, 2):
             manager.save(step, step)
@@ -232,7 +202,7 @@ def test_a_deleted_step_does_not_come_back(tmp_path, store):
         assert manager.load_latest() == (1, 1)
 
 
-def test_a_step_that_another_manager_has_deleted_does_not_come_back(tmp_path, store):
+def test_a_step_that_another_manager_has_deleted_does_not_come_back(tmp_path, slow_store):
     with manager_in(tmp_path) as manager:
         manager.save(1, 1), manager.save(2, 2)
     CheckpointManager(tmp_path / "run").delete(2)
@@ -248,8 +218,8 @@ def test_a_local_directory_that_cannot_serve_is_refused(tmp_path):
 
 
 @linux
-def test_copies_are_made_by_a_process_without_torch_which_is_replaced_if_it_dies(tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "FIRST_RETRY_SECONDS", 0.01)
+def test_copies_are_made_by_a_process_without_torch_which_is_replaced_if_it_dies(tmp_path, tune):
+    tune(copy_retry_seconds=0.01)
     with manager_in(tmp_path, keep_last=1) as manager:
         manager.save(1, state(1))
         wait_until(lambda: manager.steps(durable=True))
@@ -291,22 +261,22 @@ def on_hosts(rank, folder, hosts, incremental):
         dist.barrier()
         return manager_in(folder, hosts[rank], sharded=True, keep_last=2, incremental=incremental)
 
-    store = Store(pytest.MonkeyPatch())
-    store.is_open.clear()
+    slow_store = SlowStore(pytest.MonkeyPatch())
+    slow_store.is_open.clear()
     with opened() as manager:
         assert manager.load_latest() is None
         for step in range(1, 6):
             manager.save(step, own(step)).result()
-            wait_until(lambda: rank != hosts.index(hosts[rank]) or store.was_asked.is_set())
+            wait_until(lambda: rank != hosts.index(hosts[rank]) or slow_store.was_asked.is_set())
         wait_until(lambda: local_steps(folder, hosts[rank]) == [1, 4, 5])
         dist.barrier()
-        store.is_open.set()
+        slow_store.is_open.set()
     assert manager.steps(durable=True) == [1, 5]
-    with never_copied(store), opened() as manager:
+    with never_copied(slow_store), opened() as manager:
         manager.save(6, own(6))
     with opened() as manager:  # every host still has its part
         assert_resumes(manager, 6)
-    with never_copied(store), opened() as manager:
+    with never_copied(slow_store), opened() as manager:
         manager.save(7, own(7))
     for host in dict.fromkeys(reversed(hosts)):
         wipe(host)
@@ -322,34 +292,34 @@ def test_ranks_on_one_host_and_on_hosts_with_disks_of_their_own(tmp_path, hosts,
     h5ckpt.verify(tmp_path / "run/step-6")
 
 
-def hold_up_the_copy_of_step_0(manager, store):
-    store.is_open.clear()
-    store.was_asked.clear()
+def hold_up_the_copy_of_step_0(manager, slow_store):
+    slow_store.is_open.clear()
+    slow_store.was_asked.clear()
     manager.save(0, 0, {"loss": 9})
-    assert store.was_asked.wait(60)
+    assert slow_store.was_asked.wait(60)
 
 
-def test_a_deleted_best_step_does_not_keep_the_next_best_from_being_copied(tmp_path, store):
+def test_a_deleted_best_step_does_not_keep_the_next_best_from_being_copied(tmp_path, slow_store):
     with manager_in(tmp_path, keep_best=("loss", "min")) as manager:
         manager.save(5, 5, {"loss": 1})
         manager.delete(5)
-        hold_up_the_copy_of_step_0(manager, store)
+        hold_up_the_copy_of_step_0(manager, slow_store)
         for step, loss in [(1, 2), (2, 8)]:
             manager.save(step, step, {"loss": loss}).result()
-        store.is_open.set()
+        slow_store.is_open.set()
         assert manager.best_step() == 1
 
 
-def test_the_highest_step_is_copied_though_a_lower_one_is_saved_after_it(tmp_path, store):
+def test_the_highest_step_is_copied_though_a_lower_one_is_saved_after_it(tmp_path, slow_store):
     with manager_in(tmp_path, keep_last=1) as manager:
-        hold_up_the_copy_of_step_0(manager, store)
+        hold_up_the_copy_of_step_0(manager, slow_store)
         manager.save(9, 9).result()
         manager.save(5, 5).result()
-        store.is_open.set()
+        slow_store.is_open.set()
     assert manager.steps(durable=True)[-1] == 5 and h5ckpt.load(tmp_path / "run/step-9.h5") == 9
 
 
-def test_a_step_that_the_store_keeps_refusing_does_not_hold_up_later_ones(tmp_path, store):
+def test_a_step_that_the_store_keeps_refusing_does_not_hold_up_later_ones(tmp_path, slow_store):
     (obstacle := tmp_path / "run/step-2.h5").mkdir(parents=True)
     with manager_in(tmp_path, keep_every=2) as manager:
         for step in (2, 3):
@@ -359,27 +329,26 @@ def test_a_step_that_the_store_keeps_refusing_does_not_hold_up_later_ones(tmp_pa
     assert manager.steps(durable=True) == [2, 3]
 
 
-def test_a_copy_that_hangs_is_logged(tmp_path, store, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "_ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(mirror, "_SLOW_COPY_SECONDS", 0.01, raising=False)
+def test_a_copy_that_hangs_is_logged(tmp_path, slow_store, caplog, tune):
+    tune(copy_round_seconds=0.01, slow_copy_seconds=0.01)
     with manager_in(tmp_path) as manager:
-        hold_up_the_copy_of_step_0(manager, store)
+        hold_up_the_copy_of_step_0(manager, slow_store)
         try:
             wait_until(lambda: "Step 0 is still being copied" in caplog.text, 5)
         finally:
-            store.is_open.set()
+            slow_store.is_open.set()
 
 
-def test_an_emptied_local_file_never_reaches_the_store(tmp_path, store):
+def test_an_emptied_local_file_never_reaches_the_store(tmp_path, slow_store):
     with pytest.raises(CheckpointError, match="Step 1 cannot be copied"), manager_in(tmp_path) as manager:
-        hold_up_the_copy_of_step_0(manager, store)
+        hold_up_the_copy_of_step_0(manager, slow_store)
         os.truncate(manager.save(1, 1).result().file, 0)
-        store.is_open.set()
+        slow_store.is_open.set()
     assert manager.steps(durable=True) == [0]
 
 
 @pytest.mark.parametrize("name", ["step-1.h5", "step-1/index.h5"])
-def test_a_sound_local_copy_serves_if_the_durable_one_is_damaged(tmp_path, store, name):
+def test_a_sound_local_copy_serves_if_the_durable_one_is_damaged(tmp_path, slow_store, name):
     with manager_in(tmp_path, keep_last=1, sharded="/" in name) as manager:
         manager.save(1, state(1))
     os.truncate(tmp_path / "run" / name, 100)
@@ -388,7 +357,7 @@ def test_a_sound_local_copy_serves_if_the_durable_one_is_damaged(tmp_path, store
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_named_step_is_read_from_the_store_if_its_local_copy_is_damaged(tmp_path, store, sharded):
+def test_a_named_step_is_read_from_the_store_if_its_local_copy_is_damaged(tmp_path, slow_store, sharded):
     with manager_in(tmp_path, sharded=sharded) as manager:
         manager.save(1, state(1))
     spoil(tmp_path, 1, sharded)
@@ -396,7 +365,7 @@ def test_a_named_step_is_read_from_the_store_if_its_local_copy_is_damaged(tmp_pa
         assert_same(manager.load(1, into=state(0)), state(1))
 
 
-def test_the_path_of_a_durable_step_outlasts_its_local_copy(tmp_path, store):
+def test_the_path_of_a_durable_step_outlasts_its_local_copy(tmp_path, slow_store):
     with manager_in(tmp_path, keep_best=("loss", "min")) as manager:
         manager.save(1, 1, {"loss": 1})
         best = manager.path(manager.best_step())
@@ -404,14 +373,14 @@ def test_the_path_of_a_durable_step_outlasts_its_local_copy(tmp_path, store):
     assert h5ckpt.load(best) == 1
 
 
-def test_close_never_returns_while_the_newest_step_is_not_durable(tmp_path, store):
-    with never_copied(store), manager_in(tmp_path) as manager:
+def test_close_never_returns_while_the_newest_step_is_not_durable(tmp_path, slow_store):
+    with never_copied(slow_store), manager_in(tmp_path) as manager:
         manager.save(1, 1)
-    with never_copied(store):
+    with never_copied(slow_store):
         manager.close()
 
 
-def test_a_closed_manager_refuses_a_step_that_it_would_not_copy(tmp_path, store):
+def test_a_closed_manager_refuses_a_step_that_it_would_not_copy(tmp_path, slow_store):
     with h5ckpt.Saver() as saver:
         with manager_in(tmp_path, saver=saver) as manager:
             manager.save(1, 1)
@@ -426,9 +395,9 @@ def test_a_mock_writer_writes_nothing(tmp_path):
 
 
 def fork_during_a_copy(folder):
-    store = Store(pytest.MonkeyPatch())
+    slow_store = SlowStore(pytest.MonkeyPatch())
     with manager_in(folder) as manager:
-        hold_up_the_copy_of_step_0(manager, store)
+        hold_up_the_copy_of_step_0(manager, slow_store)
         manager.steps()
         if not (child := os.fork()):
             signal.alarm(5)
@@ -440,7 +409,7 @@ def fork_during_a_copy(folder):
                 os._exit(0)
             os._exit(1)
         status = os.waitpid(child, 0)[1]
-        store.is_open.set()
+        slow_store.is_open.set()
     return status, manager.steps(durable=True)
 
 
@@ -450,13 +419,13 @@ def test_a_forked_child_leaves_the_copies_to_its_parent(tmp_path):
 
 
 def save_on_the_first_rank_alone(rank, folder):
-    store = Store(pytest.MonkeyPatch())
+    slow_store = SlowStore(pytest.MonkeyPatch())
     if rank:
         with manager_in(folder) as manager:
             assert manager.load_latest() is None and not (folder / "run").exists()
     dist.barrier()
     if not rank:
-        with never_copied(store), manager_in(folder) as manager:
+        with never_copied(slow_store), manager_in(folder) as manager:
             manager.save(1, 1)
     dist.barrier()
     local, refusal = "another host's" if rank else "local", pytest.raises(CheckpointError, match="start the job again")
@@ -474,7 +443,7 @@ def test_ranks_that_only_load_copy_nothing_and_none_resumes_a_step_that_other_ho
 
 
 def hear_of_a_commit_late(rank, folder):
-    Store(patch := pytest.MonkeyPatch())
+    SlowStore(patch := pytest.MonkeyPatch())
     is_waiting, note_commit, round_ = threading.Event(), LocalTier.note_commit, mirror.Mirror._round
 
     def late(self, step, metrics):

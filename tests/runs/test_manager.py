@@ -44,14 +44,14 @@ def test_metrics_are_stored_in_the_file(tmp_path):
     assert_same(h5ckpt.inspect(file).metadata, {"run": "a", "step": 10, "metrics": {"loss": 0.5}})
 
 
-def test_nothing_is_pruned_before_the_commit_or_after_a_failure(tmp_path, request, monkeypatch):
+def test_nothing_is_pruned_before_the_commit_or_after_a_failure(tmp_path, request, break_call):
     with CheckpointManager(tmp_path, keep_last=1) as manager:
         manager.save(1, 1).result()
         disk = request.getfixturevalue("slow_disk")
         future = manager.save(2, 2)
         disk.reached.wait()
         assert (tmp_path / "step-1.h5").exists()
-        monkeypatch.setattr(os, "fsync", lambda fd: os.close(-1))
+        break_call("fsync", errno.EBADF)
         disk.release()
         assert future.exception().errno == errno.EBADF and manager.steps() == [1]
     with h5ckpt.Saver(writer="mock") as saver, CheckpointManager(tmp_path, keep_last=1, saver=saver) as manager:

@@ -124,10 +124,10 @@ def test_best_step_metrics_and_path(tmp_path):
 
 @linux
 @pytest.mark.parametrize("options", [{"into": weights()}, {"map_location": "cpu"}], ids=["into", "eager"])
-def test_load_latest_reads_each_byte_once(tmp_path, monkeypatch, options):
-    manager, counts, preadv = h5ckpt.CheckpointManager(tmp_path), [], os.preadv
+def test_load_latest_reads_each_byte_once(tmp_path, options, watch_reads):
+    manager = h5ckpt.CheckpointManager(tmp_path)
     nbytes = manager.save(1, weights(1)).result().nbytes
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
+    counts = watch_reads()
     assert_same(manager.load_latest(**options), (1, weights(1)))
     assert sum(counts) < 1.05 * nbytes
 

@@ -47,8 +47,8 @@ def raising(code):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("fsync", errno.EIO), ("replace", errno.EBUSY)])
-def test_a_failing_system_call(path, monkeypatch, way, call, code):
-    check_failure(path, way, code, lambda: monkeypatch.setattr(os, call, raising(code)), monkeypatch.undo)
+def test_a_failing_system_call(path, monkeypatch, way, call, code, break_call):
+    check_failure(path, way, code, lambda: break_call(call, code), monkeypatch.undo)
 
 
 @pytest.fixture

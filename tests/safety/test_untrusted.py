@@ -238,8 +238,8 @@ def test_past_the_limits_refusal_is_quick_and_small(saved, tree, words):
     Path(saved).unlink()
 
 
-def test_a_vast_tree_of_shared_lists_is_refused_on_saving(monkeypatch):
-    monkeypatch.setattr("h5ckpt._tree.encoding.MAX_SPEC_ITEMS", 100_000)
+def test_a_vast_tree_of_shared_lists_is_refused_on_saving(tune):
+    tune(spec_items=100_000)
     tree = []
     for _ in range(60):
         tree = [tree, tree]

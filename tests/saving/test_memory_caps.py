@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import h5ckpt
-from h5ckpt._runtime import memory, system
+from h5ckpt._runtime import memory
 
 
 @pytest.mark.parametrize(
@@ -25,13 +25,12 @@ def test_ranks_share_the_memory_under_launchers_other_than_torchrun(monkeypatch,
     assert 8 * memory.share_of_available_bytes() <= 1 << 40
 
 
-def test_memory_high_is_a_limit(tmp_path, monkeypatch):
+def test_memory_high_is_a_limit(tmp_path, tune):
     """Past `memory.high`, cgroup v2 stalls every process of the group."""
     files = {"memory.max": "max", "memory.high": str(1 << 20), "memory.current": "0", "memory.stat": "anon 0"}
     for name, text in {**files, "membership": "0::/"}.items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(system, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    tune(cgroup_root=tmp_path, cgroup_membership=tmp_path / "membership")
     assert memory.available_bytes() <= 1 << 20
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import h5ckpt
 from h5ckpt._format import layout
-from h5ckpt._runtime import memory, system
+from h5ckpt._runtime import memory
 from h5ckpt._save import capture, overlap
 
 
@@ -96,14 +96,13 @@ def test_nothing_grows_over_fifty_saves(path):
         ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     ],
 )
-def test_container_limits_count(tmp_path, monkeypatch, membership, folder, limit, usage, cache):
+def test_container_limits_count(tmp_path, membership, folder, limit, usage, cache, tune):
     (tmp_path / folder / "step").mkdir(parents=True)
     files = {limit: "1000", usage: "900", "memory.stat": f"anon 5\n{cache} 300", f"step/{limit}": "max"}
     for name, text in files.items():
         (tmp_path / folder / name).write_text(text)
     (tmp_path / "cgroup").write_text(f"1:cpu:/\n{membership}\n")
-    monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(system, "CGROUP_MEMBERSHIP", tmp_path / "cgroup")
+    tune(cgroup_root=tmp_path, cgroup_membership=tmp_path / "cgroup")
     assert memory.available_bytes() == 400
 
 

@@ -211,12 +211,8 @@ def test_the_programs_own_fsspec_client_waits(monkeypatch):
 
 
 @pytest.fixture
-def full_disk(monkeypatch):
-    def refuse(*_):
-        time.sleep(0.02)
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    return lambda: monkeypatch.setattr(os, "pwrite", refuse)
+def full_disk(break_call):
+    return lambda: break_call("pwrite", errno.ENOSPC, when=lambda *_: time.sleep(0.02) or True)
 
 
 USES = {
@@ -369,7 +365,7 @@ def die_while_saving(file):
 
 
 @pytest.mark.parametrize("host", ["this", "another"])
-def test_a_dead_writer_is_not_waited_for(tmp_path, monkeypatch, host):
+def test_a_dead_writer_is_not_waited_for(tmp_path, host, tune):
     h5ckpt.save(state(1), file := tmp_path / "a.pt")
     with pytest.raises(EOFError):
         in_process(die_while_saving, file)
@@ -377,7 +373,7 @@ def test_a_dead_writer_is_not_waited_for(tmp_path, monkeypatch, host):
     assert marker.exists() and names_now(tmp_path) == ["a.pt"]
     if host == "another":
         marker.write_text("00000000-1\n")
-    monkeypatch.setattr(temporaries, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
+    tune(writer_silence_seconds=0.3 if host == "another" else 1e9)
     assert h5ckpt.load(file)["value"] == 1
 
 
