@@ -127,7 +127,7 @@ TUNABLE = {
     "copy_retry_seconds": "_runs.mirror.FIRST_RETRY_SECONDS",
     "copy_round_seconds": "_runs.mirror._ROUND_SECONDS",
     "slow_copy_seconds": "_runs.mirror._SLOW_COPY_SECONDS",
-    "drain_bytes": "_save.capture.DRAIN_BYTES",
+    "drain_bytes": "_save.capturing.DRAIN_BYTES",
     "digest_round_bytes": "_tensors.digest.ROUND_BYTES",
     "fused_elements": "_tensors.private.MAX_FUSED_ELEMENTS",
     "large_file_bytes": "_load.torch_files.LARGE_FILE_BYTES",

@@ -146,9 +146,6 @@ def _wanted_by(settings: dict[str, Any]) -> _Wanted | None:
     return _Wanted(spellings, f"{model.base_model_prefix}.")
 
 
-# `h5ckpt convert` to a folder that `from_pretrained` opens: safetensors shards, their index, and the side files.
-
-
 DEFAULT_SHARD_BYTES = 5 * 10**9
 # Where `AppState`, Lightning and the adapters keep the weights of a training state.
 _MODEL_KEYS = "model", "state_dict", "models.0", "model_state_dict"

@@ -34,7 +34,7 @@ from h5ckpt._format.spec import Record
 from h5ckpt._ranks import rank_and_size
 from h5ckpt._read.foreign.dcp import nested_as_dcp
 from h5ckpt._runtime import forks, signals
-from h5ckpt._save.capture import Capture
+from h5ckpt._save.capturing import Capture
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveKeywords, SaveOptions, StorageRules
 from h5ckpt._save.planning import SaveRequest, encode_metadata, refuse_torch_compatible

@@ -77,9 +77,6 @@ def checksums_in(header: bytes) -> bytes | None:
     return bytes.fromhex(entry[3].decode())
 
 
-# Containers: the file formats that the writer can put around the bytes of records.
-
-
 Part = tuple[int, bytes]  # an offset in the file, and the bytes there
 PlanLayout = Callable[[Reserved], Layout]
 Read = Callable[[int, int, int], bytes]  # takes a record, and where to start and stop among its bytes

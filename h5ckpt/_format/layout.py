@@ -173,7 +173,7 @@ class LayoutBuilder:
 
     On a file object HDF5 allocates strictly in order of request. So every object is created before any gets its
     storage, which puts all metadata in one run at the front. Unless it `allocates`, it notes where the headers of the
-    uncompressed datasets lie, and leaves their storage to `allocating.py`.
+    uncompressed datasets lie, and leaves their storage to `allocated`.
     """
 
     def __init__(

@@ -17,9 +17,6 @@ from h5ckpt._format.nodes import RESERVED_GROUP
 from h5ckpt._format.spec import MAX_HDF5_RANK, Record
 from h5ckpt._format.virtual import Mapping, Virtual
 
-# The index of a sharded checkpoint: which chunks make up each tensor, and how other programs see them.
-
-
 INDEX_NAME = "index.h5"
 CHUNKS_PATH = f"{RESERVED_GROUP}/chunks"
 RANK_FILE = re.compile(r"rank-\d{5,}-(?P<save>[0-9a-f]{12})\.h5")

@@ -29,7 +29,7 @@ from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture, SaveResult
-from h5ckpt._save.options import SaveOptions, StandInOptions
+from h5ckpt._save.options import SaveOptions, StockFileOptions
 from h5ckpt._save.planning import PlanEncoder, SaveRequest, SaverResources, plan_of_file
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locating import locate_place
@@ -57,7 +57,7 @@ class Draft:
 
     def __init__(self, engine: Engine, commit: RenameFolder, options: SaveOptions, then: Sequence[Commit] = ()) -> None:
         self.commit, self.folder, self.commits = commit, commit.draft, (commit, *then)
-        self._engine, self._options = engine, StandInOptions(**{**vars(options), "torch_compatible": True})
+        self._engine, self._options = engine, StockFileOptions(**{**vars(options), "torch_compatible": True})
         self._parts: list[tuple[Path, SaveFuture[SaveResult]]] = []
         self._size = 0, 0  # the count of their tensors and bytes
 

@@ -26,8 +26,6 @@ from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locating import locate_place
 from h5ckpt._write.folder_commit import RenameFolder, sync
 
-# The `checkpoint-N` folders of a Transformers run: how one is committed, and which are whole.
-
 
 class TrainerFolders:
     def __init__(self, run: str) -> None:

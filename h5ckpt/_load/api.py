@@ -29,8 +29,6 @@ from h5ckpt._storage.sources import Source
 from h5ckpt._tensors.from_nodes import TorchDecoder
 from h5ckpt._tensors.reading import Fill
 
-# Builds the tree of an open checkpoint.
-
 
 @collector_paused
 def build_tree(

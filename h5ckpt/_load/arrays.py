@@ -18,9 +18,6 @@ from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tree.datasets import PayloadStore
 from h5ckpt._tree.decoding import Decoder
 
-# Gives a decoder its datasets as NumPy arrays. Does not import torch.
-
-
 _NEED_TORCH = ("torch", "device", "size", "meta", "sparse", "quantized", "wrapper")
 
 

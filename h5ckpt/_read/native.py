@@ -18,9 +18,6 @@ from h5ckpt._read.hdf5 import Elsewhere, Hdf5View, Unparsable, Unusable, parsing
 from h5ckpt._storage.records import Fingerprint, Origin, Piece, RecordStore, UnreadableRecord
 from h5ckpt._storage.sources import Extent, Source, read_merged, replaced
 
-# The block table of an open file.
-
-
 # Zstandard cannot shrink anything further than about 2**15 times.
 _MAX_ZSTD_RATIO = 1 << 16
 

@@ -105,9 +105,6 @@ def _overlapping(views: list[Filled]) -> Iterator[tuple[int, int, list[Filled]]]
     return (run for run in runs if len(run[2]) > 1)
 
 
-# The target's own memory: which tensors and arrays are read into, and which meta tensors are given some.
-
-
 def identity_of(tensor: torch.Tensor) -> Hashable:
     """Return a value that is equal for tied tensors."""
     local = private.local_tensor(tensor)

@@ -113,9 +113,6 @@ class Backlog:
         return frozenset(step.number for step in (*self._waiting, self.copying) if step is not None)
 
 
-# The work of copying steps to the durable place, in a process that leaves the trainer its GIL. Imports no torch.
-
-
 # Copying gives way to training and its data loaders, but is not starved by them.
 _NICENESS = 5
 # In the local folder: the serials of the saves that have been durable. One that is no longer was removed on purpose.

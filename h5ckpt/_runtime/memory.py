@@ -13,7 +13,6 @@ from typing import ParamSpec, TypeVar
 import psutil
 
 from h5ckpt._runtime import forks, system
-from h5ckpt._runtime import system as cgroups
 from h5ckpt._runtime.threads import run_parallel
 
 Parameters = ParamSpec("Parameters")
@@ -137,7 +136,7 @@ def resident_bytes() -> int:
 
 def available_bytes() -> int:
     """Return the memory that this process could still take, within the limits of its containers."""
-    return min([psutil.virtual_memory().available, *cgroups.memory_headroom()])
+    return min([psutil.virtual_memory().available, *system.memory_headroom()])
 
 
 def share_of_available_bytes(guessed_ranks: int = 1) -> int:

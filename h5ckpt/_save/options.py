@@ -79,6 +79,7 @@ class SaveOptions:
     pickle_protocol: int = 2
     takes_state_dicts: ClassVar[bool] = True
     pickles_state_dicts: ClassVar[bool] = False
+    warns_of_pickles: ClassVar[bool] = True
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -116,6 +117,12 @@ class StandInOptions(SaveOptions):
     """For a save in place of a framework's `torch.save`. A module among its hyperparameters must load as a module."""
 
     takes_state_dicts = False
+
+
+class StockFileOptions(StandInOptions):
+    """For a file that the framework's own code will load, with whatever pickles it needs."""
+
+    warns_of_pickles = False
 
 
 class SaveKeywords(TypedDict, total=False):

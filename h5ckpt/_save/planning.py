@@ -65,7 +65,7 @@ class PlanEncoder:
         metadata = encode_metadata(options.metadata, file)
         encoder = make_encoder(datasets, allow_pickle=options.allow_pickle)
         encoder.takes_state_dicts, encoder.pickle_module = options.takes_state_dicts, options.pickle_module or pickle
-        encoder.pickles_state_dicts = options.pickles_state_dicts
+        encoder.pickles_state_dicts, encoder.warns_of_pickles = options.pickles_state_dicts, options.warns_of_pickles
         tree = encoder.encode_tree(obj)
         container = encoder.archive_of(obj, options) if is_archive else HDF5
         if rules is None:

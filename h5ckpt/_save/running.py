@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from h5ckpt._errors import SaveAborted, logger
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
-from h5ckpt._save.capture import Capture
+from h5ckpt._save.capturing import Capture
 from h5ckpt._save.frozen import FrozenSkips
 from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.planning import SaveHooks, SaveRequest, SaverResources

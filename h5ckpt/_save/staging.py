@@ -16,8 +16,8 @@ from h5ckpt._ranks import guess_local_ranks
 from h5ckpt._runtime import buffers, memory
 from h5ckpt._runtime.memory import address_of, padded, page_aligned, touch
 from h5ckpt._runtime.threads import start_thread
-from h5ckpt._save import capture as copying
-from h5ckpt._save.capture import Capture, Move, Slot, Snapshot, SnapshotLayout
+from h5ckpt._save import capturing
+from h5ckpt._save.capturing import Capture, Move, Slot, Snapshot, SnapshotLayout
 from h5ckpt._save.overlap import Fence, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
@@ -158,7 +158,7 @@ class Stager:
                 arena.touch()
         if SHARE_OF_SPARE_MEMORY[self._staging]:
             for device in with_streams:
-                copying.load_kernels(device)
+                capturing.load_kernels(device)
 
     def drop_memory(self) -> None:
         """It stays with whoever still uses it."""
@@ -312,12 +312,12 @@ class Stager:
             if share := SHARE_OF_SPARE_MEMORY[self._staging]:
                 spare = {device: int(share * devices.spare_memory.on(device)) for device in arrangement.devices}
                 from_devices, snapshots = self._snapshot(from_devices, tensors, spare, arrangement.snapshots)
-            copying.copy_from_devices(from_devices, tensors)
+            capturing.copy_from_devices(from_devices, tensors)
             for device in snapshots:
-                copying.drain(snapshots[device])
+                capturing.drain(snapshots[device])
             if arrangement.host_moves[0] != from_host:
-                arrangement.host_moves = from_host, copying.host_batches(from_host)
-            copying.copy_from_host(arrangement.host_moves[1], sources)
+                arrangement.host_moves = from_host, capturing.host_batches(from_host)
+            capturing.copy_from_host(arrangement.host_moves[1], sources)
         except BaseException:
             deferred = []
             raise
@@ -382,7 +382,7 @@ class Stager:
             try:
                 if deferred:
                     assert capture.fence is not None
-                    copying.copy_deferred(deferred, held[0], marks, self._streams, capture.fence)
+                    capturing.copy_deferred(deferred, held[0], marks, self._streams, capture.fence)
             except BaseException as error:
                 capture.copy_error = error
             try:  # even after a failure, as the copies go on

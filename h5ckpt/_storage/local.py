@@ -19,7 +19,6 @@ from h5ckpt._format.shards import INDEX_NAME
 from h5ckpt._runtime import system, threads
 from h5ckpt._runtime.memory import address_of, page_aligned, view_at
 from h5ckpt._storage import temporaries
-from h5ckpt._storage import temporaries as markers
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sinks import (
     Check,
@@ -203,7 +202,7 @@ def _remove_leftovers(path: str, is_replaced: bool) -> None:
     if (folder := os.path.dirname(path)) not in _swept or is_replaced:
         _swept.append(folder)
         remove_abandoned(folder, _ANY_NAME)
-        markers.remove_if_stale(*os.path.split(markers.marker_of(path)))
+        temporaries.remove_if_stale(*os.path.split(temporaries.marker_of(path)))
 
 
 def status_of(path: str, follow_links: bool = True) -> os.stat_result | None:
@@ -417,14 +416,14 @@ class LocalPath(Place):
         temporaries.remove_abandoned(self.path, targets, only_of)
         with suppress(OSError):
             for name in os.listdir(self.path):
-                markers.remove_if_stale(self.path, name, targets)
+                temporaries.remove_if_stale(self.path, name, targets)
 
     def wait_for_saves(self) -> None:
         super().wait_for_saves()
         if not threads.is_ours():
             places = self.identity, os.path.dirname(self.identity)
             for path in (*places, *(os.path.join(folder, INDEX_NAME) for folder in places if os.path.isdir(folder))):
-                markers.wait_for_other_process(path)
+                temporaries.wait_for_other_process(path)
 
 
 def _real_path(path: str) -> str:

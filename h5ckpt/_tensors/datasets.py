@@ -105,9 +105,6 @@ def leaves_of(mapping: Mapping[Any, Any], options: Hashable) -> Leaves | None:
     return Leaves((options, keys, lengths, sizes), tensors, storages, addresses)
 
 
-# Adds tensors to the datasets of a tree being encoded, reusing what the last save worked out about them.
-
-
 # Optimizers count their steps in floats, and bfloat16 cannot count past 256.
 _STEP_COUNT = re.compile(r"(^|[/._])steps?$")
 

@@ -8,9 +8,8 @@ import torch
 from h5ckpt._format.nodes import Tagged
 from h5ckpt._format.spec import checked_shape
 from h5ckpt._tensors import private
-from h5ckpt._tensors import raw as classes
 from h5ckpt._tensors.lazy import LazyTensor, in_memory
-from h5ckpt._tensors.raw import CPU
+from h5ckpt._tensors.raw import COMPRESSED_SPARSE_PARTS, CPU, find_constant, find_pytree_hooks, find_tensor_subclass
 from h5ckpt._tensors.to_nodes import storage_of
 from h5ckpt._tree.decoding import Decoder, with_state
 from h5ckpt._tree.scalars import decode_inner
@@ -22,7 +21,7 @@ _QUANTIZED_INTEGERS = {torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 class TorchDecoder(Decoder):
     def _dressed(self, tensor: torch.Tensor, node: Tagged) -> torch.Tensor:
-        cls = classes.find_tensor_subclass(node["class"], self._allow_pickle) if "class" in node else None
+        cls = find_tensor_subclass(node["class"], self._allow_pickle) if "class" in node else None
         if cls is not None and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
             tensor = private.as_subclass(cls, in_memory(tensor), node.get("requires_grad") is True)
         else:
@@ -37,7 +36,7 @@ class TorchDecoder(Decoder):
     def _wrapper(self, node: Tagged) -> Any:
         placeholders = self.placeholders
         inner, context = self._members(node), self._decode(node["context"])
-        cls: Any = classes.find_tensor_subclass(node["class"], self._allow_pickle)
+        cls: Any = find_tensor_subclass(node["class"], self._allow_pickle)
         if not hasattr(cls, "__tensor_unflatten__") or self.placeholders > placeholders:
             return self._stand_in(node, inner, "a dict of its inner tensors", _ALLOW_SUBCLASS, context=context)
         inner = {name: in_memory(tensor) for name, tensor in inner.items()}
@@ -54,12 +53,12 @@ class TorchDecoder(Decoder):
         return storage_of(flat, dtype)
 
     def _unflatten_hook(self, name: str) -> Callable[[list[Any], Any], Any] | None:
-        hooks = classes.find_pytree_hooks(name)
+        hooks = find_pytree_hooks(name)
         return None if hooks is None else hooks.unflatten_fn
 
     _DECODERS: ClassVar[dict[str, Callable[[Any, Tagged], Any]]] = {
         **Decoder._DECODERS,
-        "torch": lambda self, node: classes.find_constant(node["name"]),
+        "torch": lambda self, node: find_constant(node["name"]),
         "device": lambda self, node: torch.device(node["name"]),
         "size": lambda self, node: torch.Size([decode_inner(size) for size in node["sizes"]]),
         "meta": lambda self, node: self._dressed(_build_meta(node), node),
@@ -82,11 +81,11 @@ def _with_flags(tensor: torch.Tensor, node: Tagged) -> torch.Tensor:
 
 def _build_meta(node: Tagged) -> torch.Tensor:
     shape, strides = checked_shape(node["shape"]), checked_shape(node["strides"])
-    return torch.empty_strided(shape, strides, dtype=classes.find_constant(node["dtype"]), device="meta")
+    return torch.empty_strided(shape, strides, dtype=find_constant(node["dtype"]), device="meta")
 
 
 def _build_sparse(node: Tagged, parts: dict[str, torch.Tensor]) -> torch.Tensor:
-    layout, shape = classes.find_constant(node["layout"]), checked_shape(node["shape"])
+    layout, shape = find_constant(node["layout"]), checked_shape(node["shape"])
     values = parts["values"]
     # Unchecked indices would let a file make torch read and write out of bounds.
     options: dict[str, Any] = {"device": values.device, "check_invariants": not values.is_meta}
@@ -95,12 +94,12 @@ def _build_sparse(node: Tagged, parts: dict[str, torch.Tensor]) -> torch.Tensor:
         return torch.sparse_coo_tensor(
             in_memory(parts["indices"]), in_memory(values), shape, is_coalesced=coalesced, **options
         )
-    compressed, indices, values = (in_memory(parts[name]) for name in classes.COMPRESSED_SPARSE_PARTS[layout])
+    compressed, indices, values = (in_memory(parts[name]) for name in COMPRESSED_SPARSE_PARTS[layout])
     return torch.sparse_compressed_tensor(compressed, indices, values, shape, layout=layout, **options)
 
 
 def _build_quantized(node: Tagged, parts: dict[str, Any]) -> torch.Tensor:
-    dtype, shape = classes.find_constant(node["dtype"]), checked_shape(node["shape"])
+    dtype, shape = find_constant(node["dtype"]), checked_shape(node["shape"])
     integers = in_memory(parts["integers"])
     if integers.is_meta:  # torch has no quantized meta tensors
         return torch.empty(shape, dtype=integers.dtype, device="meta")

@@ -21,7 +21,6 @@ from h5ckpt._format.nodes import Node, Tagged, join, names_for
 from h5ckpt._format.spec import MAX_DEPTH, checked_shape, too_deep
 from h5ckpt._storage.records import RecordStore
 from h5ckpt._tree import classes, registry, scalars
-from h5ckpt._tree import classes as subclasses
 from h5ckpt._tree.stand_ins import NEVER_SAVED, Pickled, Placeholder, header_of, standing_in
 
 _MAX_WARNINGS = 20
@@ -53,7 +52,7 @@ class _Step:
 
 
 class Decoder:
-    """Knows Python and NumPy, and gives torch's values in those terms. `_tensors.decoding` gives the real ones."""
+    """Knows Python and NumPy, and gives torch's values in those terms. `_tensors.from_nodes` gives the real ones."""
 
     refuses_stand_ins = False
 
@@ -189,14 +188,14 @@ class Decoder:
         if "class" not in node:
             return with_state(items, self._attributes(node)) if type(items) is OrderedDict else items
         name = node["class"]
-        parts = subclasses.Parts(items, self._attributes(node), node.get("mirrored", []), node.get("flags", []))
+        parts = classes.Parts(items, self._attributes(node), node.get("mirrored", []), node.get("flags", []))
         if self._allow_pickle:  # the caller trusts the file, and pickle would import it too
             with suppress(ImportError):
                 importlib.import_module(name.partition(":")[0])
-        if subclasses.is_omegaconf(name):
-            value = self._call(name, subclasses.put_config_together, name, parts)
+        if classes.is_omegaconf(name):
+            value = self._call(name, classes.put_config_together, name, parts)
         else:
-            value = (cls := classes.find_class(name)) and subclasses.put_together(cls, parts)
+            value = (cls := classes.find_class(name)) and classes.put_together(cls, parts)
         if value is not None:
             return value
         if type(items) is OrderedDict:

@@ -21,7 +21,6 @@ from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, Path, Tagged, names_for
 from h5ckpt._format.spec import MAX_DEPTH, MAX_SPEC_BYTES, MAX_SPEC_ITEMS, check_spec_size, too_deep, too_many_items
 from h5ckpt._tree import classes, registry, scalars
-from h5ckpt._tree import classes as subclasses
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.stand_ins import Pickled, Placeholder, StandIn
 
@@ -53,10 +52,11 @@ class _Unpicklable(UnsupportedTypeError):
 
 
 class Encoder:
-    """Knows Python and NumPy. `_tensors.encoding` adds torch."""
+    """Knows Python and NumPy. `_tensors.to_nodes` adds torch."""
 
     takes_state_dicts = True  # otherwise a module or an optimizer is an object like any other
     has_taken_state_dicts = False
+    warns_of_pickles = True
     pickle_module: Any = pickle
     _is_beside_a_pickle = False  # of the whole tree, which keeps what nodes cannot
 
@@ -149,7 +149,7 @@ class Encoder:
 
     def _warn(self, path: Path, problem: str) -> None:
         self._warnings += 1
-        if self._warnings <= _MAX_WARNINGS:
+        if self.warns_of_pickles and self._warnings <= _MAX_WARNINGS:
             more = " Further values like it are not reported." if self._warnings == _MAX_WARNINGS else ""
             warn_once(self._file, f"{self._describe(path)} {problem}{more}", PickleWarning)
 
@@ -255,8 +255,8 @@ class Encoder:
 
     def _unregistered(self, value: Any, path: Path) -> Node:
         kind, name = type(value), classes.class_name(type(value))
-        if subclasses.is_omegaconf(name):
-            return self._subclass(value, subclasses.take_config_apart(value), path)
+        if classes.is_omegaconf(name):
+            return self._subclass(value, classes.take_config_apart(value), path)
         if self.takes_state_dicts and classes.is_stateful(value) and _takes_no_arguments(value.state_dict):
             return self._stateful(value, self._state_of(value, path), path)
         if isinstance(value, np.generic):
@@ -306,18 +306,18 @@ class Encoder:
         if classes.is_plain_dataclass(kind):
             state = classes.dataclass_state(value)
             return {"type": "dataclass", "class": classes.class_name(kind), **self.members(state, path)}
-        if (base := subclasses.base_of(kind)) is not None:
+        if (base := classes.base_of(kind)) is not None:
             first = len(self._datasets.records)
             self._subclasses_open += 1
             try:
-                return self._subclass(value, subclasses.take_apart(value, base), path)
+                return self._subclass(value, classes.take_apart(value, base), path)
             except _Cycle:  # such as a child that knows its parent, which only pickle can keep
                 self._datasets.forget_from(first)
             finally:
                 self._subclasses_open -= 1
         return self._pickled(value, path)
 
-    def _subclass(self, value: Any, parts: subclasses.Parts, path: Path) -> Node:
+    def _subclass(self, value: Any, parts: classes.Parts, path: Path) -> Node:
         plain = self._CONTAINERS[type(parts.items)](self, parts.items, path)
         node: Tagged = plain if isinstance(plain, dict) else {"type": "list", "items": plain}  # type: ignore[typeddict-item]
         node["class"] = classes.class_name(type(value))

@@ -91,9 +91,6 @@ class _OnlyChecking(Control):
         self.check = control.check  # type: ignore[method-assign]
 
 
-# Carries out the plan of a save. A thread and the helper process both run just this.
-
-
 def execute(save: SavePlan, control: SaveControl, writer: FileWriter) -> Written:
     """Return once the save is committed. After a failure, whatever was there before still is."""
 

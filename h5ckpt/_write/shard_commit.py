@@ -37,8 +37,6 @@ from h5ckpt._storage.sinks import Rights
 from h5ckpt._tree.datasets import BytesPayload
 from h5ckpt._write.plan import Commit, FilePlan, Output, SaveControl, SavePlan, Written
 
-# The index of a sharded checkpoint, as the plan of a file.
-
 
 class ShardIndex(NamedTuple):
     tree: Node

@@ -1,6 +1,7 @@
 """Torch-compatible files, which are HDF5 and a `torch.save` archive at once."""
 
 import enum
+import functools
 import pickle
 import pickletools
 import re
@@ -123,14 +124,14 @@ class _TensorOpcodes:
     def arguments(self, index: int, requires_grad: bool) -> bytes:
         index = index if (link := self._records[index].link) is None else link
         record = self._records[index]
-        holder, first, strides = record.view or (index, 0, c_strides(record.shape))
+        holder, first, strides = record.view or (index, 0, None)
         is_typed = record.dtype in TYPED_STORAGES
         kind = ("torch", TYPED_STORAGES[record.dtype]) if is_typed else ("torch.storage", "UntypedStorage")
         count = self._records[holder].nbytes // (ITEMSIZE[record.dtype] if is_typed else 1)
-        storage = _tuple(_str("storage"), self._global(*kind), _str(str(holder)), _str(record.device), _int(count))
-        geometry = _int(first), _tuple(*map(_int, record.shape)), _tuple(*map(_int, strides))
+        storage = _tuple(_word("storage"), self._global(*kind), _str(holder), _word(record.device), _int(count))
+        geometry = _geometry(first, record.shape, strides)
         flags = _bool(requires_grad) + self._no_hooks() + (b"" if is_typed else self._global("torch", record.dtype))
-        return _tuple(storage + pickle.BINPERSID, *geometry, flags)
+        return _tuple(storage + pickle.BINPERSID, geometry, flags)
 
 
 def _tuple(*items: bytes) -> bytes:
@@ -151,13 +152,19 @@ def _str(text: object) -> bytes:
     return string_opcode(len(data := str(text).encode())) + data
 
 
+_word = functools.lru_cache(_str)
+
+
+@functools.lru_cache(1024)  # a model has few shapes
+def _geometry(first: int, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> bytes:
+    strides = c_strides(shape) if strides is None else strides
+    return _int(first) + _tuple(*map(_int, shape)) + _tuple(*map(_int, strides))
+
+
 def string_opcode(nbytes: int) -> bytes:
     if nbytes < 1 << 32:
         return pickle.BINUNICODE + struct.pack("<I", nbytes)
     return pickle.BINUNICODE8 + struct.pack("<Q", nbytes)
-
-
-# The container of torch-compatible files, which are HDF5 and a `torch.save` archive at once. See spec/torch.md.
 
 
 VERSION = 2

@@ -24,9 +24,28 @@ from h5ckpt._runtime.memory import address_of, copy_from
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Span
 from h5ckpt._tree.datasets import BytesPayload, PartlyStaged, Payload
-from h5ckpt._write import helper as tickets
 from h5ckpt._write.files import FileWriter, execute
-from h5ckpt._write.helper import JOB_SIGNALS, Order, Ticket
+from h5ckpt._write.helper import (
+    ANSWER,
+    DONE,
+    DROP,
+    FILL_WINDOW,
+    GATHER,
+    GO,
+    JOB_SIGNALS,
+    LIVE_BYTES_READ,
+    LOG,
+    MAY_I_COMMIT,
+    PREPARE,
+    STARTED,
+    TICKET,
+    WINDOW_BYTES,
+    WRITTEN,
+    Order,
+    Ticket,
+    receive,
+    send,
+)
 from h5ckpt._write.plan import FilePlan, SaveControl, SavePlan, Written
 from h5ckpt._write.writer import Gatherer
 
@@ -90,7 +109,7 @@ class Handover:
         if self.ticket.fd >= 0:
             self.ticket.close()
             with suppress(OSError):
-                tickets.send(self.helper.channel, tickets.DROP, self.ticket.number)
+                send(self.helper.channel, DROP, self.ticket.number)
 
 
 class HelperDied(Exception):
@@ -123,49 +142,49 @@ class HelperClient:
         channel, ticket = self._helper.channel, self._ticket
         if channel.fileno() < 0:
             raise EOFError
-        tickets.send(channel, tickets.GO, ticket.number)
+        send(channel, GO, ticket.number)
         poller = select.poll()
         poller.register(channel, select.POLLIN)
         while True:
-            word, detail, _ = tickets.receive(channel) if poller.poll(POLL_SECONDS * 1000) else (None, None, None)
+            word, detail, _ = receive(channel) if poller.poll(POLL_SECONDS * 1000) else (None, None, None)
             self._control.advance(-self._progress + (progress := ticket.progress))
             self._progress = progress
-            if word == tickets.DONE:
+            if word == DONE:
                 return ticket.get()
             try:
                 self._take(word, detail)
             except Exception as error:
                 self._refusal = self._refusal or error
                 ticket.abort()
-            if word in (tickets.FILL_WINDOW, tickets.MAY_I_COMMIT, tickets.GATHER):
-                tickets.send(channel, tickets.ANSWER)
+            if word in (FILL_WINDOW, MAY_I_COMMIT, GATHER):
+                send(channel, ANSWER)
 
     def _take(self, word: str | None, detail: Any) -> None:
         control = self._control
-        if word == tickets.STARTED:
+        if word == STARTED:
             self._helper.has_started = True
-        elif word == tickets.LOG:
+        elif word == LOG:
             logger.log(detail[0], "%s", detail[1])
-        elif word == tickets.LIVE_BYTES_READ:
+        elif word == LIVE_BYTES_READ:
             self.can_be_redone = False
             control.note_live_bytes_read()
-        elif word == tickets.WRITTEN:
+        elif word == WRITTEN:
             self.can_be_redone = False
             control.note_written()
         control.check()
-        if word == tickets.FILL_WINDOW:
+        if word == FILL_WINDOW:
             self._fill_window(detail)
-        elif word == tickets.MAY_I_COMMIT:
+        elif word == MAY_I_COMMIT:
             control.check_before_commit()
             self.may_commit = self._refusal is None and not self.can_be_redone
-        elif word == tickets.GATHER:
+        elif word == GATHER:
             self._ticket.put(control.gather(self._ticket.get()))
 
     def _fill_window(self, span: Span) -> None:
         payload, out = self._plan.payloads[span.record], self._ticket.window[: span.stop - span.start]
         if not payload.is_on_device(span.start):
             return payload.fill(span.start, out)
-        with self._gatherer.copied([span], [0], len(out), tickets.WINDOW_BYTES) as pinned:
+        with self._gatherer.copied([span], [0], len(out), WINDOW_BYTES) as pinned:
             copy_from(address_of(pinned), out)
 
 
@@ -205,7 +224,7 @@ class Workers:
             return False
         helper = self._running_helper()
         with closing(Ticket.issue(next(self._numbers), plans)) as ticket:
-            tickets.send(helper.channel, tickets.PREPARE, ticket.number, [ticket.fd])
+            send(helper.channel, PREPARE, ticket.number, [ticket.fd])
         return True
 
     def hand_over(self, save: SavePlan, live_bytes: Mapping[int, int], structure_id: object = None) -> Handover | None:
@@ -239,7 +258,7 @@ class Workers:
             self._fall_back_to_thread(f"it cannot be started ({error})")
             return None
         with suppress(OSError):  # a helper that has just died is found out when its turn comes
-            tickets.send(helper.channel, tickets.TICKET, ticket.number, [ticket.fd, *described.fds])
+            send(helper.channel, TICKET, ticket.number, [ticket.fd, *described.fds])
         return Handover(helper, ticket)
 
     def _describe(self, plan: FilePlan, structure_id: object) -> _Described:

@@ -273,6 +273,8 @@ def small_tensors(bench: Bench) -> None:
     savers = {
         "h5ckpt": lambda: h5ckpt.save(tensors, at("h5ckpt")),
         "h5ckpt, first save": lambda: h5ckpt.Saver().save(tensors, at("h5ckpt, first save")),
+        "h5ckpt.h5": lambda: h5ckpt.save(tensors, at("h5ckpt.h5")),
+        "first save.h5": lambda: h5ckpt.Saver().save(tensors, at("first save.h5")),
         "torch.save": lambda: (torch.save(tensors, at("torch.save")), sync(at("torch.save"))),
         "safetensors": lambda: (save_file(tensors, at("safetensors")), sync(at("safetensors"))),
     }
@@ -288,6 +290,7 @@ def small_tensors(bench: Bench) -> None:
     entries = {f"key {number}": number for number in range(1000 if bench.tiny else 1_000_000)}
     savers = {
         "h5ckpt": lambda: h5ckpt.save(entries, at("h5ckpt")),
+        "h5ckpt.h5": lambda: h5ckpt.save(entries, at("h5ckpt.h5")),
         "torch.save": lambda: (torch.save(entries, at("torch.save")), sync(at("torch.save"))),
     }
     bench.report(f"Save of a dict of {len(entries):,} ints", bench.time(savers, lambda name: remove(at(name))))

@@ -75,7 +75,7 @@ def _extra_memory(bench: Bench, work: str, copies: int) -> float:
 def _growth_over_saves(bench: Bench) -> float:
     state, marks = Training(bench).state(), []
     with h5ckpt.Saver() as saver:
-        for count in (3, 50):
+        for count in (10, 50):  # the first saves fill the staging memory, with up to three copies
             for _ in range(count):
                 saver.async_save(state, bench.folder / "repeated.h5", fsync=False)
             saver.finalize(blocking=True)

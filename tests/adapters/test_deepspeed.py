@@ -3,6 +3,7 @@ import importlib.util
 import os
 import signal
 import threading
+import warnings
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def hold_writes():
 
 
 def save_and_resume(rank, folder, stage):
+    warnings.simplefilter("error", h5ckpt.PickleWarning)  # DeepSpeed loads its own objects
     engine, is_open = new_engine(stage), hold_writes()
     train(engine, range(2))
     engine.save_checkpoint(folder / "stock", client_state={"note": 1})

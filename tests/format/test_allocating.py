@@ -7,7 +7,6 @@ from helpers import assert_same, hdf5_tool
 
 import h5ckpt
 from h5ckpt._format import layout
-from h5ckpt._format import layout as allocating
 from h5ckpt._write import writer
 
 
@@ -57,10 +56,10 @@ def test_libhdf5_allocates_no_tensor_and_finds_each(path, allocations):
     ("module", "name", "value"),
     [
         (writer, "metadata_checksum", lambda: None),
-        (allocating, "metadata_checksum", lambda: lambda raw: bytes(4)),
-        (allocating, "_SUPERBLOCK_START", b"another"),
-        (allocating, "_HEADER_STARTS", {}),
-        (allocating, "_CONTIGUOUS", b"another"),
+        (layout, "metadata_checksum", lambda: lambda raw: bytes(4)),
+        (layout, "_SUPERBLOCK_START", b"another"),
+        (layout, "_HEADER_STARTS", {}),
+        (layout, "_CONTIGUOUS", b"another"),
     ],
 )
 def test_libhdf5_takes_over_if_its_metadata_is_not_as_expected(path, allocations, monkeypatch, module, name, value):

@@ -14,7 +14,7 @@ from helpers import MB, assert_same, random_tensor, weights
 
 import h5ckpt
 from h5ckpt._runtime import buffers
-from h5ckpt._save import capture
+from h5ckpt._save import capturing
 from h5ckpt._storage.sources import Source
 from h5ckpt._tensors import devices, private
 
@@ -36,8 +36,10 @@ def state(fresh_ledger, monkeypatch):
 @pytest.fixture
 def snapshots(monkeypatch):
     """The megabytes of each snapshot."""
-    sizes, drain = [], capture.drain
-    monkeypatch.setattr(capture, "drain", lambda snapshot: (sizes.append(len(snapshot.memory) // MB), drain(snapshot)))
+    sizes, drain = [], capturing.drain
+    monkeypatch.setattr(
+        capturing, "drain", lambda snapshot: (sizes.append(len(snapshot.memory) // MB), drain(snapshot))
+    )
     return sizes
 
 
@@ -264,9 +266,9 @@ def test_by_default_a_snapshot_takes_half_of_the_spare_memory(path, state, snaps
 
 def test_a_repeated_snapshot_makes_no_views_while_its_address_stays(path, state, monkeypatch):
     unowned, addresses, views = private.unowned, [], []
-    drain = capture.drain
+    drain = capturing.drain
     monkeypatch.setattr(private, "unowned", lambda memory: views.append(memory.data_ptr()) or unowned(memory))
-    monkeypatch.setattr(capture, "drain", lambda taken: addresses.append(taken.memory.data_ptr()) or drain(taken))
+    monkeypatch.setattr(capturing, "drain", lambda taken: addresses.append(taken.memory.data_ptr()) or drain(taken))
     with h5ckpt.Saver(worker="thread") as saver:
         for _ in range(4):
             state[3].add_(1)

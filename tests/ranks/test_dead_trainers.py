@@ -9,7 +9,7 @@ import torch.distributed as dist
 from helpers import assert_same, linux, read_spec, run_ranks, wait_until, weights
 
 import h5ckpt
-from h5ckpt._save import capture
+from h5ckpt._save import capturing
 
 pytestmark = linux
 
@@ -25,7 +25,7 @@ def die_in_the_second_save(rank, folder, how):
     helper.suspend()
     (folder / f"helper-{helper.pid}").touch()
     if how == "one before it has staged" and rank == 1:
-        capture.copy_from_host = lambda *_: (dist.barrier(), die())
+        capturing.copy_from_host = lambda *_: (dist.barrier(), die())
     future = manager.save(2, {**weights(1), "other": weights(2)["other"], "epoch": 2})
     dist.barrier()
     if how == "only the second" and rank == 0:

@@ -11,7 +11,7 @@ from torch import nn
 import h5ckpt
 from h5ckpt._format import layout
 from h5ckpt._runtime import memory
-from h5ckpt._save import capture, overlap
+from h5ckpt._save import capturing, overlap
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -121,14 +121,14 @@ def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
 @pytest.fixture
 def late_copies(monkeypatch):
     """Deferred copies start only once training waits for them, or the test lets them go."""
-    copy_deferred, go = capture.copy_deferred, threading.Event()
+    copy_deferred, go = capturing.copy_deferred, threading.Event()
 
     def late(*arguments):
         while not arguments[-1].is_awaited and not go.wait(0.001):
             pass
         copy_deferred(*arguments)
 
-    monkeypatch.setattr(capture, "copy_deferred", late)
+    monkeypatch.setattr(capturing, "copy_deferred", late)
     yield go
     go.set()
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError, listed, malformed, warn
 from h5ckpt._format import containers
-from h5ckpt._format import containers as safetensors
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.nodes import Node, Path, dict_node, names_for, relocated, type_of
 from h5ckpt._format.spec import TABLE_COLUMNS, Record, Spec
@@ -79,7 +78,7 @@ def _record(file: str, path: str, entry: dict[str, Any]) -> Record:
     record = Record(path, dtype, shape, "cpu")
     if record.nbytes != entry["data_offsets"][1] - entry["data_offsets"][0]:
         raise ValueError(f"{path!r} has a wrong size")
-    return safetensors.in_usual_blocks(record)
+    return containers.in_usual_blocks(record)
 
 
 def _block_table(spec: Spec, offsets: list[int], checksums: bytes | None, file_size: int) -> BlockTable:
@@ -96,9 +95,9 @@ def _block_table(spec: Spec, offsets: list[int], checksums: bytes | None, file_s
 def open_safetensors(source: Source, *, verify: bool = True) -> Checkpoint:
     with malformed(source.name, "the safetensors header"):
         header = json.loads(text := bytes(_vetted_header(source)))
-        checksums = safetensors.checksums_in(text) if verify else None
+        checksums = containers.checksums_in(text) if verify else None
         metadata = header.pop("__metadata__", None) or {}
-        metadata.pop(safetensors.CHECKSUMS, None)
+        metadata.pop(containers.CHECKSUMS, None)
         records = [_record(source.name, *pair) for pair in zip(names_for(list(header)), header.values(), strict=True)]
         tree = dict_node({key: {"type": "tensor", "dataset": index} for index, key in enumerate(header)})
         spec = Spec(tree, records, dict_node(metadata) if metadata else None, checksums=checksums is not None)
