@@ -11,7 +11,7 @@ from h5ckpt._load.opening import Format, identify, open_identified
 from h5ckpt._load.verifying import verify_data
 from h5ckpt._read.checking import verify_store
 from h5ckpt._read.copier import Copier, DestinationTaken
-from h5ckpt._read.folders import layout_of
+from h5ckpt._read.folders import layout_of, matching
 from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.framework_steps import ACCELERATE_FOLDER, TRAINER_FOLDER
 from h5ckpt._runs.history import last_of
@@ -128,13 +128,15 @@ def _steps_in(run: Place) -> dict[int, Step]:
 def _name_for(source: Place, destination: Place, as_typed: str) -> Place:
     """As with `cp`, a folder is copied into. One that is a checkpoint, or its beginning, is copied over."""
     is_folder = source.is_folder()
-    if is_folder and layout_of(source.entries()) is None:
+    layout = layout_of(source.entries()) if is_folder else None
+    if is_folder and layout is None:
         raise CheckpointError(f"{source.name} is neither a run nor a finished checkpoint of one. {_OTHER_TOOL}")
     if RANK_FILE.fullmatch(source.basename):
         raise CheckpointError(f"{source.name} is only one rank's part of a sharded checkpoint. Name its folder.")
     names = destination.entries() if destination.is_folder() else None
     is_a_step = any(name.fullmatch(destination.basename) for name in (STEP_NAME, TRAINER_FOLDER, ACCELERATE_FOLDER))
     is_a_step = is_a_step or any(map(OWN_FILES.fullmatch, names or ())) or layout_of(names or ()) is not None
+    is_a_step = is_a_step or bool(layout and matching(names or (), layout.owned))
     if (names is not None or as_typed.endswith(("/", os.sep))) and not (is_folder and is_a_step):
         name = source.basename
         return destination.child(source.resolved().basename if name in (os.curdir, os.pardir) else name)

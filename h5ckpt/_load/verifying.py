@@ -13,7 +13,7 @@ from h5ckpt._format.nodes import Node, join, names_for, tagged_in, type_of
 from h5ckpt._load.arrays import ArrayReader, torch_decoder_for
 from h5ckpt._load.opening import identified, open_identified
 from h5ckpt._read.checking import Findings, verify_store
-from h5ckpt._read.folders import checkpoints_in, is_always_openable, layout_of, require_whole
+from h5ckpt._read.folders import checkpoints_in, is_always_openable, is_written_by_a_framework, layout_of, require_whole
 from h5ckpt._read.foreign.torch_files import Refused, open_torch_file, zip_entries
 from h5ckpt._read.native import NativeStore
 from h5ckpt._runtime.threads import run_parallel
@@ -270,13 +270,15 @@ def verify_folder(folder: Place, rank: int = 0, world_size: int = 1) -> None:
 
 def verify_data(member: Place, share: slice = slice(None)) -> None:
     """Raise for damage alone. A file that we cannot open for another reason is left to the code that wrote it."""
+    is_damage = is_written_by_a_framework(member.basename)
     try:
         with identified(member) as found:
+            is_damage = is_always_openable(member.basename)
             store = open_identified(*found, verify=True, allow_pickle=False, tolerant=True, may_be_lost=True).store
     except (CorruptCheckpointError, NewerFormatError):
         raise
     except CheckpointError as error:
-        if is_always_openable(member.basename):
+        if is_damage:
             raise CorruptCheckpointError(str(error)) from error
         return
     with closing(store):

@@ -90,11 +90,14 @@ class Copier:
         if old_layout is not None and (stale or any(name in theirs for name in wanted)):
             for member in checkpoints_in(source):  # a damaged one must not take the place of a sound one
                 self._verify_member(member)
-            destination.child(old_layout.commit_file).remove()
-            wanted += [old_layout.commit_file] if old_layout.commit_file in others else []
-            destination.remove_files([name for name in stale if name != old_layout.commit_file])
+            gates = [old_layout.commit_file, *matching(theirs, old_layout.guards)]
+            for name in gates:
+                below(destination, name).remove()
+            wanted += [name for name in gates if name in others]
+            destination.remove_files([name for name in stale if name not in gates])
         destination.make_folder(self._fsync, source.rights_of_copy() if self._keeps_rights else None)
-        for name in dict.fromkeys(wanted):
+        guards = matching(wanted, layout.guards)
+        for name in (*(name for name in dict.fromkeys(wanted) if name not in guards), *reversed(guards)):
             if name != layout.commit_file:
                 self._copy_member(below(source, name), below(destination, name))
         if INDEX_NAME in names:

@@ -133,6 +133,7 @@ _FRAMEWORK_FILE = re.compile(
     r"(random_states|custom_checkpoint)_\d+\.pkl"
     r"|(.*pytorch_model|adapter_model|optimizer|scheduler|sampler|dl_state_dict|training_args).*\.bin"
 )
+_ALWAYS_OPENABLE = "*model*.safetensors", "optimizer.pt", "optimizer.bin", "scheduler.pt", "rng_state*", "step-*"
 _SHARD_INDEX = re.compile(r"(?P<stem>[^.]+)\.(safetensors|bin)\.index\.json")
 
 
@@ -145,8 +146,7 @@ def checkpoints_among(folder: Place, entries: dict[str, int | None]) -> Iterator
     ]
     is_part = re.compile("|".join([r"\..*", OWN_FILES.pattern, SHARED_FILE.pattern, *shards]))
     for name, size in sorted(entries.items()):
-        is_notice = name == STOP_FILE and size == len(STOP_TEXT)
-        if size is not None and not is_part.fullmatch(name) and not is_notice and is_checkpoint(folder.child(name)):
+        if size is not None and not is_part.fullmatch(name) and is_checkpoint(folder.child(name)):
             yield folder.child(name)
 
 
@@ -165,15 +165,18 @@ STOP_TEXT = "This checkpoint is in index.h5. Resume it with h5ckpt.transformers.
 
 def is_always_openable(name: str) -> bool:
     """Return whether the name is that of weights or optimizer state, which we can always open unless it is damaged."""
-    return bool(
-        matching(
-            [name], ["*model*.safetensors", "optimizer.pt", "optimizer.bin", "scheduler.pt", "rng_state*", "step-*"]
-        )
-    )
+    return bool(matching([name], _ALWAYS_OPENABLE))
+
+
+def is_written_by_a_framework(name: str) -> bool:
+    """Return whether a file of this name is in a format that we know, whatever objects it holds."""
+    globs = (glob for layout in LAYOUTS for glob in (*layout.owned, *layout.guards))
+    return bool(_FRAMEWORK_FILE.fullmatch(name) or matching([name], (*globs, *_ALWAYS_OPENABLE)))
 
 
 def is_checkpoint(file: Place) -> bool:
-    name = file.basename
+    if (name := file.basename) == STOP_FILE:
+        return file.parent().entries().get(name) != len(STOP_TEXT)
     if name.lower().endswith(_SURE_SUFFIXES) or _FRAMEWORK_FILE.fullmatch(name) or _SHARD_INDEX.fullmatch(name):
         return not name.startswith("tf_model")
     try:

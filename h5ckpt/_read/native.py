@@ -65,9 +65,6 @@ class BlockTable:
         return Fingerprint(self._records[index].block, self.rows(index)[:, 2].tobytes()) if self._checksums else None
 
 
-# Reads the blocks of an h5ckpt file, by their recorded offsets where those can be trusted.
-
-
 class _Block(NamedTuple):
     """The first three make it a `Stretch` of the file."""
 

@@ -13,7 +13,7 @@ class Stamp(NamedTuple):
     """What a step records of its run. Steps of earlier releases, and those made by hand, have none."""
 
     id: str  # empty if its job could not read the run's history; it then belongs to the run that it lies in
-    serial: int  # grows with each save
+    serial: int  # the time of the save in microseconds, or more than the last serial if the clock went back
     # The step that each rollback went back to, and the next serial. Higher steps with lower serials are abandoned.
     rollbacks: tuple[tuple[int, int], ...] = ()
     left_behind: tuple[int, ...] = ()  # the abandoned steps that have no stamp

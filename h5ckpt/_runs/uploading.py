@@ -26,8 +26,6 @@ from h5ckpt._write.helper import ignore_job_signals, portable_error
 from h5ckpt._write.shard_commit import files_of_saves, remove_uncommitted
 from h5ckpt._write.workers import HelperProcess, can_start_helpers
 
-# Which of the steps in a local folder are copied on, in which order, and which stay there. It does no I/O.
-
 
 @dataclass(eq=False)
 class LocalStep:

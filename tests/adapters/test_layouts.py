@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -126,3 +127,31 @@ def test_a_folder_is_verified_copied_and_compared_as_a_whole(tmp_path, layout):
         loaded(layout, folder)
     with pytest.raises((h5ckpt.CheckpointError, ValueError, OSError)):
         loaded(layout, copy)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "optimizer.bin", "random_states_0.pkl"])
+def test_an_error_page_in_place_of_a_file_is_damage(tmp_path, name):
+    for step in (1, 2):
+        LAYOUTS["accelerate, pickled"](marked(1.0), latest := tmp_path / f"run/checkpoint_{step}", saves=True)
+    (latest / name).write_text("<html>Not found</html>")
+    assert cli("copy", latest, tmp_path / "copy") == 1 and cli("prune", latest.parent, "--keep-last", 1) == 2
+    assert loaded("accelerate", tmp_path / "run/checkpoint_1") == {1.0}
+
+
+def test_stock_code_never_loads_a_mix_from_a_copy_that_failed(tmp_path, break_call, monkeypatch):
+    def save(value, folder):
+        (accelerator := accelerate.Accelerator(cpu=True)).prepare(net := marked(value), net.optimizer)
+        accelerator.save_state(folder)
+        torch.save(value, folder / "scaler.pt")
+
+    save(2.0, tmp_path / "new")
+    for name in os.listdir(tmp_path / "new"):
+        save(1.0, old := tmp_path / f"old-{len(name)}")
+        break_call("replace", when=lambda source, target, name=name: str(target).endswith(name))
+        assert cli("copy", tmp_path / "new", old, "--force") == 2
+        monkeypatch.undo()
+        (accelerator := accelerate.Accelerator(cpu=True)).prepare(net := marked(9.0), net.optimizer)
+        with suppress(FileNotFoundError):
+            accelerator.load_state(old)
+            assert marks_of(net) == {2.0}
+        assert cli("copy", tmp_path / "new", old, "--force") == 0 and loaded("accelerate", old) == {2.0}
