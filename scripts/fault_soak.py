@@ -183,7 +183,7 @@ class Run:
         self.steps: dict[int, Save] = {}  # with the abandoned ones
         self.abandoned: set[int] = set()
         self.rollback: int | None = None  # where the job has gone back to, until a save records that
-        self.is_finite = True
+        self.is_finite = self.was_last_save_calm = True
         self.files: dict[str, Any] = {}
         self.serials, self.cursor = itertools.count(), 0
         self.calls: dict[str, int] = {}  # how many each operation made when it last ran undisturbed
@@ -240,6 +240,7 @@ class Run:
         found, wanted = self.manager.load_latest("cpu", finite=True), self.live.keys() - diverged_among(self.live)
         assert (found and found[0]) == max(wanted, default=None), f"went back to {found}, of {self.live}"
         self.cursor, self.is_finite = found[0] if found else 0, True
+        self.note_position(self.cursor if found else 1)
         self.save()
 
     def second_job(self) -> None:
@@ -259,7 +260,7 @@ class Run:
     def save_again(self) -> None:
         step, save = self.cursor, Save(next(self.serials), self.chance.random(), self.is_finite)
         self.attempted = {step: save}
-        self.rollback = step if self.rollback is None else min(step, self.rollback)
+        self.note_position(step)
         saving, finished = self.manager.save(step, save.state(), {"loss": save.loss}), threading.Event()
         saving.add_done_callback(lambda _: finished.set())  # after the manager's own, which tidies up after a failure
         finished.wait()
@@ -268,15 +269,19 @@ class Run:
         self.may_go = self.live.keys() - kept_by(self.rules, self.live)
         self.expected = {step: save for step, save in self.steps.items() if step not in self.may_go}
 
+    def note_position(self, step: int) -> None:
+        self.rollback = step if self.rollback is None else min(step, self.rollback)
+
     def note_commit(self, step: int, save: Save) -> None:
         assert self.rollback is not None
         self.abandoned.update(old for old in self.steps if old > self.rollback)
         self.abandoned.discard(step)
-        self.steps[step], self.rollback = save, None
+        self.steps[step], self.rollback, self.was_last_save_calm = save, None, not self.weather.failures
 
     def delete(self) -> None:
-        # Only later saves record a rollback, so removing the last of those would undo it.
-        if choices := sorted(self.steps.keys() - {max(self.live, default=0)} if self.abandoned else self.steps):
+        # Only later saves record a rollback, so removing the last of those would undo it. A disturbed one may not.
+        recording = {max(self.live, default=0)} if self.was_last_save_calm else self.live.keys()
+        if choices := sorted(self.steps.keys() - recording if self.abandoned else self.steps):
             self.may_go = {step := self.chance.choice(choices)}
             self.manager.delete(step)
             self.expected = {other: save for other, save in self.steps.items() if other != step}

@@ -50,7 +50,7 @@ class Run:
         self._provisional: dict[int, Stamp] = {}  # the last that was made without the history; it may still be pending
 
     def history(self, durable: Mapping[int, Step], with_local: bool = True, is_strict: bool = True) -> History:
-        """`durable` has the steps of a listing. If `is_strict`, raises if one that cannot be read may be the latest."""
+        """`durable` has the steps of a listing. If `is_strict`, raises if an unread one may record a rollback."""
         steps = dict(durable)
         if self.tier is not None and with_local:
             local = self.tier.steps().items()
@@ -72,11 +72,13 @@ class Run:
         run_parallel(read, steps.values(), 1 if isinstance(self.folder.place, LocalPath) else STEPS_AT_ONCE)
         abandoned = abandoned_among(stamps)
         live = {number: steps[number] for number in sorted(steps) if number not in abandoned}
-        if is_strict and live:
+        if is_strict and failures:
+            # A save that was made without the history has no id, and repeats none.
+            informed = [step for number, step in live.items() if (stamp := stamps[number]) is None or stamp.id]
             for number, error in failures.items():
                 with suppress(FileNotFoundError):  # pruned meanwhile
-                    # An old step may lie in an archive for good. Only one that is no older can be a rollback.
-                    if steps[number].commit_file.modified() >= live[max(live)].commit_file.modified():
+                    # An old step may lie in an archive for good, and later saves repeat the rollbacks that it records.
+                    if not informed or steps[number].commit_file.modified() >= informed[-1].commit_file.modified():
                         raise error
         return History(live, {number: steps[number] for number in sorted(abandoned)}, stamps, failures)
 

@@ -143,3 +143,23 @@ def test_every_state_after_a_power_cut_resumes():
 def test_the_power_cut_check_notices_missing_syncs():
     with pytest.raises((AssertionError, UserWarning)):
         power_cut.cut(1, seed=0, directory="/dev/shm", fsync=False)
+
+
+def test_a_rollback_is_not_forgotten_after_a_save_that_could_not_read_the_history(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        for step in (2, 1, 3):
+            manager.save(step, step).result()
+        manager.delete(1)
+    with failing(tmp_path, "step-3.h5", when=reads):
+        for step in (4, 5):
+            with CheckpointManager(tmp_path, keep_last=1) as manager:
+                manager.save(step, step)
+        with pytest.raises(OSError, match="step-3.h5"):
+            manager.steps()
+    assert manager.steps() == [3, 4, 5] and (tmp_path / "step-2.h5").exists()
+
+
+def test_what_a_killed_first_save_left_does_not_keep_a_run_from_starting(tmp_path):
+    (tmp_path / "step-1").mkdir()
+    (tmp_path / "step-1/.index.h5.h5ckpt-pending").write_text("12345678-1")  # of another host
+    assert CheckpointManager(tmp_path, sharded=True).load_latest() is None
