@@ -185,7 +185,7 @@ class Run:
         self.rollback: int | None = None  # where the job has gone back to, until a save records that
         self.is_finite = self.was_last_save_calm = True
         self.files: dict[str, Any] = {}
-        self.serials, self.cursor = itertools.count(), 0
+        self.serials, self.cursor, self.replaced = itertools.count(), 0, -1
         self.calls: dict[str, int] = {}  # how many each operation made when it last ran undisturbed
         weather.fault = None
         self.manager = self.new_manager()
@@ -259,7 +259,7 @@ class Run:
 
     def save_again(self) -> None:
         step, save = self.cursor, Save(next(self.serials), self.chance.random(), self.is_finite)
-        self.attempted = {step: save}
+        self.attempted, self.replaced = {step: save}, step if step in self.live else -1
         self.note_position(step)
         saving, finished = self.manager.save(step, save.state(), {"loss": save.loss}), threading.Event()
         saving.add_done_callback(lambda _: finished.set())  # after the manager's own, which tidies up after a failure
@@ -325,6 +325,9 @@ class Run:
             if found.get(step) is save and self.steps.get(step) is not save:  # it was committed, though it raised
                 self.note_commit(step, save)
         self.steps, self.abandoned = found, self.abandoned & found.keys()
+        if is_disturbed and self.replaced in self.attempted:  # it may have been the only record of a rollback
+            listed = h5ckpt.CheckpointManager(self.folder, storage_options=self.storage.options).steps()
+            self.abandoned -= {step for step in listed if step < self.replaced}
 
     def finish(self) -> None:
         """Once the storage works again, one save must clear away all that the failures have left."""

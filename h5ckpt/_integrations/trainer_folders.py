@@ -85,7 +85,7 @@ class TrainerFolders:
         return Run(folder).history(folder.steps())
 
     def stamper(self) -> Stamper:
-        return Stamper(self._history().stamps)
+        return Stamper(self._history().stamps, {})
 
     def sync(self, step: int) -> None:
         """For a checkpoint that was saved in place, before an older one is removed on its account."""

@@ -71,12 +71,16 @@ def abandoned_among(stamps: Mapping[int, Stamp | None]) -> set[int]:
 class Stamper:
     """Stamps the saves of one job."""
 
-    def __init__(self, stamps: Mapping[int, Stamp | None], is_complete: bool = True) -> None:
-        last, self.is_complete = last_of(stamps) or Stamp("", 0), is_complete
+    def __init__(
+        self, stamps: Mapping[int, Stamp | None], pending: Mapping[int, Stamp], is_complete: bool = True
+    ) -> None:
+        """A `pending` save may yet fail, so the stamp that it would replace counts too."""
+        self._unstamped = {number for number, stamp in stamps.items() if stamp is None}
+        last = last_of(dict(enumerate([*stamps.values(), *pending.values()]))) or Stamp("", 0)
+        stamps, self.is_complete = {**stamps, **pending}, is_complete
         self._last = last._replace(id=last.id or secrets.token_hex(6) if is_complete else "")
         self._has_stamps = any(stamps.values())
         self._highest = max(stamps.keys() - abandoned_among(stamps), default=-1)
-        self._unstamped = {number for number, stamp in stamps.items() if stamp is None}
 
     def is_needed_for(self, number: int) -> bool:
         """Return whether the numbers alone would no longer tell the order of the saves."""

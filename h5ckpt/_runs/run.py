@@ -92,8 +92,8 @@ class Run:
         if self._stamper is None or (not self._stamper.is_complete and may_ask):
             with suppress(*TRANSIENT_ERRORS):
                 history = self.history(self.folder.steps())
-                self._stamper = Stamper({**history.stamps, **self._provisional})
-        self._stamper = self._stamper or Stamper({}, is_complete=False)
+                self._stamper = Stamper(history.stamps, self._provisional)
+        self._stamper = self._stamper or Stamper({}, {}, is_complete=False)
         return self._stamper
 
     def stamp(self, number: int, resumed: int | None = None, takes_lease: bool = True) -> Stamp:

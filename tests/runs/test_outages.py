@@ -163,3 +163,15 @@ def test_what_a_killed_first_save_left_does_not_keep_a_run_from_starting(tmp_pat
     (tmp_path / "step-1").mkdir()
     (tmp_path / "step-1/.index.h5.h5ckpt-pending").write_text("12345678-1")  # of another host
     assert CheckpointManager(tmp_path, sharded=True).load_latest() is None
+
+
+def test_a_failed_save_over_the_step_that_records_a_rollback_does_not_undo_that(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        for step in (2, 1, 3):
+            manager.save(step, step).result()
+        manager.delete(1)
+    with CheckpointManager(tmp_path, keep_last=1) as manager:
+        with failing(tmp_path, "", when=lambda name, _: name in ("preadv", "pwrite")):
+            assert manager.save(3, 3).exception()
+        manager.save(4, 4)
+    assert manager.steps() == [4] and (tmp_path / "step-2.h5").exists()
