@@ -109,6 +109,10 @@ def marker_of(path: str) -> str:
     return os.path.join(folder, f".{os.fsencode(name)[-200:].decode(errors='ignore')}.h5ckpt-pending")
 
 
+def is_marker(name: str) -> bool:
+    return _MARKER_NAME.fullmatch(name) is not None
+
+
 def show(path: str) -> None:
     """Where no marker can be made, other processes just do not wait."""
     shown, marker = _shown.get(), marker_of(path)

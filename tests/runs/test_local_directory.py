@@ -127,7 +127,7 @@ def test_a_wiped_local_folder_costs_only_what_was_not_copied(tmp_path, slow_stor
     with manager_in(tmp_path, keep_last=2, incremental=True) as manager:
         manager.save(1, state(1))
         wait_until(lambda: manager.steps(durable=True))
-        shutil.rmtree(tmp_path / "local")
+        (tmp_path / "local").rename(tmp_path / "wiped")  # in one step, as the copying process may still write there
         manager.save(2, state(2))
     shutil.rmtree(tmp_path / "local")
     with manager_in(tmp_path) as manager:
