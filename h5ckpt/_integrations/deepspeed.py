@@ -141,6 +141,7 @@ def load_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         return None if tag is None else str(tag)
 
     if (tag := ranks.all_patiently(find_tag)[0]) is not None:
-        verify_on_ranks(load_dir.child(tag))
+        wants_weights_alone = given.get("load_module_only") or not given.get("load_optimizer_states", True)
+        verify_on_ranks(load_dir.child(tag), may_lack_files=bool(wants_weights_alone))
     with failing_if_unreadable(load_dir.path):
         return stock(*args, **kwargs)

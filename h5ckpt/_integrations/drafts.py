@@ -23,7 +23,7 @@ from h5ckpt._errors import CheckpointError
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._load.verifying import verify_folder
 from h5ckpt._ranks import SOLO, rank_and_size, ranks_of
-from h5ckpt._read.folders import matching
+from h5ckpt._read.folders import OPTIMIZER_FILES, matching
 from h5ckpt._runtime import pending
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.agreement import Agreement
@@ -107,7 +107,7 @@ class Draft:
     def _save(self, file: Path, make_plan: Callable[[PlanEncoder, str], FilePlan]) -> None:
         place = LocalPath(str(self.commit.final / file.relative_to(self.folder)), str(file))
         plan = make_plan(self._engine.resources.encoder, place.name)
-        run: dict[str, Any] | None = {} if file.name.startswith("optimizer") else None  # which notes NaN and inf
+        run: dict[str, Any] | None = {} if matching([file.name], OPTIMIZER_FILES) else None  # which notes NaN and inf
         self._size = self._size[0] + len(plan.payloads), self._size[1] + plan.nbytes
         self._parts.append((file, self._engine.submit(SaveRequest(plan, place, self._options, is_part=True, run=run))))
 
@@ -205,11 +205,11 @@ def local_folder(folder: Any, reader: str, remedy: str = "Name a local folder.")
     return place
 
 
-def verify_on_ranks(folder: Place, is_on_each_host: bool = False) -> None:
+def verify_on_ranks(folder: Place, is_on_each_host: bool = False, may_lack_files: bool = False) -> None:
     """Every rank calls this, and verifies a share of the files. If any is damaged, all raise."""
     ranks = ranks_of(None)
     share = (0, 1) if is_on_each_host else (ranks.rank, ranks.size)
-    ranks.all_patiently(lambda: verify_folder(folder, *share))
+    ranks.all_patiently(lambda: verify_folder(folder, *share, may_lack_files=may_lack_files))
 
 
 @contextmanager

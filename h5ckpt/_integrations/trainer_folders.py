@@ -21,6 +21,7 @@ from h5ckpt._runs.framework_steps import (
     trainer_step,
 )
 from h5ckpt._runs.history import Stamper
+from h5ckpt._runs.retention import KEEP_ALL, Retention
 from h5ckpt._runs.run import History, Run
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locating import locate_place
@@ -80,8 +81,17 @@ class TrainerFolders:
             return self.step(step).is_committed() and self.step(step).state() is not None
         return False
 
+    def is_finite(self, step: int) -> bool:
+        """Return False too for a checkpoint that is damaged, or cannot be read just now."""
+        with suppress(OSError, CheckpointError):
+            return not self.step(step).contents().nonfinite
+        return False
+
+    def as_run(self, retention: Retention = KEEP_ALL, fsync: bool = True) -> RunFolder:
+        return RunFolder(self._place, retention, naming=trainer_naming, fsync=fsync)
+
     def _history(self) -> History:
-        folder = RunFolder(self._place, naming=trainer_naming)
+        folder = self.as_run()
         return Run(folder).history(folder.steps())
 
     def stamper(self) -> Stamper:

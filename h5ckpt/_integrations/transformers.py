@@ -32,7 +32,7 @@ from h5ckpt._integrations.sharded import (
     wants_full_state,
 )
 from h5ckpt._integrations.trainer_folders import TrainerFolders
-from h5ckpt._integrations.trainer_tier import TrainerTier
+from h5ckpt._integrations.trainer_tier import TrainerTier, retention_of
 from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._runs.framework_steps import STAMP_FILE
 from h5ckpt._runs.history import Stamper
@@ -480,9 +480,13 @@ class H5TrainerMixin(_Trainer):
         if self._h5_has_tier:  # which spares the checkpoints that it has yet to copy
             return
         self._h5_stamper = self._h5_stamper or folders.stamper()
-        if self._h5_stamper.is_needed_for(step):
-            folders.step(step).write_stamp(self._h5_stamper.next(step), self._h5_options.fsync)
-        self._h5_rotate_folders(folders)
+        if stamp := self._h5_stamper.next(step) if self._h5_stamper.is_needed_for(step) else None:
+            folders.step(step).write_stamp(stamp, self._h5_options.fsync)
+        if folders.is_finite(step):
+            self._h5_rotate_folders(folders)
+        else:  # the stock rotation would remove the last finite checkpoint
+            retention = retention_of(self.args.save_total_limit, self.state.best_model_checkpoint is not None)
+            folders.as_run(retention, self._h5_options.fsync).prune(step, stamp)
         if self._h5_is_incremental:
             collect_beside(LocalPath(str(folders.folder_of(0))), self._h5_options)
 

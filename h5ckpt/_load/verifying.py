@@ -259,9 +259,10 @@ def verify_one(
     return checkpoint.spec.checksums
 
 
-def verify_folder(folder: Place, rank: int = 0, world_size: int = 1) -> None:
+def verify_folder(folder: Place, rank: int = 0, world_size: int = 1, may_lack_files: bool = False) -> None:
     """Verify this rank's share of the files in a framework's folder, before stock code reads them unchecked."""
-    require_whole(folder)
+    if not may_lack_files:
+        require_whole(folder)
     for number, member in enumerate(checkpoints_in(folder)):
         is_sharded = member.is_folder()
         if is_sharded or number % world_size == rank:

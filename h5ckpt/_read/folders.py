@@ -7,12 +7,15 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from h5ckpt._errors import CorruptCheckpointError, listed
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
 from h5ckpt._format.containers import HDF5_SUFFIXES, SAFETENSORS_SUFFIXES, Named, named_as
+from h5ckpt._format.nodes import children
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, SHARED_FILE
 from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.zips import USER_BLOCK
+from h5ckpt._read.foreign.torch_files import open_torch_file
 from h5ckpt._storage.locations import Place
+from h5ckpt._storage.sources import FileReplaced
 
 Globs = tuple[str, ...]
 
@@ -33,6 +36,8 @@ class FolderLayout(NamedTuple):
 
 _WEIGHTS = "*.safetensors*", "*model*", "*.h5", "global_step*"
 _OPTIMIZER = "*optimizer*", INDEX_NAME, "global_step*"
+# Of Transformers, Accelerate and DeepSpeed. These note NaN and inf, and so show that a run has diverged.
+OPTIMIZER_FILES = "optimizer.pt", "optimizer.bin", "*_optim_states.pt"
 
 TRAINER = FolderLayout(
     "Transformers",
@@ -59,8 +64,10 @@ LIGHTNING = FolderLayout("Lightning", "meta.pt", ("meta.pt", ".metadata", "*.dis
 DCP = FolderLayout("DCP", ".metadata", (".metadata", "*.distcp"))
 DEEPSPEED = FolderLayout("DeepSpeed", "latest", ("latest",))  # it holds a folder for each tag
 DEEPSPEED_TAG = FolderLayout("DeepSpeed", "mp_rank_00_model_states.pt", ("*_states.pt",), guards=("*_model_states.pt",))
+ZERO_3_TAG = DEEPSPEED_TAG._replace(commit_file=f"zero_pp_rank_0_{DEEPSPEED_TAG.commit_file}")
 # A folder with several commit files has the first of these layouts.
-LAYOUTS = TRAINER, SHARDED, ACCELERATE, ONE_STATE_FILE, LIGHTNING, DCP, DEEPSPEED, DEEPSPEED_TAG
+LAYOUTS = TRAINER, SHARDED, ACCELERATE, ONE_STATE_FILE, LIGHTNING, DCP, DEEPSPEED, DEEPSPEED_TAG, ZERO_3_TAG
+_FIRST_MODEL_STATES = re.compile(r"(?:zero_pp_rank_0_)?(mp_rank_\d+)_model_states\.pt")
 
 
 def layout_of(names: Collection[str]) -> FolderLayout | None:
@@ -94,6 +101,34 @@ def require_whole(folder: Place) -> None:
                     f"{folder.name} has {listed(found, 3)}, but nothing like {listed(needed, 3)}. "
                     "Fetch what is missing. To do without it, remove the former too."
                 )
+        _require_zero_partitions(folder, names)
+        for name in (name for name, size in names.items() if size is None and not name.startswith(".")):
+            _require_zero_partitions(tag := folder.child(name), tag.entries())
+
+
+def _require_zero_partitions(tag: Place, names: Collection[str]) -> None:
+    """If the file of any rank is missing, DeepSpeed resumes with a fresh optimizer on all."""
+    for found in filter(None, map(_FIRST_MODEL_STATES.fullmatch, names)):
+        for rank in range(_zero_partitions(tag.child(found[0]))):
+            if (name := f"zero_pp_rank_{rank}_{found[1]}_optim_states.pt") not in names and f"bf16_{name}" not in names:
+                raise CorruptCheckpointError(
+                    f"{tag.name} lacks {name}, the optimizer state of rank {rank}. Fetch it from that rank's host or "
+                    "from a copy, or use an earlier checkpoint."
+                )
+
+
+def _zero_partitions(model_states: Place) -> int:
+    """Return the number of ranks whose optimizer state belongs in the folder of this file."""
+    with closing(model_states.open()) as source:
+        try:
+            state = dict(children(open_torch_file(source, verify=False).checkpoint.spec.tree) or ())
+        except (CorruptCheckpointError, FileReplaced):
+            raise
+        except CheckpointError:  # a pickle that only torch can follow
+            return 0
+    settings = dict(children(dict(children(state.get("ds_config")) or ()).get("checkpoint")) or ())
+    is_whole_zero = state.get("param_shapes") is not None and not settings.get("use_node_local_storage")
+    return count if is_whole_zero and isinstance(count := state.get("dp_world_size"), int) else 0
 
 
 def whole_drafts_in(folder: Place) -> list[Place]:

@@ -76,7 +76,7 @@ class Catalog:
             return frozenset()
         entry = self._entries[step.number]
         assert entry.contents is not None
-        if reads and not entry.contents.is_noted and not entry.is_all_read and step.is_readable:
+        if reads and not entry.contents.is_noted and not entry.is_all_read:
             entry.finite.update(_finiteness(step, None))
             entry.is_all_read = True
         return entry.contents.nonfinite.union(path for path, is_finite in entry.finite.items() if is_finite is False)
@@ -133,12 +133,11 @@ class Review:
         self.in_doubt: set[int] = set()
 
     def contents(self, number: int) -> Contents | None:
-        if not (step := self._steps[number]).is_readable:
-            return Contents({})
         if number in self.in_doubt:
             return None
         try:
-            if (found := self._catalog.contents(step)) is None and self.look_again([number], []):  # mended, perhaps
+            found = self._catalog.contents(self._steps[number])
+            if found is None and self.look_again([number], []):  # mended, perhaps
                 return self.contents(number)
             return found
         except TRANSIENT_ERRORS as error:
@@ -152,8 +151,7 @@ class Review:
         self._refreshed.update(wanted)
         for number, with_other_files in wanted.items():
             try:
-                if self._steps[number].is_readable:
-                    self._catalog.refresh(self._steps[number], with_other_files)
+                self._catalog.refresh(self._steps[number], with_other_files)
             except TRANSIENT_ERRORS as error:
                 self._doubt(number, error)
         return bool(wanted)
@@ -290,7 +288,7 @@ class RunFolder:
         self._emptied.discard(step.number)
         self.known = known if is_in_order else dict(sorted(known.items()))
         self._undecided.update([step.number] if is_in_order else known)
-        if self.retention.keeps_all or not will_judge or not step.is_readable:
+        if self.retention.keeps_all or not will_judge:
             self.catalog.forget(step.number)
             return
         with suppress(OSError, CheckpointError):  # then it is read when it matters

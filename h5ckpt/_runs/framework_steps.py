@@ -9,7 +9,17 @@ from contextlib import closing, suppress
 from typing import Any
 
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._read.folders import LAYOUTS, TRAINER, below, files_in, layout_of, require_whole, trainer_state_in
+from h5ckpt._read.folders import (
+    LAYOUTS,
+    OPTIMIZER_FILES,
+    TRAINER,
+    below,
+    files_in,
+    layout_of,
+    matching,
+    require_whole,
+    trainer_state_in,
+)
 from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.steps import Contents, ShardedStep, Step, is_link
 from h5ckpt._storage.local import LocalPath
@@ -25,14 +35,27 @@ BEST = "best_step"
 class FrameworkStep(Step):
     """A folder in any layout, with whatever else was put in it."""
 
-    is_folder, is_readable = True, False
+    is_folder = True
 
     @property
     def commit_file(self) -> Place:
         return self.place.child((layout_of(self.place.entries()) or TRAINER).commit_file)
 
+    def _with_notes(self) -> Step | None:
+        """Return the file that notes NaN and inf. Stock weights have no notes, so the optimizer's state shows it."""
+        if INDEX_NAME in (names := self.place.entries()):
+            return ShardedStep(self.number, self.place)
+        paths = matching(names, OPTIMIZER_FILES) or matching(files_in(self.place), OPTIMIZER_FILES)
+        files = (Step(self.number, below(self.place, path)) for path in sorted(paths)[:1])
+        return next(filter(Step.is_sealed, files), None)
+
+    def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
+        return {} if (noted := self._with_notes()) is None else noted.finiteness(paths)
+
     def contents(self) -> Contents:
-        return Contents({})
+        own = Contents({}) if (noted := self._with_notes()) is None else noted.contents()
+        names = (name for name, size in self.place.entries().items() if size is not None and not name.startswith("."))
+        return Contents({}, tuple(sorted(names)), own.shared_files, self.stamp(), own.nonfinite, is_noted=True)
 
     def stamp(self) -> Stamp | None:
         return None
@@ -62,8 +85,6 @@ class FrameworkStep(Step):
 
 
 class TrainerStep(FrameworkStep):
-    is_readable = True
-
     @property
     def commit_file(self) -> Place:
         return self.place.child(TRAINER.commit_file)
@@ -83,26 +104,13 @@ class TrainerStep(FrameworkStep):
     def state(self) -> dict[str, Any]:
         return trainer_state_in(self.place)
 
-    def _with_notes(self) -> Step | None:
-        """Return the file that notes NaN and inf. Stock weights have no notes, so the optimizer's state shows it."""
-        if self.place.child(INDEX_NAME).exists():
-            return ShardedStep(self.number, self.place)
-        files = (Step(self.number, self.place.child(name)) for name in ("optimizer.pt", "optimizer.bin"))
-        return next((file for file in files if file.is_committed() and file.is_sealed()), None)
-
-    def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
-        return {} if (noted := self._with_notes()) is None else noted.finiteness(paths)
-
     def contents(self) -> Contents:
         state, metrics = self.state(), dict[str, Any]()
         for entry in state.get("log_history") or ():
             if entry.get("step") == self.number:
                 metrics.update((name, value) for name, value in entry.items() if name != "step")
         metrics[BEST] = self.number if best_step_in(state) == self.number else math.nan
-        names = self.place.entries()
-        own = Contents({}) if (noted := self._with_notes()) is None else noted.contents()
-        files = tuple(sorted(name for name, size in names.items() if size is not None and not name.startswith(".")))
-        return Contents({"metrics": metrics}, files, own.shared_files, self.stamp(), own.nonfinite, is_noted=True)
+        return super().contents()._replace(metadata={"metrics": metrics})
 
     def stamp(self) -> Stamp | None:
         with suppress(FileNotFoundError, ValueError), closing(self.place.child(STAMP_FILE).open()) as source:

@@ -58,7 +58,6 @@ class Step:
     number: int
     place: Place
     is_folder: ClassVar[bool] = False
-    is_readable: ClassVar[bool] = True  # otherwise it is another program's, and counts as long as it is committed
 
     @property
     def commit_file(self) -> Place:

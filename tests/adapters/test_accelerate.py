@@ -128,6 +128,22 @@ def test_automatic_names_rotate_only_after_the_commit(tmp_path, request):
     assert run.tally.count == 7
 
 
+@pytest.mark.parametrize("options", [{}, {"incremental": True}], ids=str)
+def test_rotation_keeps_the_last_finite_checkpoint(tmp_path, options):
+    run = Run(0, project_dir=str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
+    for epoch in range(5):
+        if epoch == 2:
+            run.parts[0][0].weight.data.fill_(torch.nan)
+        run.epoch(epoch)
+        save_state(run.accelerator, **options).result()
+    assert sorted(folder.name for folder in tmp_path.glob("checkpoints/check*")) == ["checkpoint_1", "checkpoint_4"]
+    load_state(run.accelerator, tmp_path / "checkpoints/checkpoint_1")
+    assert run.parts[0][0].weight.isfinite().all()
+    run.epoch(2)
+    save_state(run.accelerator, **options).result()
+    assert [folder.name for folder in tmp_path.glob("checkpoints/check*")] == ["checkpoint_5"]
+
+
 def test_hooks_may_take_a_model_over(tmp_path):
     first, second = Run(0), Run(1)
     first.accelerator.register_save_state_pre_hook(

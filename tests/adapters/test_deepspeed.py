@@ -54,6 +54,35 @@ def test_training_goes_on_and_stock_code_resumes_exactly(tmp_path, stage):
     run_ranks(2, save_and_resume, tmp_path, stage)
     assert cli("verify", tmp_path / "ours") == cli("copy", tmp_path / "ours", tmp_path / "copy") == 0
     assert all(h5ckpt.inspect(file).format == "h5ckpt" for file in tmp_path.glob("copy/*/*.pt"))
+    h5ckpt.verify(tag := tmp_path / "ours/global_step2")
+    assert cli("copy", tag, tmp_path / "tag") == 0 and names_now(tmp_path / "tag") == names_now(tag)
+
+
+def resume_without_a_ranks_file(rank, folder, stage):
+    train(engine := new_engine(stage), range(2))
+    engine.save_checkpoint(folder / "stock", "a")
+    with background_saves(engine):
+        engine.save_checkpoint(folder / "ours", "a")
+    dist.barrier()
+    for name in ("stock", "ours"):
+        if rank:
+            (folder / name / "a/zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
+        dist.barrier()
+        with background_saves(resumed := new_engine(stage, seed=1)):
+            with pytest.raises(h5ckpt.CorruptCheckpointError, match="lacks zero_pp_rank_1_mp_rank_00_optim_states.pt"):
+                resumed.load_checkpoint(folder / name)
+            if stage < 3:
+                resumed.load_checkpoint(folder / name, load_module_only=True)
+                assert_same_tensors(resumed.module.state_dict(), engine.module.state_dict())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_missing_file_of_a_rank_is_no_fresh_optimizer(tmp_path, stage):
+    run_ranks(2, resume_without_a_ranks_file, tmp_path, stage)
+    for folder in (tmp_path / "stock", tmp_path / "ours", tmp_path / "ours/a"):
+        assert cli("verify", folder) != 0 and cli("copy", folder, tmp_path / "copy") != 0
+        with pytest.raises(h5ckpt.CorruptCheckpointError, match="optimizer state of rank 1"):
+            h5ckpt.verify(folder)
 
 
 def fail_on_the_last_rank(rank, folder):
@@ -149,6 +178,28 @@ def with_accelerate(rank, folder):
         other, resumed = prepared(1)
         load(other, folder)
         assert train(resumed, range(2, 4)) == expected
+
+
+def diverge_with_accelerate(rank, folder):
+    allow_deepspeed_on_a_cpu()
+    import accelerate
+
+    from h5ckpt.accelerate import save_state
+
+    project = accelerate.utils.ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=1)
+    plugin = accelerate.DeepSpeedPlugin(hf_ds_config={**config_for(2), "gradient_accumulation_steps": 1})
+    accelerator, model = accelerate.Accelerator(deepspeed_plugin=plugin, project_config=project), new_model(0)
+    engine = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.01))[0]
+    for step in range(4):
+        train(engine, [step])
+        for state in engine.optimizer.optimizer.state.values() if step >= 2 else ():
+            state["exp_avg"].fill_(torch.nan)
+        save_state(accelerator).result()
+
+
+def test_rotation_keeps_the_last_finite_checkpoint(tmp_path):
+    run_ranks(2, diverge_with_accelerate, tmp_path)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["checkpoint_1", "checkpoint_3"]
 
 
 def test_accelerate(tmp_path):

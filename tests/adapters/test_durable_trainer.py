@@ -181,6 +181,11 @@ def test_a_run_that_diverges_keeps_its_last_finite_checkpoint(tmp_path, options,
     ).train()
     assert steps_in(tmp_path / "out") == steps_in(tmp_path / "durable") == [2, 8]
     assert cli("ls", tmp_path / "durable") == 0 and "diverged" in capsys.readouterr().out
+    durable_trainer(tmp_path / "alone", None, options=options, callbacks=[Spoiling()], save_total_limit=1).train()
+    assert steps_in(tmp_path / "alone") == [2, 8]
+    again = durable_trainer(tmp_path / "alone", None, options=options, save_total_limit=1)
+    again.train(str(tmp_path / "alone/checkpoint-2"))
+    assert steps_in(tmp_path / "alone") == [8] and again.model.lm_head.weight.isfinite().all()
 
 
 def test_a_rollback_without_a_durable_directory_is_resumed_and_pruned_as_one(tmp_path):
