@@ -17,6 +17,8 @@ from h5ckpt._tensors import private
 from h5ckpt._tensors.wrappers import is_named
 from h5ckpt._tree import registry
 
+_SCHEDULER_FLAGS = "verbose", "_is_initial", "_get_lr_called_within_step"
+
 
 def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any = ABSENT) -> None:
     current = target.state_dict() if current is ABSENT else current
@@ -28,8 +30,7 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any =
         if current and saved and not any(key in saved for key in current):
             walk.match.common_keys(current, saved, path)
             return
-        is_torchs = type(target).__module__.startswith("torch.")  # whose versions add private flags to schedulers
-        needed = {key: value for key, value in current.items() if not (is_torchs and str(key).startswith("_"))}
+        needed = {key: value for key, value in current.items() if not _varies_with_torch(target, current, key)}
         walk.match.note_missing(needed, saved, path)
         _check_order_of_layers(walk, current, saved, path)
     walk.later.append(lambda: check_inner_optimizers(walk, target, node, path))
@@ -43,6 +44,13 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any =
             _resume_without_a_draw(target)
 
     plan.steps.append(load)
+
+
+def _varies_with_torch(target: Any, state: Mapping[Any, Any], key: Any) -> bool:
+    """Versions of torch add and drop flags that are no state, and subclasses and wrappers of schedulers pass them on."""
+    if "last_epoch" in state and key in _SCHEDULER_FLAGS:
+        return True
+    return type(target).__module__.startswith("torch.") and str(key).startswith("_")
 
 
 def _check_order_of_layers(walk: Walk, current: Mapping[Any, Any], saved: dict[Any, Node], path: str) -> None:

@@ -64,6 +64,8 @@ def run_on_ranks(rank, folder, how, run, storage_options, dies):
 @linux
 @pytest.mark.parametrize(("ranks", "how"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
 def test_a_killed_run_resumes_exactly_on_a_wiped_disk(tmp_path, bucket, ranks, how):
+    if how == "fsdp" and torch.__version__ < "2.8":
+        pytest.skip("before torch 2.8, FSDP2 does not train on a CPU")
     run, folder = f"s3://bucket/{ranks}-{how}", tmp_path / "out"
     run_ranks(ranks, run_on_ranks, tmp_path / "unbroken", how, None, None, False)
     with pytest.raises((AssertionError, EOFError)):

@@ -240,3 +240,21 @@ def test_a_non_strict_load_that_matches_nothing_warns(tmp_path):
     h5ckpt.save(old.state_dict(prefix="module."), tmp_path / "c.h5")
     with pytest.warns(Warning, match="module"):
         h5ckpt.load_into(new, tmp_path / "c.h5", strict=False)
+
+
+class Decay(torch.optim.lr_scheduler.ExponentialLR):
+    def __init__(self):
+        self._restarts, self.verbose, self._is_initial = 0, False, False  # each torch has only some of the flags
+        super().__init__(torch.optim.SGD([torch.ones(1, requires_grad=True)]), 0.5)
+
+
+def test_a_scheduler_resumes_on_another_torch_but_not_without_its_own_state(tmp_path):
+    state = {**Decay().state_dict(), "last_epoch": 7}
+    del state["verbose"], state["_is_initial"]
+    h5ckpt.save(state, tmp_path / "a.h5")
+    h5ckpt.load_into(scheduler := Decay(), tmp_path / "a.h5")
+    assert scheduler.last_epoch == 7
+    del state["_restarts"]
+    h5ckpt.save(state, tmp_path / "a.h5")
+    with pytest.raises(h5ckpt.CheckpointError, match="_restarts"):
+        h5ckpt.load_into(Decay(), tmp_path / "a.h5")
