@@ -161,6 +161,10 @@ def _before_threads_end() -> None:
 
 
 atexit.register(_at_exit)
+if not threading.main_thread().is_alive():  # the first save comes too late for these hooks
+    exiting.set()
+    if threading.current_thread() is threading.main_thread():
+        _is_past_threads.set()
 # This hook runs earlier, while uploads can still use thread pools, and also in forked workers, which skip atexit.
 with suppress(AttributeError, RuntimeError):
     threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]

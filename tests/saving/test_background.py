@@ -165,6 +165,22 @@ def test_exit_finishes_pending_saves_and_reports_failures(tmp_path, bad_path):
     assert h5ckpt.load(tmp_path / "dropped-saver.h5").sum() == 9
 
 
+@pytest.mark.parametrize("imports", ["torch", "torch, h5ckpt", "torch, h5py"])
+def test_the_first_use_may_be_in_an_exit_handler(path, bad_path, imports):
+    code = f"""
+        import atexit, sys, {imports}
+        @atexit.register
+        def last():
+            import h5ckpt
+            h5ckpt.async_save(torch.ones(10**6), sys.argv[1])
+    """
+    done = run_python(code, path)
+    assert not done.stderr and h5ckpt.load(path).sum() == 10**6
+    assert not run_python(code.replace("async_save(torch.ones(10**6), ", "load("), path).stderr
+    done = run_python(code, bad_path, check=False)
+    assert done.returncode == 1 and "FAILED" in done.stderr
+
+
 def save_and_return(path):
     h5ckpt.async_save(torch.ones(10**7), path)
 
