@@ -75,7 +75,8 @@ def _removes(used: str, saved: str) -> bool:
 
 # For each event, the position of every path among its arguments, that of the path's `dir_fd`, and its rule.
 _EVENTS: dict[str, list[tuple[int, int | None, Rule]]] = {
-    **{event: [(0, None, _opens)] for event in ("open", "os.truncate", "os.chdir", "os.getxattr", "os.setxattr")},
+    **{event: [(0, None, _opens)] for event in ("open", "os.truncate", "os.chdir")},
+    **{f"os.{verb}xattr": [(0, None, _opens)] for verb in ("get", "set", "list", "remove")},
     **{event: [(0, None, _lists)] for event in ("os.listdir", "os.scandir")},
     **{event: [(0, 1, _removes)] for event in ("os.remove", "os.rmdir", "shutil.rmtree")},
     "os.mkdir": [(0, 2, _opens)],
@@ -271,11 +272,14 @@ def _calls_without_events() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     if not _watched:
         return
     yield from ((os, name, _STAT) for name in ("stat", "lstat", "access", "open"))  # the event of `open` has no dir_fd
+    if hasattr(os, "statvfs"):
+        yield os, "statvfs", _STAT
     if sys.version_info < (3, 11):  # it has bound `os.stat`
         yield pathlib.Path, "stat", _STAT
     yield sys.modules["h5py._hl.files"], "make_fid", _taking_path("name")
     if torch:
-        yield torch, "from_file", _BY_FILENAME
+        yield from ((owner, "from_file", _BY_FILENAME) for owner in (torch, torch.UntypedStorage))
+        yield torch._C.PyTorchFileReader, "__init__", _taking_path("", 1)
     for module in _users_of_safetensors(len(sys.modules)):
         yield module, "safe_open", _BY_FILENAME
         if "serialize_file" in vars(module):
@@ -316,7 +320,8 @@ def _refresh() -> None:
         for key, call in wanted.items():
             if key not in _patches or not _patches[key].redo():
                 _patches[key] = patch = Patch(*call)
-                for functions in _FD_SUPPORT:  # `shutil` asks these whether it can be careful with links
+                # `shutil` asks these whether it can be careful with links.
+                for functions in _FD_SUPPORT if call[0] is os else ():
                     functions.update([patch.wrapper] if patch.original in functions else [])
 
 

@@ -200,6 +200,20 @@ def test_libraries_that_open_files_natively_wait(tmp_path, slow_sync, name):
         assert read() == value
 
 
+@linux
+def test_rarer_calls_wait_for_a_first_save(tmp_path, slow_sync):
+    uses = [
+        lambda file: os.statvfs(file).f_bsize,
+        lambda file: os.listxattr(file) is not None,
+        lambda file: torch.UntypedStorage.from_file(file, False, 2).tolist() == list(b"PK"),
+        lambda file: torch._C.PyTorchFileReader(file).has_record("data.pkl"),
+    ]
+    for number, use in enumerate(uses * 2):
+        h5ckpt.async_save(state(1), file := str(tmp_path / f"{number}.pt"))
+        assert use(file)
+    assert value_in(file) == 1
+
+
 def test_the_programs_own_fsspec_client_waits(monkeypatch):
     kind = type(fsspec.filesystem("memory"))
     put = kind.put_file
