@@ -47,10 +47,10 @@ def torch_from(version, reason):
 
 
 def bits(tensor):
-    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.element_size() <= 8:
         tensor = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
-    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.cpu()).view(-1)
     return flat.numpy().tobytes()
 
 

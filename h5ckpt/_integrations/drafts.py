@@ -23,7 +23,7 @@ from h5ckpt._errors import CheckpointError
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._load.verifying import verify_folder
 from h5ckpt._ranks import SOLO, rank_and_size, ranks_of
-from h5ckpt._read.folders import OPTIMIZER_FILES, matching
+from h5ckpt._read.folders import OPTIMIZER_FILES, ZERO_FILES, matching
 from h5ckpt._runtime import pending
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.agreement import Agreement
@@ -107,7 +107,9 @@ class Draft:
     def _save(self, file: Path, make_plan: Callable[[PlanEncoder, str], FilePlan]) -> None:
         place = LocalPath(str(self.commit.final / file.relative_to(self.folder)), str(file))
         plan = make_plan(self._engine.resources.encoder, place.name)
-        run: dict[str, Any] | None = {} if matching([file.name], OPTIMIZER_FILES) else None  # which notes NaN and inf
+        run: dict[str, Any] | None = (
+            {} if matching([file.name], [*OPTIMIZER_FILES, ZERO_FILES]) else None
+        )  # which notes NaN and inf
         self._size = self._size[0] + len(plan.payloads), self._size[1] + plan.nbytes
         self._parts.append((file, self._engine.submit(SaveRequest(plan, place, self._options, is_part=True, run=run))))
 

@@ -23,9 +23,21 @@ from h5ckpt._runs.framework_steps import (
 from h5ckpt._runs.history import Stamper
 from h5ckpt._runs.retention import KEEP_ALL, Retention
 from h5ckpt._runs.run import History, Run
+from h5ckpt._runs.steps import Contents, Step
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage.locations import Place
 from h5ckpt._write.folder_commit import RenameFolder, sync
+
+
+class _OwnStep(TrainerStep):
+    def check_whole(self, contents: Contents) -> None:
+        """Programs remove files from their checkpoints to save space, and such folders must still be rotated."""
+
+
+def _own_naming(run: Place, name: str, is_folder: bool) -> Step | None:
+    step = trainer_naming(run, name, is_folder)
+    return step and _OwnStep(step.number, step.place)
 
 
 class TrainerFolders:
@@ -88,7 +100,7 @@ class TrainerFolders:
         return False
 
     def as_run(self, retention: Retention = KEEP_ALL, fsync: bool = True) -> RunFolder:
-        return RunFolder(self._place, retention, naming=trainer_naming, fsync=fsync)
+        return RunFolder(self._place, retention, naming=_own_naming, fsync=fsync)
 
     def _history(self) -> History:
         folder = self.as_run()
@@ -101,16 +113,6 @@ class TrainerFolders:
         """For a checkpoint that was saved in place, before an older one is removed on its account."""
         for path in (*self.folder_of(step).rglob("*"), self.folder_of(step), self.run):
             sync(path)
-
-    def limit_for(self, limit: int | None, has_best: bool) -> int | None:
-        """The stock rotation counts unfinished folders too, and would keep one in place of the last whole one."""
-        if limit is None or limit <= 0:
-            return limit
-        unfinished = len(steps := self.steps())
-        for step in steps:
-            with suppress(OSError):  # one that cannot be read just now is not relied on either
-                unfinished -= self.is_whole(step)
-        return max(limit, 1 + has_best) + unfinished if unfinished else limit
 
     def whole_step_at(self, checkpoint: str) -> int | None:
         """Return the step of a path, if that is one of this run's whole folders."""

@@ -5,7 +5,6 @@ whose large files are written in the background. Otherwise it happens in place, 
 hold the state, as under FSDP2, a sharded save takes the place of the large ones.
 """
 
-import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +33,7 @@ from h5ckpt._integrations.sharded import (
 from h5ckpt._integrations.trainer_folders import TrainerFolders
 from h5ckpt._integrations.trainer_tier import TrainerTier, retention_of
 from h5ckpt._ranks import rank_and_size, ranks_of
-from h5ckpt._runs.framework_steps import STAMP_FILE
+from h5ckpt._runs.framework_steps import STAMP_FILE, best_step_in
 from h5ckpt._runs.history import Stamper
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.engine import Engine
@@ -98,7 +97,7 @@ def _waiting_at_the_end(log: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(log)
     def waiting(self: "H5TrainerMixin", logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "train_runtime" in logs:
-            self._h5_wait(for_copies=True)
+            self._h5_finish_saving()
         return log(self, logs, *args, **kwargs)
 
     return waiting
@@ -135,6 +134,7 @@ class H5TrainerMixin(_Trainer):
     _h5_tier: TrainerTier | None = None  # only on rank 0, while training with a durable directory
     _h5_uncopied_step: int | None = None  # saved, but `on_save` may still add files
     _h5_resuming: ExitStack | None = None  # until the first step
+    _h5_until_end: ExitStack | None = None  # of training
     _h5_is_saving = _h5_is_scheduled = _h5_has_given_notice = _h5_hides_optimizer = _h5_is_prepared = False
 
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
@@ -178,6 +178,7 @@ class H5TrainerMixin(_Trainer):
         checkpoint = trainer_folders.checkpoint_to_resume(self, resume_from_checkpoint)
         self._h5_resumed_step = folders.whole_step_at(checkpoint) if checkpoint else None
         with ExitStack() as stack:
+            self._h5_until_end = stack
             stack.callback(self._h5_end_training)
             if self._h5_has_tier and self.args.save_strategy != "no":
                 self._h5_tier = tier and stack.enter_context(closing(tier))
@@ -190,7 +191,7 @@ class H5TrainerMixin(_Trainer):
             return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
 
     def _h5_end_training(self) -> None:
-        self._h5_stamper = None
+        self._h5_stamper = self._h5_until_end = None
         self._h5_engine = self._h5_saved_step = self._h5_tier = self._h5_uncopied_step = self._h5_resuming = None
 
     def latest_checkpoint(self) -> str | None:
@@ -212,8 +213,8 @@ class H5TrainerMixin(_Trainer):
             self._h5_engine.enqueue(place, functools.partial(self._h5_tier.note_commit, step), changes_place=False)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "train_runtime" in logs:  # the end of training, which goes on to list and delete folders
-            self._h5_wait(for_copies=True)
+        if "train_runtime" in logs:  # the end of training
+            self._h5_finish_saving()
             self._h5_log_saves()
         super().log(logs, *args, **kwargs)
 
@@ -482,26 +483,23 @@ class H5TrainerMixin(_Trainer):
         self._h5_stamper = self._h5_stamper or folders.stamper()
         if stamp := self._h5_stamper.next(step) if self._h5_stamper.is_needed_for(step) else None:
             folders.step(step).write_stamp(stamp, self._h5_options.fsync)
-        if folders.is_finite(step):
-            self._h5_rotate_folders(folders)
-        else:  # the stock rotation would remove the last finite checkpoint
-            retention = retention_of(self.args.save_total_limit, self.state.best_model_checkpoint is not None)
-            folders.as_run(retention, self._h5_options.fsync).prune(step, stamp)
+        # The stock rotation would remove the last finite checkpoint, and after a rollback perhaps the latest.
+        owner = next((kind for kind in type(self).__mro__ if "_rotate_checkpoints" in vars(kind)), None)
+        best = best_step_in(vars(self.state))
+        if owner not in (None, transformers.Trainer):  # a subclass has rules of its own, on Transformers 4
+            vars(owner)["_rotate_checkpoints"](self, use_mtime=True, output_dir=str(folders.run))
+        elif not (retention := retention_of(self.args.save_total_limit, best is not None)).keeps_all:
+            folders.as_run(retention, self._h5_options.fsync).prune(step, stamp, spared=[best or step])
         if self._h5_is_incremental:
             collect_beside(LocalPath(str(folders.folder_of(0))), self._h5_options)
 
-    def _h5_rotate_folders(self, folders: TrainerFolders) -> None:
-        if hasattr(trainer_utils, "rotate_checkpoints"):
-            limit, best = self._h5_limit(folders), self.state.best_model_checkpoint
-            trainer_utils.rotate_checkpoints(str(folders.run), limit, best, use_mtime=True)
-        else:  # this method takes the limit from the arguments, which the training thread is using too
-            twin = copy.copy(self)
-            twin.args = copy.copy(self.args)
-            twin.args.save_total_limit = self._h5_limit(folders)
-            twin._rotate_checkpoints(use_mtime=True, output_dir=str(folders.run))
-
-    def _h5_limit(self, folders: TrainerFolders) -> int | None:
-        return folders.limit_for(self.args.save_total_limit, self.state.best_model_checkpoint is not None)
+    def _h5_finish_saving(self) -> None:
+        """Training goes on to list folders. With a limit of one it removes all but the best, even if that diverged."""
+        self._h5_wait(for_copies=True)
+        best, folders = best_step_in(vars(self.state)), TrainerFolders(self.args.output_dir)
+        if self._h5_until_end is not None and self.args.save_total_limit == 1 and best and not folders.is_finite(best):
+            self._h5_until_end.callback(setattr, self.args, "save_total_limit", 1)
+            self.args.save_total_limit = None
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with trainer_shards.optimizer_loader(self, checkpoint):

@@ -37,7 +37,7 @@ class FolderLayout(NamedTuple):
 _WEIGHTS = "*.safetensors*", "*model*", "*.h5", "global_step*"
 _OPTIMIZER = "*optimizer*", INDEX_NAME, "global_step*"
 # Of Transformers, Accelerate and DeepSpeed. These note NaN and inf, and so show that a run has diverged.
-OPTIMIZER_FILES = "optimizer.pt", "optimizer.bin", "*_optim_states.pt"
+OPTIMIZER_FILES, ZERO_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*.bin"), "*_optim_states.pt"
 
 TRAINER = FolderLayout(
     "Transformers",
@@ -67,7 +67,8 @@ DEEPSPEED_TAG = FolderLayout("DeepSpeed", "mp_rank_00_model_states.pt", ("*_stat
 ZERO_3_TAG = DEEPSPEED_TAG._replace(commit_file=f"zero_pp_rank_0_{DEEPSPEED_TAG.commit_file}")
 # A folder with several commit files has the first of these layouts.
 LAYOUTS = TRAINER, SHARDED, ACCELERATE, ONE_STATE_FILE, LIGHTNING, DCP, DEEPSPEED, DEEPSPEED_TAG, ZERO_3_TAG
-_FIRST_MODEL_STATES = re.compile(r"(?:zero_pp_rank_0_)?(mp_rank_\d+)_model_states\.pt")
+# The file of one rank of DeepSpeed. Below ZeRO 3, the ranks of one model-parallel part share their model states.
+_RANK_STATES = re.compile(r"(bf16_)?(?P<rank>zero_pp_rank_\d+_)?(?P<part>mp_rank_\d+)_(?P<kind>model|optim)_states\.pt")
 
 
 def layout_of(names: Collection[str]) -> FolderLayout | None:
@@ -101,24 +102,29 @@ def require_whole(folder: Place) -> None:
                     f"{folder.name} has {listed(found, 3)}, but nothing like {listed(needed, 3)}. "
                     "Fetch what is missing. To do without it, remove the former too."
                 )
-        _require_zero_partitions(folder, names)
         for name in (name for name, size in names.items() if size is None and not name.startswith(".")):
-            _require_zero_partitions(tag := folder.child(name), tag.entries())
+            _require_every_rank(tag := folder.child(name), tag.entries())
+    _require_every_rank(folder, names)
 
 
-def _require_zero_partitions(tag: Place, names: Collection[str]) -> None:
-    """If the file of any rank is missing, DeepSpeed resumes with a fresh optimizer on all."""
-    for found in filter(None, map(_FIRST_MODEL_STATES.fullmatch, names)):
-        for rank in range(_zero_partitions(tag.child(found[0]))):
-            if (name := f"zero_pp_rank_{rank}_{found[1]}_optim_states.pt") not in names and f"bf16_{name}" not in names:
-                raise CorruptCheckpointError(
-                    f"{tag.name} lacks {name}, the optimizer state of rank {rank}. Fetch it from that rank's host or "
-                    "from a copy, or use an earlier checkpoint."
-                )
+def _require_every_rank(tag: Place, names: Collection[str]) -> None:
+    """DeepSpeed cannot resume its optimizer, nor under ZeRO 3 its weights, without the files of every rank."""
+    files = list(filter(None, map(_RANK_STATES.fullmatch, sorted(names))))
+    models = {file["part"]: file for file in files if file["kind"] == "model"}
+    present = {file[0].removeprefix("bf16_") for file in files}
+    remedy = "Fetch it from its rank's host or from a copy, or use an earlier checkpoint."
+    if files and not models:
+        raise CorruptCheckpointError(f"{tag.name} lacks its *_model_states.pt. {remedy}")
+    for part, model in models.items():
+        kinds = ["optim", "model"] if model["rank"] else ["optim"]
+        ranks = range(_zero_partitions(tag.child(model[0])))
+        for name in (f"zero_pp_rank_{rank}_{part}_{kind}_states.pt" for rank in ranks for kind in kinds):
+            if name not in present:
+                raise CorruptCheckpointError(f"{tag.name} lacks {name}. {remedy}")
 
 
 def _zero_partitions(model_states: Place) -> int:
-    """Return the number of ranks whose optimizer state belongs in the folder of this file."""
+    """Return the number of ranks whose ZeRO files belong in the folder of this file."""
     with closing(model_states.open()) as source:
         try:
             state = dict(children(open_torch_file(source, verify=False).checkpoint.spec.tree) or ())
@@ -126,9 +132,14 @@ def _zero_partitions(model_states: Place) -> int:
             raise
         except CheckpointError:  # a pickle that only torch can follow
             return 0
-    settings = dict(children(dict(children(state.get("ds_config")) or ()).get("checkpoint")) or ())
-    is_whole_zero = state.get("param_shapes") is not None and not settings.get("use_node_local_storage")
-    return count if is_whole_zero and isinstance(count := state.get("dp_world_size"), int) else 0
+
+    def setting(section: str, name: str) -> Any:
+        return dict(children(dict(children(state.get("ds_config")) or ()).get(section)) or ()).get(name)
+
+    if state.get("param_shapes") is None or setting("checkpoint", "use_node_local_storage"):
+        return 0
+    counts = setting("zero_optimization", "mics_shard_size"), state.get("dp_world_size")  # MiCS saves one group
+    return next((count for count in counts if isinstance(count, int) and count > 0), 0)
 
 
 def whole_drafts_in(folder: Place) -> list[Place]:

@@ -47,7 +47,7 @@ def plan_stateful(walk: Walk, target: Any, node: Node, path: str, current: Any =
 
 
 def _varies_with_torch(target: Any, state: Mapping[Any, Any], key: Any) -> bool:
-    """Versions of torch add and drop flags that are no state, and subclasses and wrappers of schedulers pass them on."""
+    """Versions of torch add and drop flags that are no state, which a scheduler's subclass or wrapper has too."""
     if "last_epoch" in state and key in _SCHEDULER_FLAGS:
         return True
     return type(target).__module__.startswith("torch.") and str(key).startswith("_")

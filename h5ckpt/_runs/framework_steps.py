@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from h5ckpt._read.folders import (
     LAYOUTS,
     OPTIMIZER_FILES,
     TRAINER,
+    ZERO_FILES,
     below,
     files_in,
     layout_of,
@@ -41,21 +42,29 @@ class FrameworkStep(Step):
     def commit_file(self) -> Place:
         return self.place.child((layout_of(self.place.entries()) or TRAINER).commit_file)
 
-    def _with_notes(self) -> Step | None:
-        """Return the file that notes NaN and inf. Stock weights have no notes, so the optimizer's state shows it."""
-        if INDEX_NAME in (names := self.place.entries()):
-            return ShardedStep(self.number, self.place)
-        paths = matching(names, OPTIMIZER_FILES) or matching(files_in(self.place), OPTIMIZER_FILES)
-        files = (Step(self.number, below(self.place, path)) for path in sorted(paths)[:1])
-        return next(filter(Step.is_sealed, files), None)
+    def _optimizer_files(self, names: Collection[str]) -> Iterator[Step]:
+        """Return those that note NaN and inf. Of ZeRO's, the first rank's stands for all, as they share gradients."""
+        paths = matching(names, OPTIMIZER_FILES) or sorted(matching(files_in(self.place), [ZERO_FILES]))[:1]
+        return filter(Step.is_sealed, (Step(self.number, below(self.place, path)) for path in paths))
 
     def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
-        return {} if (noted := self._with_notes()) is None else noted.finiteness(paths)
+        """Optimizer state without a note counts as finite: stock code saved it, or it came later, or was renamed."""
+        nonfinite = self.contents().nonfinite
+        assumed = {path: path not in nonfinite for path in paths or () if "optim" in path.partition("/")[0]}
+        if self.place.child(INDEX_NAME).exists():
+            return assumed | ShardedStep(self.number, self.place).finiteness(paths)
+        return assumed
 
     def contents(self) -> Contents:
-        own = Contents({}) if (noted := self._with_notes()) is None else noted.contents()
-        names = (name for name, size in self.place.entries().items() if size is not None and not name.startswith("."))
-        return Contents({}, tuple(sorted(names)), own.shared_files, self.stamp(), own.nonfinite, is_noted=True)
+        """Stock weights have no notes, so there the optimizer's state shows whether the run has diverged."""
+        if INDEX_NAME in (entries := self.place.entries()):
+            own = ShardedStep(self.number, self.place).contents()
+        else:
+            files = self._optimizer_files(entries)
+            paths = (f"{file.place.basename}/{path}" for file in files for path in file.contents().nonfinite)
+            own = Contents({}, nonfinite=frozenset(paths))
+        names = sorted(name for name, size in entries.items() if size is not None and not name.startswith("."))
+        return Contents({}, tuple(names), own.shared_files, self.stamp(), own.nonfinite, is_noted=True)
 
     def stamp(self) -> Stamp | None:
         return None
@@ -126,7 +135,7 @@ class TrainerStep(FrameworkStep):
             self.remove(fsync=False)
 
 
-def best_step_in(state: dict[str, Any]) -> int | None:
+def best_step_in(state: Mapping[str, Any]) -> int | None:
     found = re.search(r"checkpoint-(\d+)/?$", str(state.get("best_model_checkpoint")))
     return int(found[1]) if found else None
 

@@ -129,16 +129,21 @@ def test_automatic_names_rotate_only_after_the_commit(tmp_path, request):
 
 
 @pytest.mark.parametrize("options", [{}, {"incremental": True}], ids=str)
-def test_rotation_keeps_the_last_finite_checkpoint(tmp_path, options):
+@pytest.mark.parametrize(("model", "history"), [(0, "ours"), (1, "ours"), (0, "stock"), (1, "untrained")])
+def test_rotation_keeps_the_last_finite_checkpoint(tmp_path, options, model, history):
     run = Run(0, project_dir=str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
     for epoch in range(5):
         if epoch == 2:
-            run.parts[0][0].weight.data.fill_(torch.nan)
-        run.epoch(epoch)
-        save_state(run.accelerator, **options).result()
+            run.parts[model][0].weight.data.fill_(torch.nan)
+        if epoch >= 2 or history != "untrained":
+            run.epoch(epoch)
+        if epoch < 2 and history == "stock":
+            run.accelerator.save_state()
+        else:
+            save_state(run.accelerator, **options).result()
     assert sorted(folder.name for folder in tmp_path.glob("checkpoints/check*")) == ["checkpoint_1", "checkpoint_4"]
     load_state(run.accelerator, tmp_path / "checkpoints/checkpoint_1")
-    assert run.parts[0][0].weight.isfinite().all()
+    assert run.parts[model][0].weight.isfinite().all()
     run.epoch(2)
     save_state(run.accelerator, **options).result()
     assert [folder.name for folder in tmp_path.glob("checkpoints/check*")] == ["checkpoint_5"]

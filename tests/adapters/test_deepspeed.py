@@ -56,6 +56,11 @@ def test_training_goes_on_and_stock_code_resumes_exactly(tmp_path, stage):
     assert all(h5ckpt.inspect(file).format == "h5ckpt" for file in tmp_path.glob("copy/*/*.pt"))
     h5ckpt.verify(tag := tmp_path / "ours/global_step2")
     assert cli("copy", tag, tmp_path / "tag") == 0 and names_now(tmp_path / "tag") == names_now(tag)
+    for lost in [*([file] for file in tag.iterdir()), list(tag.glob("*pp_rank_0*")), list(tag.glob("*model_states*"))]:
+        moved = [file.rename(tmp_path / file.name) for file in lost]
+        assert cli("verify", tmp_path / "ours") != 0 and cli("verify", tag) != 0, lost
+        for file in moved:
+            file.rename(tag / file.name)
 
 
 def resume_without_a_ranks_file(rank, folder, stage):
@@ -77,11 +82,11 @@ def resume_without_a_ranks_file(rank, folder, stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_a_missing_file_of_a_rank_is_no_fresh_optimizer(tmp_path, stage):
+def test_a_checkpoint_without_the_file_of_a_rank_is_refused(tmp_path, stage):
     run_ranks(2, resume_without_a_ranks_file, tmp_path, stage)
     for folder in (tmp_path / "stock", tmp_path / "ours", tmp_path / "ours/a"):
         assert cli("verify", folder) != 0 and cli("copy", folder, tmp_path / "copy") != 0
-        with pytest.raises(h5ckpt.CorruptCheckpointError, match="optimizer state of rank 1"):
+        with pytest.raises(h5ckpt.CorruptCheckpointError, match="lacks zero_pp_rank_1"):
             h5ckpt.verify(folder)
 
 

@@ -171,13 +171,50 @@ def test_native_code_in_on_save_finds_the_folder_and_its_files_are_copied(tmp_pa
     assert (tmp_path / "durable/checkpoint-2/empty").read_bytes() == b""
 
 
+class Spoiling(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        if state.global_step == 2:
+            model.lm_head.weight.data.fill_(torch.nan)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(STOCK, {}), (STOCK, {"incremental": True}), (H5Trainer, {"incremental": True})]
+)
+def test_the_last_finite_checkpoint_may_be_in_another_layout(tmp_path, kind, options):
+    trained(kind, tmp_path, max_steps=2)
+    durable_trainer(tmp_path, None, options=options, callbacks=[Spoiling()], save_total_limit=1).train(True)
+    assert steps_in(tmp_path) == [2, 8]
+
+
+def test_a_best_checkpoint_that_has_diverged_is_not_all_that_stays(tmp_path):
+    class Preferring(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            state.best_global_step = min(state.global_step, 4)
+
+    trainer = new_trainer(H5Trainer, tmp_path, callbacks=[Spoiling(), Preferring()], save_total_limit=1)
+    trainer.train()
+    assert steps_in(tmp_path) == [2, 4, 8] and trainer.args.save_total_limit == 1
+
+
+def test_checkpoints_that_a_callback_has_thinned_are_still_rotated(tmp_path):
+    class Thinning(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            (tmp_path / f"checkpoint-{state.global_step}/optimizer.pt").unlink()
+
+    new_trainer(H5Trainer, tmp_path, callbacks=[Thinning()], save_total_limit=2).train()
+    assert steps_in(tmp_path) == [6, 8]
+
+
+def test_rotation_after_a_rollback_does_not_rest_on_the_times_of_folders(tmp_path, monkeypatch):
+    trained(H5Trainer, tmp_path)
+    monkeypatch.setattr(os.path, "getmtime", lambda _: 0.0)  # as on a mounted bucket
+    trained(H5Trainer, tmp_path, tmp_path / "checkpoint-2", max_steps=4, save_total_limit=1)
+    assert steps_in(tmp_path) == [4, 6, 8]  # the abandoned ones stay
+    assert new_trainer(H5Trainer, tmp_path).latest_checkpoint() == str(tmp_path / "checkpoint-4")
+
+
 @pytest.mark.parametrize("options", [{}, {"incremental": True}], ids=str)
 def test_a_run_that_diverges_keeps_its_last_finite_checkpoint(tmp_path, options, capsys):
-    class Spoiling(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, model, **kwargs):
-            if state.global_step == 2:
-                model.lm_head.weight.data.fill_(torch.nan)
-
     durable_trainer(
         tmp_path / "out", tmp_path / "durable", options=options, callbacks=[Spoiling()], save_total_limit=1
     ).train()
