@@ -340,3 +340,9 @@ def arguments_of_dcp_save() -> dict[str, Any] | None:
             return frame.f_locals
         frame = frame.f_back
     return None
+
+
+def split_like(placement: Any, indices: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Return each rank's share of the indices of one dimension. Versions of torch split uneven strides differently."""
+    stride = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(0, **stride)._split_tensor(indices, count, with_padding=False)[0]

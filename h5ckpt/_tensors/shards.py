@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._tensors import private
 
 Corner = tuple[int, ...]
 
@@ -73,10 +74,7 @@ def _interleaved_parts(tensor: Any) -> dict[Corner, torch.Tensor]:
     held = [torch.arange(size, device="cpu") for size in tensor.shape]  # the indices here, along each dimension
     for place, count, own in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
         if hasattr(place, "dim"):
-            blocks = held[place.dim].chunk(getattr(place, "split_factor", 1))
-            held[place.dim] = torch.cat(
-                [blocks[0][:0], *(part for block in blocks for part in block.chunk(count)[own : own + 1])]
-            )
+            held[place.dim] = private.split_like(place, held[place.dim], count)[own]
     if tuple(map(len, held)) != local.shape:
         raise UnsupportedTypeError(
             f"A DTensor of {tuple(tensor.shape)} has the placements {tensor.placements}, which do not explain its "
