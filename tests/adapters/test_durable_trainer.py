@@ -164,7 +164,7 @@ def test_the_commands_take_an_output_dir(tmp_path, capsys):
 def test_native_code_in_on_save_finds_the_folder_and_its_files_are_copied(tmp_path):
     class Exporting(transformers.TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
-            torch.jit.save(torch.jit.script(torch.nn.ReLU()), (folder := f"{args.output_dir}/checkpoint-2") + "/relu")
+            torch._C.PyTorchFileWriter((folder := f"{args.output_dir}/checkpoint-2") + "/native").write_end_of_file()
             Path(folder, "empty").touch()
 
     durable_trainer(tmp_path / "out", tmp_path / "durable", callbacks=[Exporting()], max_steps=2).train()
