@@ -484,10 +484,10 @@ class H5TrainerMixin(_Trainer):
         if stamp := self._h5_stamper.next(step) if self._h5_stamper.is_needed_for(step) else None:
             folders.step(step).write_stamp(stamp, self._h5_options.fsync)
         # The stock rotation would remove the last finite checkpoint, and after a rollback perhaps the latest.
-        owner = next((kind for kind in type(self).__mro__ if "_rotate_checkpoints" in vars(kind)), None)
+        stock = getattr(transformers.Trainer, "_rotate_checkpoints", None)  # only Transformers 4 has it
         best = best_step_in(vars(self.state))
-        if owner not in (None, transformers.Trainer):  # a subclass has rules of its own, on Transformers 4
-            vars(owner)["_rotate_checkpoints"](self, use_mtime=True, output_dir=str(folders.run))
+        if stock and type(self)._rotate_checkpoints is not stock:  # a subclass has rules of its own
+            type(self)._rotate_checkpoints(self, use_mtime=True, output_dir=str(folders.run))
         elif not (retention := retention_of(self.args.save_total_limit, best is not None)).keeps_all:
             folders.as_run(retention, self._h5_options.fsync).prune(step, stamp, spared=[best or step])
         if self._h5_is_incremental:

@@ -492,6 +492,16 @@ def test_the_private_names_are_there():
         assert "checkpoint-" not in inspect.getsource(getattr(transformers.integrations, name).on_save)
 
 
+def test_a_subclass_rotates_by_its_own_rules_where_the_stock_trainer_lets_it(tmp_path):
+    class Hoarding:
+        def _rotate_checkpoints(self, use_mtime=False, output_dir=None):
+            pass
+
+    for kind in (STOCK, H5Trainer):
+        trained(type("Own", (Hoarding, kind), {}), tmp_path / kind.__name__, save_total_limit=1)
+    assert names_now(tmp_path / "H5Trainer", "check*") == names_now(tmp_path / "Trainer", "check*")
+
+
 class WideMoments(torch.optim.SGD):
     """Keeps float32 state for bfloat16 parameters."""
 
