@@ -279,7 +279,7 @@ def _calls_without_events() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield sys.modules["h5py._hl.files"], "make_fid", _taking_path("name")
     if torch:
         yield from ((owner, "from_file", _BY_FILENAME) for owner in (torch, torch.UntypedStorage))
-        yield torch._C.PyTorchFileReader, "__init__", _taking_path("", 1)
+        yield torch.PyTorchFileReader, "__init__", _taking_path("", 1)
     for module in _users_of_safetensors(len(sys.modules)):
         yield module, "safe_open", _BY_FILENAME
         if "serialize_file" in vars(module):

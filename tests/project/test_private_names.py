@@ -40,6 +40,16 @@ def test_every_name_is_tested_here_and_no_other_module_has_one():
     assert users == ["private.py"]
 
 
+def test_the_shares_of_a_placement():
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    def shares(placement, size, count):
+        return [share.tolist() for share in private.split_like(placement, torch.arange(size), count)]
+
+    assert shares(Shard(1), 5, 4) == [[0, 1], [2, 3], [4], []]
+    assert shares(_StridedShard(1, split_factor=2), 8, 2) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
 def test_never_compiled():
     seen = []
     note = private.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
