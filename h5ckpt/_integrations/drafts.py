@@ -107,9 +107,8 @@ class Draft:
     def _save(self, file: Path, make_plan: Callable[[PlanEncoder, str], FilePlan]) -> None:
         place = LocalPath(str(self.commit.final / file.relative_to(self.folder)), str(file))
         plan = make_plan(self._engine.resources.encoder, place.name)
-        run: dict[str, Any] | None = (
-            {} if matching([file.name], [*OPTIMIZER_FILES, ZERO_FILES]) else None
-        )  # which notes NaN and inf
+        is_optimizer = matching([file.name], [*OPTIMIZER_FILES, ZERO_FILES])
+        run: dict[str, Any] | None = {} if is_optimizer else None  # which notes NaN and inf
         self._size = self._size[0] + len(plan.payloads), self._size[1] + plan.nbytes
         self._parts.append((file, self._engine.submit(SaveRequest(plan, place, self._options, is_part=True, run=run))))
 

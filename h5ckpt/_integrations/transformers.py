@@ -481,7 +481,9 @@ class H5TrainerMixin(_Trainer):
         if self._h5_has_tier:  # which spares the checkpoints that it has yet to copy
             return
         self._h5_stamper = self._h5_stamper or folders.stamper()
-        if stamp := self._h5_stamper.next(step) if self._h5_stamper.is_needed_for(step) else None:
+        stamp = None
+        if self._h5_stamper.is_needed_for(step):
+            stamp = self._h5_stamper.next(step)
             folders.step(step).write_stamp(stamp, self._h5_options.fsync)
         # The stock rotation would remove the last finite checkpoint, and after a rollback perhaps the latest.
         stock = getattr(transformers.Trainer, "_rotate_checkpoints", None)  # only Transformers 4 has it

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
 from h5ckpt._format.containers import HDF5_SUFFIXES, SAFETENSORS_SUFFIXES, Named, named_as
-from h5ckpt._format.nodes import children
+from h5ckpt._format.nodes import Node, select
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, SHARED_FILE
 from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
 from h5ckpt._format.zips import USER_BLOCK
 from h5ckpt._read.foreign.torch_files import open_torch_file
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sources import FileReplaced
+from h5ckpt._storage.temporaries import SCRATCH_FILE
 
 Globs = tuple[str, ...]
 
 # Holds a checkpoint until it is committed, beside its folder or in it.
 DRAFTS = ".h5ckpt-draft"
 WHOLE = ".whole"  # the suffix of a file beside a complete draft, which lists the files that it makes obsolete
-_SCRATCH_FILES = re.compile(rf"{re.escape(DRAFTS)}|\..*\.h5ckpt-(tmp|pending)")
 
 
 class FolderLayout(NamedTuple):
@@ -37,7 +37,8 @@ class FolderLayout(NamedTuple):
 _WEIGHTS = "*.safetensors*", "*model*", "*.h5", "global_step*"
 _OPTIMIZER = "*optimizer*", INDEX_NAME, "global_step*"
 # Of Transformers, Accelerate and DeepSpeed. These note NaN and inf, and so show that a run has diverged.
-OPTIMIZER_FILES, ZERO_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*.bin"), "*_optim_states.pt"
+OPTIMIZER_FILES = "optimizer.pt", "optimizer.bin", "optimizer_[0-9]*.bin"
+ZERO_FILES = "*_optim_states.pt"
 
 TRAINER = FolderLayout(
     "Transformers",
@@ -127,18 +128,20 @@ def _zero_partitions(model_states: Place) -> int:
     """Return the number of ranks whose ZeRO files belong in the folder of this file."""
     with closing(model_states.open()) as source:
         try:
-            state = dict(children(open_torch_file(source, verify=False).checkpoint.spec.tree) or ())
+            tree = open_torch_file(source, verify=False).checkpoint.spec.tree
         except (CorruptCheckpointError, FileReplaced):
             raise
         except CheckpointError:  # a pickle that only torch can follow
             return 0
 
-    def setting(section: str, name: str) -> Any:
-        return dict(children(dict(children(state.get("ds_config")) or ()).get(section)) or ()).get(name)
+    def saved(key: str) -> Node:
+        with suppress(CheckpointError):
+            return select(tree, key, model_states.name)
+        return None
 
-    if state.get("param_shapes") is None or setting("checkpoint", "use_node_local_storage"):
+    if saved("param_shapes") is None or saved("ds_config/checkpoint/use_node_local_storage"):
         return 0
-    counts = setting("zero_optimization", "mics_shard_size"), state.get("dp_world_size")  # MiCS saves one group
+    counts = saved("ds_config/zero_optimization/mics_shard_size"), saved("dp_world_size")  # MiCS saves one group
     return next((count for count in counts if isinstance(count, int) and count > 0), 0)
 
 
@@ -157,7 +160,7 @@ def files_in(folder: Place) -> dict[str, int]:
     """Return the size of each file in a folder and below it, by its path from there, without our scratch files."""
     sizes: dict[str, int] = {}
     for name, size in sorted(folder.entries().items()):
-        if _SCRATCH_FILES.fullmatch(name):
+        if name == DRAFTS or SCRATCH_FILE.fullmatch(name):
             continue
         if size is None:
             sizes.update((f"{name}/{below}", own) for below, own in files_in(folder.child(name)).items())

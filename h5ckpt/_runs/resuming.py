@@ -22,9 +22,9 @@ from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.pool import natural_order
 from h5ckpt._runs.run import Run
-from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, ShardedStep, Step, is_temporary, read_spec
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, ShardedStep, Step, read_spec
 from h5ckpt._storage.locations import Place
-from h5ckpt._storage.temporaries import is_marker
+from h5ckpt._storage.temporaries import SCRATCH_FILE
 
 _LIKE_A_CHECKPOINT = re.compile(
     r"^(global_)?(step|checkpoint|ckpt|epoch|iter)[-_=]?[0-9]+(?!.*\.(png|jpe?g|json|txt|log|csv)$)"
@@ -283,7 +283,7 @@ def refuse_other_checkpoints(run: Place, listing: Listing) -> None:
     ours = {
         step.place.basename
         for step in listing.unfinished.values()
-        if all(OWN_FILES.fullmatch(name) or is_temporary(name) or is_marker(name) for name in step.place.entries())
+        if all(OWN_FILES.fullmatch(name) or SCRATCH_FILE.fullmatch(name) for name in step.place.entries())
     }
     names = (
         name for name in listing.entries.keys() - ours if not name.startswith(".") and not SHARED_FILE.fullmatch(name)

@@ -18,6 +18,8 @@ from h5ckpt._errors import CheckpointError
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.threads import start_thread
 
+SCRATCH_FILE = re.compile(r"\..*\.h5ckpt-(tmp|pending)")  # of either kind
+
 # Names for files being written, which tell who is writing them.
 
 
@@ -107,10 +109,6 @@ _shown = forks.PerProcess(_Shown)
 def marker_of(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{os.fsencode(name)[-200:].decode(errors='ignore')}.h5ckpt-pending")
-
-
-def is_marker(name: str) -> bool:
-    return _MARKER_NAME.fullmatch(name) is not None
 
 
 def show(path: str) -> None:
