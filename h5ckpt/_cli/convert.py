@@ -118,15 +118,8 @@ def convert(options: Namespace, open_source: Callable[[Viewer], Checkpoint]) -> 
     if target == "h5ckpt":
         nbytes = write_plan(replace(plan, dedup_source=dedup_source), destination, mode).nbytes
     else:
-        nbytes = export(
-            plan,
-            source.name,
-            target,
-            destination,
-            mode,
-            allow_pickle=options.allow_pickle,
-            rename=names_for_model_file(source.name, destination),
-        )
+        rename = names_for_model_file(source.name, destination)
+        nbytes = export(plan, source.name, target, destination, mode, allow_pickle=options.allow_pickle, rename=rename)
     say(f"{destination.name}: {target}, {counted(len(plan.spec.records), 'tensor')}, {size_text(nbytes)}")
     return 0
 

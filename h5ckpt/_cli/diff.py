@@ -26,7 +26,7 @@ from h5ckpt._read.sharded import EVERY_RANK
 from h5ckpt._runtime.progress import Advance, progress_bar
 from h5ckpt._storage.locating import locate_place
 from h5ckpt._storage.locations import Place
-from h5ckpt._storage.records import Checkpoint, Piece, RecordStore
+from h5ckpt._storage.records import Checkpoint, RecordStore
 from h5ckpt._storage.transfer import digests_of
 
 # Formats differ in which of these they keep, so they do not count as changes.
@@ -65,8 +65,7 @@ class _Leaf:
         if "dataset" not in node:
             return node
         record, digest = self.store.records[node["dataset"]], xxhash.xxh3_128()
-        for start, stop in record.grid.cut(0, record.nbytes, self.store.job_bytes):
-            self.store.read([Piece(node["dataset"], start, memoryview(raw := bytearray(stop - start)))])
+        for raw in self.store.stream(node["dataset"]):
             digest.update(raw)
         return {**node, "dataset": [record.dtype, record.shape, digest.hexdigest()], "same_as": None}
 

@@ -1,8 +1,6 @@
 """A checkpoint as the commands see it: named entries, found without decoding."""
 
-import base64
 import fnmatch
-import struct
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._read.sharded import ONE_PROCESS, Viewer
 from h5ckpt._storage.locating import locate
 from h5ckpt._storage.records import Checkpoint
+from h5ckpt._tree.scalars import DECODERS, decode_inner, from_base64
 
 
 def open_argument(file: str, options: Namespace, *, tolerant: bool = False, viewer: Viewer = ONE_PROCESS) -> Checkpoint:
@@ -120,18 +119,17 @@ def json_value(node: Any) -> Any:
 
 
 def _numpy_scalar_text(node: Any) -> str:
-    descr, data = node["descr"], base64.b64decode(node["data"])
-    plain = isinstance(descr, str) and data and not np.dtype(descr).hasobject
-    return str(np.frombuffer(data, descr)[0]) if plain else "<numpy scalar>"
+    is_plain = isinstance(node["descr"], str) and node["data"] and not np.dtype(node["descr"]).hasobject
+    return str(DECODERS["numpy_scalar"](node)) if is_plain else "<numpy scalar>"
 
 
 _SPELLINGS = {
-    "int": lambda node: int(node["hex"], 16) if len(node["hex"]) < 1000 else f"0x{node['hex']}",
-    "float": lambda node: struct.unpack(">d", bytes.fromhex(node["bits"]))[0],
+    "int": lambda node: decode_inner(node) if len(node["hex"]) < 1000 else f"0x{node['hex']}",
+    "float": decode_inner,
     "complex": lambda node: f"complex({value_text(node['real'])}, {value_text(node['imag'])})",
-    "str": lambda node: repr(base64.b64decode(node["data"]).decode("utf-8", "surrogatepass")),
-    "bytes": lambda node: base64.b64decode(node["data"]),
-    "bytearray": lambda node: bytearray(base64.b64decode(node["data"])),
+    "str": lambda node: repr(decode_inner(node)),
+    "bytes": lambda node: from_base64(node["data"]),
+    "bytearray": lambda node: bytearray(from_base64(node["data"])),
     "range": lambda node: f"range({', '.join(map(value_text, node['bounds']))})",
     "path": lambda node: f"Path({value_text(node['text'])})",
     "torch": lambda node: f"torch.{node['name']}",

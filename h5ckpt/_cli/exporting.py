@@ -9,12 +9,12 @@ import numpy as np
 
 from h5ckpt._cli.entries import Entry, entries_of
 from h5ckpt._cli.output import complain, shows_progress
-from h5ckpt._errors import CheckpointError, PickleWarning, listed
+from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.nodes import Node, bare, dict_node, key_text, tagged_in
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.placement import Placement
-from h5ckpt._runtime.progress import Advance, progress_bar
+from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._save.archiving import LARGE_ARRAY_BYTES
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.planning import PlanEncoder, plan_of_file
@@ -70,18 +70,10 @@ def _view_of(plan: FilePlan, source: str) -> Checkpoint:
 
 def write_plan(plan: FilePlan, destination: Place, mode: WriteMode) -> Written:
     with progress_bar(shows_progress(), "Saving", plan.nbytes) as advance:
-        return FileWriter().write(plan, Destination(destination, mode, Tuning()), _Counting(advance))
+        return FileWriter().write(plan, Destination(destination, mode, Tuning()), Control.of(advance=advance))
 
 
-class _Counting(Control):
-    def __init__(self, advance: Advance) -> None:
-        self._advance = advance
-
-    def advance(self, nbytes: int) -> None:
-        self._advance(nbytes)
-
-
-class _Unread(Placement):
+class _StreamingPlacement(Placement):
     """Gives lazy tensors, and for a large array memory that is never touched, so that its bytes can be streamed too."""
 
     def __init__(self, view: Checkpoint) -> None:
@@ -96,6 +88,10 @@ class _Unread(Placement):
                 self.sources[array.ctypes.data] = index
 
 
+class _QuietOptions(SaveOptions):
+    warns_of_pickles = False  # they were pickles in the source too
+
+
 def _for_torch(view: Checkpoint, file: str, allow_pickle: bool) -> FilePlan:
     """Only its class knows how an object is pickled. Dense tensors stay lazy, and so are still streamed.
 
@@ -103,15 +99,13 @@ def _for_torch(view: Checkpoint, file: str, allow_pickle: bool) -> FilePlan:
     """
     with warnings.catch_warnings(record=True) as losses:
         warnings.simplefilter("always")
-        tree = TorchDecoder(reader := _Unread(view), allow_pickle=allow_pickle).decode_tree(view.spec.tree)
+        tree = TorchDecoder(reader := _StreamingPlacement(view), allow_pickle=allow_pickle).decode_tree(view.spec.tree)
     if ours := [str(loss.message) for loss in losses if str(loss.message).startswith(view.name)]:
         raise CheckpointError(
             "A torch.save file needs the real objects, so nothing was written. Leave these out with --select, or "
             "convert in Python, where their classes can be imported: " + " ".join(ours)
         )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* so it is pickled", PickleWarning)
-        plan = plan_of_file(PlanEncoder(), tree, file, SaveOptions(torch_compatible=True))
+    plan = plan_of_file(PlanEncoder(), tree, file, _QuietOptions(torch_compatible=True))
     streamed = ((index, reader.sources.get(payload.address)) for index, payload in list(plan.payloads.items()))
     plan.payloads.update((index, StoredPayload(view.store, source)) for index, source in streamed if source is not None)
     plan.spec.metadata = view.spec.metadata
@@ -144,11 +138,8 @@ def _flat_names(view: Checkpoint) -> dict[str, Node]:
             f"cannot hold {listed(refused, 30)}. Nothing was written. Choose the tensors with --root or --select."
         )
     owners: dict[int, str] = {}
-    tied = [
-        name
-        for name, entry in names.items()
-        if owners.setdefault(view.store.owner(entry.node["dataset"]), name) != name
-    ]
+    datasets = {name: view.store.owner(entry.node["dataset"]) for name, entry in names.items()}
+    tied = [name for name, owner in datasets.items() if owners.setdefault(owner, name) != name]
     if tied:
         complain(f"warning: safetensors cannot hold ties, so {listed(tied)} is stored as a copy")
     return {name: entry.node for name, entry in names.items()}

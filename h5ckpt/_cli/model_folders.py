@@ -5,7 +5,7 @@ import json
 import re
 from argparse import Namespace
 from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from h5ckpt._cli.output import complain, counted, say
 from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.nodes import Node, children, type_of
 from h5ckpt._storage.locating import locate_place
-from h5ckpt._storage.locations import Place, write_small_file
+from h5ckpt._storage.locations import Place, read_small_file, write_small_file
 from h5ckpt._storage.sinks import WriteMode
 from h5ckpt._write.plan import FilePlan
 
@@ -54,10 +54,8 @@ def adapter_names(source: str, config: bytes, names: list[str]) -> dict[str, str
     plain, settings = _unwrapped(names), _settings(source, config)
     if len(prefixes := {name.partition(_PEFT_PREFIX)[0] for name in plain.values() if _PEFT_PREFIX in name}) == 1:
         plain = _below(plain, prefixes.pop()) if "" not in prefixes else plain
-    if any(map(_ADAPTER_NAME.search, plain.values())) and (settings.get("peft_type"), settings.get("bias")) == (
-        "LORA",
-        "none",
-    ):
+    is_plain_lora = (settings.get("peft_type"), settings.get("bias")) == ("LORA", "none")
+    if is_plain_lora and any(map(_ADAPTER_NAME.search, plain.values())):
         # As in PEFT's own files, an adapted embedding or head comes whole, as it may have been resized or trained.
         layers = {
             name.partition(".lora_")[0] for name in plain.values() if re.search(r"lora_embedding|lm_head\.lora_", name)
@@ -85,11 +83,8 @@ class _Wanted(NamedTuple):
     base_prefix: str  # `from_pretrained` adds or removes it
 
     def missing_from(self, names: Collection[str]) -> list[str]:
-        found = {
-            *names,
-            *(self.base_prefix + name for name in names),
-            *(n.removeprefix(self.base_prefix) for n in names),
-        }
+        prefix = self.base_prefix
+        found = {spelled for name in names for spelled in (name, prefix + name, name.removeprefix(prefix))}
         return min(([min(tie) for tie in ties if found.isdisjoint(tie)] for ties in self.spellings), key=len)
 
 
@@ -168,7 +163,7 @@ def names_for_model_file(source: str, file: Place) -> Callable[[list[str]], dict
     """`from_pretrained` also opens one file of its usual name, beside a config."""
     if file.basename != "model.safetensors" or not (config := file.parent().child(_CONFIG)).exists():
         return None
-    return functools.partial(model_names, source, _read(config))
+    return functools.partial(model_names, source, read_small_file(config))
 
 
 def export_folder(plan: FilePlan, folder: Place, mode: WriteMode, options: Namespace, dtype: str | None) -> None:
@@ -189,7 +184,7 @@ def export_folder(plan: FilePlan, folder: Place, mode: WriteMode, options: Names
             "H5Trainer, and call save_model."
         )
     config = sides.get(_ADAPTER_CONFIG) or sides.get(_CONFIG) or folder.child(_CONFIG)
-    settings = _read(config) if config.exists() else b"{}"
+    settings = read_small_file(config) if config.exists() else b"{}"
     rename = functools.partial(adapter_names if is_adapter else model_names, source.name, settings)
     most_bytes = None if is_adapter else options.max_shard_size or DEFAULT_SHARD_BYTES
     parts = safetensors_parts(plan, source.name, most_bytes, rename)
@@ -205,7 +200,7 @@ def export_folder(plan: FilePlan, folder: Place, mode: WriteMode, options: Names
     nbytes = sum(write_plan(part, folder.child(name), mode).nbytes for name, part in list(files.items())[1:])
     for name, file in sides.items():
         if file.identity != folder.child(name).identity:
-            data = _with_dtype(_read(file), dtype) if name == _CONFIG else _read(file)
+            data = _with_dtype(read_small_file(file), dtype) if name == _CONFIG else read_small_file(file)
             write_small_file(folder.child(name), data, fsync=True, rights=file.rights_of_copy())
     nbytes += write_plan(parts[0], folder.child(next(iter(files))), mode).nbytes
     if len(parts) > 1:
@@ -231,11 +226,6 @@ def _old_weights(folder: Place, source_folder: Place, force: bool) -> set[str]:
 def _side_files(folder: Place) -> dict[str, Place]:
     entries = folder.entries().items()
     return {name: folder.child(name) for name, size in entries if size is not None and _SIDE_FILES.fullmatch(name)}
-
-
-def _read(file: Place) -> bytes:
-    with closing(file.open()) as opened:
-        return bytes(opened.read(0, opened.size))
 
 
 def _with_dtype(config: bytes, dtype: str | None) -> bytes:

@@ -28,7 +28,10 @@ def run(options: Namespace) -> int:
         folder.retention = replace(retention, best=(BEST, "max"))  # which `load_best_model_at_end` needs
     latest = history.steps[newest].place
     try:
-        verify_folder(latest) if latest.is_folder() else verify_data(latest)
+        if latest.is_folder():
+            verify_folder(latest)
+        else:
+            verify_data(latest)
     except CorruptCheckpointError as error:
         raise CheckpointError(
             f"Nothing was pruned, as the latest step is damaged. Restore or remove that one first. {error}"

@@ -14,6 +14,7 @@ from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._read.folders import files_in, layout_of
 from h5ckpt._read.sharded import Viewer
+from h5ckpt._read.validation import read_spec
 from h5ckpt._runs.folder import Listing, RunFolder
 from h5ckpt._runs.framework_steps import (
     ACCELERATE_FOLDER,
@@ -24,14 +25,10 @@ from h5ckpt._runs.framework_steps import (
     trainer_naming,
 )
 from h5ckpt._runs.retention import KEEP_ALL, Retention
-from h5ckpt._runs.run import History, Run
-from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Step, read_spec
-from h5ckpt._runtime.threads import run_parallel
-from h5ckpt._storage.local import LocalPath
+from h5ckpt._runs.run import History, Run, for_each_step
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Step
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Checkpoint
-
-_STEPS_AT_ONCE = 16  # in a store, where each takes several requests
 
 Row = dict[str, Any]
 
@@ -78,12 +75,9 @@ def was_pruned(place: Place, error: Exception) -> bool:
         if isinstance(error, FileNotFoundError | CheckpointError):
             if TRAINER_FOLDER.fullmatch(place.basename) or ACCELERATE_FOLDER.fullmatch(place.basename):
                 return layout_of(place.entries()) is None
-            is_half_removed = STEP_NAME.fullmatch(place.basename) and place.is_folder()
-            return (
-                not place.child(INDEX_NAME).exists()
-                if is_half_removed
-                else place.basename not in place.parent().entries()
-            )
+            if STEP_NAME.fullmatch(place.basename) and place.is_folder():  # half removed
+                return not place.child(INDEX_NAME).exists()
+            return place.basename not in place.parent().entries()
     return False
 
 
@@ -91,13 +85,8 @@ def list_run(run: Place, listing: Listing, options: Namespace) -> int:
     if options.glob or options.depth or options.stats:
         raise ValueError(f"{run.name} is a run. GLOB, --depth and --stats are for one step, so name that.")
     found: dict[int, Row | None] = {}
-    steps = [*listing.unfinished.values(), *listing.steps.values()]
-    threads = 1 if isinstance(run, LocalPath) else _STEPS_AT_ONCE
-    run_parallel(
-        lambda step: found.update({step.number: _row(step, listing)}),
-        {step.number: step for step in steps}.values(),
-        threads,
-    )
+    steps = {**listing.unfinished, **listing.steps}.values()
+    for_each_step(lambda step: found.update({step.number: _row(step, listing)}), steps, run)
     rows = [row for _, row in sorted(found.items()) if row is not None]
     _note_history(rows, run, listing)
     shared_bytes = sum(size or 0 for name, size in listing.entries.items() if SHARED_FILE.fullmatch(name))

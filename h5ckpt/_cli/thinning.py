@@ -4,10 +4,8 @@ import secrets
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
 from h5ckpt._cli.exporting import write_plan
-from h5ckpt._distributed.merging import IndexTensors, chunk_key, own_values_node, rank_file_mark
+from h5ckpt._distributed.merging import IndexTensors, chunk_key, chunk_node, own_values_node, rank_file_mark
 from h5ckpt._format.codecs import Zstd
 from h5ckpt._format.nodes import Node, Path, Tagged, dict_node, join, names_for, relocated, rewritten
 from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE, Chunk, rank_file_name
@@ -82,7 +80,7 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, mode: Wri
                 key, file = chunk_key(f"{number}-{whole.record.path[-100:]}", chunk.corner), files[chunk.rank]
                 at = join("tensors", names_for([key])[0])
                 added = file.add(store.store_of(old, chunk), chunk.record, at)
-                tensors[chunk.rank][key] = _node_for(file.datasets.records[added], added)
+                tensors[chunk.rank][key] = chunk_node(file.datasets.records[added], added)
                 whole.chunks.append(Chunk(chunk.rank, added, chunk.corner, chunk.sizes, at))
         return number
 
@@ -113,9 +111,3 @@ def _thin_sharded(source: Checkpoint, store: ShardedStore, tree: Node, mode: Wri
     finally:  # the old files go, or after a failure the new ones
         old_names = map(store.rank_files.name, range(world_size))
         remove_uncommitted(folder, [*old_names, *(file.place.basename for file in files)])
-
-
-def _node_for(record: Record, number: int) -> Any:
-    if record.device is not None:
-        return {"type": "tensor", "dataset": number}
-    return {"type": "array", "dataset": number, "descr": np.dtype(record.dtype).str, "shape": list(record.shape)}

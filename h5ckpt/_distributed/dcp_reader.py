@@ -150,13 +150,10 @@ class H5StorageReader(StorageReader):
         saved, wanted = (functools.reduce(operator.getitem, steps, tree) for tree in (self._tree, target))
         if rank_and_size()[1] > 1 and isinstance(saved.get("state"), dict):  # without that of other pipeline stages
             own = {name for group in wanted.get("param_groups", ()) for name in group["params"]}
-            named = {key for key, entry in saved["state"].items() if isinstance(entry, dict)}
-            saved = {
-                **saved,
-                "state": {
-                    key: saved["state"][key] for key in saved["state"] if key in own or key not in named or not own
-                },
+            others = {
+                key for key, entry in saved["state"].items() if own and key not in own and isinstance(entry, dict)
             }
+            saved = {**saved, "state": {key: entry for key, entry in saved["state"].items() if key not in others}}
         if any(leaf == _DIFFERS for leaf in private.tree_leaves(saved) if type(leaf) is str):
             raise CheckpointError(
                 f"{self._directory}: the optimizer's state differs between ranks. Load it on as many."

@@ -1,4 +1,4 @@
-"""The storage writer for `dcp.save` and `dcp.async_save`."""
+"""The storage writer for `dcp.save` and `dcp.async_save`. DCP plans who writes what, and each file is a save."""
 
 import copy
 import dataclasses
@@ -25,12 +25,12 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from typing_extensions import Unpack
 
-from h5ckpt._distributed.merging import IndexTensors, chunk_key, rank_file_mark, value_node
+from h5ckpt._distributed.merging import IndexTensors, chunk_key, rank_file_mark, value_node, variants_node
 from h5ckpt._distributed.outlines import is_running_statistic, leaf_hashes, parts_to_save
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.nodes import Node, Path, Tagged, datasets_in, join, names_for
 from h5ckpt._format.shards import INDEX_NAME, Chunk, rank_file_name
-from h5ckpt._format.spec import Record
+from h5ckpt._format.spec import Record, owner_of
 from h5ckpt._ranks import rank_and_size
 from h5ckpt._read.foreign.dcp import nested_as_dcp
 from h5ckpt._runtime import forks, signals
@@ -50,9 +50,6 @@ from h5ckpt._tree.datasets import Datasets, MemoryPayload, Storage
 from h5ckpt._tree.encoding import DeferredNode, Encoder
 from h5ckpt._write.plan import FilePlan
 from h5ckpt._write.shard_commit import LAG_SECONDS, ShardIndex, WriteIndex, packed, remove_uncommitted
-
-# The storage writer for `dcp.save`. DCP plans who writes what, and each file is an ordinary save.
-
 
 # Users make a writer for each save, so the queue, the staging memory and the helper process are kept here.
 # DCP's calls cannot wait for part of a state to be written, so all of it is staged.
@@ -120,7 +117,7 @@ def _held_in(state: Mapping[str, Any], plan: FilePlan) -> _Held:
     tree: Any = plan.spec.tree
     nodes, records = dict(zip(tree["values"][1]["keys"], tree["values"][1]["values"], strict=True)), plan.spec.records
     nodes = {name: node for name, node in nodes.items() if name in state}
-    owners = {at: at if (link := records[at].link) is None else link for at in datasets_in(list(nodes.values()))}
+    owners = {at: owner_of(records, at) for at in datasets_in(list(nodes.values()))}
     found = digests(plan.payloads, {owner: records[owner].nbytes for owner in owners.values()})
     contents = {at: (records[at].dtype, records[at].shape, found[owner]) for at, owner in owners.items()}
     parts = {
@@ -152,13 +149,7 @@ def _variants_among(held: list[_Held], file: str) -> dict[str, Tagged]:
         numbers = {found: number for number, found in enumerate(filter(None, dict.fromkeys(hashes)))}
         if len(numbers) > 1:
             of_rank, is_essential = [numbers.get(found or b"") for found in hashes], not is_running_statistic(name)
-            variants[name] = {
-                "type": "variants",
-                "items": [],
-                "of_rank": of_rank,
-                "essential": is_essential,
-                "name": name,
-            }  # type: ignore[typeddict-item]
+            variants[name] = {**variants_node([], of_rank, is_essential), "name": name}
     return variants
 
 
@@ -295,7 +286,7 @@ def _chunk_results(chunks: list[WriteItem], plan: FilePlan, rank: int) -> list[W
 
 
 def _describe(index: IndexTensors, metadata: Metadata, results: list[list[WriteResult]]) -> Node:
-    """Add the whole tensors, and give the tree that DCP's own flattening implies."""
+    """Add the whole tensors, and return the tree that DCP's own flattening implies."""
     stored: dict[str, list[_Stored]] = defaultdict(list)
     value_ranks: dict[str, int] = {}
     for rank, of_rank in enumerate(results):

@@ -28,7 +28,7 @@ from h5ckpt._format.nodes import (
     type_of,
 )
 from h5ckpt._format.shards import ShardedTensor, covers_exactly
-from h5ckpt._format.spec import Record
+from h5ckpt._format.spec import Record, owner_of
 from h5ckpt._restore.app_state import WITH_STATE
 
 # What goes into the index of a sharded checkpoint: its whole tensors, and nodes for the values in ranks' files.
@@ -37,6 +37,12 @@ from h5ckpt._restore.app_state import WITH_STATE
 def chunk_key(name: str, corner: Sequence[int]) -> str:
     """Name a chunk in its rank's file. "|" stands for "/", which would be escaped."""
     return f"{name.replace('|', '||').replace('/', '|')}@{','.join(map(str, corner))}"
+
+
+def chunk_node(record: Record, index: int) -> Tagged:
+    if record.device is not None:
+        return {"type": "tensor", "dataset": index}
+    return {"type": "array", "dataset": index, "descr": record.dtype, "shape": list(record.shape)}
 
 
 def rank_file_mark(save_id: str, rank: int) -> Tagged:
@@ -52,6 +58,10 @@ def own_values_node(name: str, path: str, world_size: int) -> Tagged:
         {**value_node(rank, name, join(path, str(rank))), "per_rank": True} for rank in range(world_size)
     ]
     return {"type": "per_rank", "items": items}
+
+
+def variants_node(items: list[Node], of_rank: list[int | None], is_essential: bool) -> Tagged:
+    return {"type": "variants", "items": items, "of_rank": of_rank, "essential": is_essential}
 
 
 def whole_path(number: int, path: Path) -> str:
@@ -123,8 +133,7 @@ class Alike:
 
     def owner_of(self, leaf: int) -> int:
         """Return the record that has the bytes of a tensor."""
-        (index, *_) = datasets_in(self.leaves[leaf])
-        return index if (link := self.outline.records[index].link) is None else link
+        return owner_of(self.outline.records, datasets_in(self.leaves[leaf])[0])
 
     def hashes_of(self, leaf: int) -> Iterable[tuple[int, int]]:
         return zip(self.ranks, self.hashes[:, leaf].tolist(), strict=True)
@@ -177,7 +186,7 @@ def _places_of_records(outline: Outline) -> list[tuple[Path, int]]:
     renamed: dict[str, str] = {}
 
     def add(index: int, path: Path) -> int:
-        found.append((path, index if (link := outline.records[index].link) is None else link))
+        found.append((path, owner_of(outline.records, index)))
         return index
 
     def note_names(node: Tagged, path: Path) -> Node:
@@ -254,12 +263,8 @@ class _Merger:
 
     def _variants(self, items: list[Node], of_rank: Mapping[int, int], sides: _Sides, path: Path) -> Tagged:
         roles = ((self._groups[group].outline.roles, self._holds_tensors(group, node)) for group, node in sides)
-        return {
-            "type": "variants",
-            "items": items,
-            "of_rank": list(map(of_rank.get, range(len(self._parts)))),
-            "essential": any(own.is_essential(path, has_tensors) for own, has_tensors in roles),
-        }
+        is_essential = any(own.is_essential(path, has_tensors) for own, has_tensors in roles)
+        return variants_node(items, list(map(of_rank.get, range(len(self._parts)))), is_essential)
 
     def _unalike(self, kinds: list[_Sides], path: Path) -> Tagged:
         of_rank = {rank: number for number, sides in enumerate(kinds) for rank in self._ranks_of(sides)}
@@ -393,8 +398,7 @@ class _Merger:
         for twins in zip(*(datasets_in(own) for _, own in leaves), strict=True):
             sources = set()
             for (group, _), index in zip(leaves, twins, strict=True):
-                link = self._groups[group].outline.records[index].link
-                sources.add((group, index if link is None else link))
+                sources.add((group, owner_of(self._groups[group].outline.records, index)))
             numbers[twins[0]] = len(self.wholes)
             record, is_sharded = outline.records[twins[0]], twins[0] in outline.sharded
             self.wholes.append(WholeTensor(None, record, is_sharded, frozenset(sources), ranks))

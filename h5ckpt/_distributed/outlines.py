@@ -101,11 +101,8 @@ def leaf_hashes(leaves: list[Node], contents: Mapping[int, object]) -> bytes:
     def with_content(node: Tagged) -> Any:
         if "dataset" not in node:
             return node
-        return (
-            node.get("type"),
-            contents[node["dataset"]],
-            [pair for pair in node.items() if pair[0] not in _PLAIN_TENSOR],
-        )
+        others = [pair for pair in node.items() if pair[0] not in _PLAIN_TENSOR]
+        return node.get("type"), contents[node["dataset"]], others
 
     texts = (ascii(rewritten(leaf, with_content) if type(leaf) in _NESTING else leaf) for leaf in leaves)
     return np.array([checksum(text.encode()) for text in texts], np.uint64).tobytes()

@@ -8,11 +8,12 @@ from itertools import chain
 from typing import Any
 
 from h5ckpt._distributed.coordinator import Answer, Assigned, Coordinator, Details, Question, Share, Summary
-from h5ckpt._distributed.merging import rank_file_mark
+from h5ckpt._distributed.merging import chunk_node, rank_file_mark
 from h5ckpt._distributed.outlines import LocalState, Outline, ShardEncoder, leaf_hashes, taken_apart
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.nodes import Node, datasets_in, dict_node, type_of
 from h5ckpt._format.shards import INDEX_NAME, rank_file_name
+from h5ckpt._format.spec import owner_of
 from h5ckpt._ranks import Group, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.memory import collector_paused
@@ -49,11 +50,8 @@ class _OwnTree:
     def __init__(self, plan: FilePlan, local: LocalState, rank: int) -> None:
         self._rank = rank
         self._plan, self._local, records = plan, local, plan.spec.records
-        self._sharded = frozenset(
-            index
-            for index, own in enumerate(records if local.parts else ())
-            if index in local.parts or own.link in local.parts
-        )
+        owners = (owner_of(records, index) for index in range(len(records) if local.parts else 0))
+        self._sharded = frozenset(index for index, owner in enumerate(owners) if owner in local.parts)
         structure, self.leaves = taken_apart(plan.spec.tree, self._sharded)
         with_records: list[Node] = [leaf if type(leaf) is dict and datasets_in(leaf) else None for leaf in self.leaves]
         # The records of the tree itself, without those of parts and of per-rank values.
@@ -67,31 +65,21 @@ class _OwnTree:
 
     def take_digests(self, shared: frozenset[int]) -> None:
         records, payloads = self._plan.spec.records, self._plan.payloads
-        owners = {
-            index: index if (link := records[index].link) is None else link for index in shared - self._digests.keys()
-        }
+        owners = {index: owner_of(records, index) for index in shared - self._digests.keys()}
         found = digests(payloads, {owner: records[owner].nbytes for owner in sorted(set(owners.values()))})
         self._digests.update((index, found[owner]) for index, owner in owners.items())
 
     def values_id(self) -> int | None:
         parts = (part.record for own in self._local.parts.values() for part in own)
-        return (
-            _id_of(self._plan.spec.tree, sorted(self._digests.items()))
-            if self._digests.keys().isdisjoint(parts)
-            else None
-        )
+        if not self._digests.keys().isdisjoint(parts):
+            return None
+        return _id_of(self._plan.spec.tree, sorted(self._digests.items()))
 
     def details(self, question: Question) -> Details:
-        outline = (
-            Outline(self._plan.spec.tree, self._named, self._sharded, self._local.roles())
-            if question.wants_outline
-            else None
-        )
-        return Details(
-            outline,
-            self._local.parts if question.wants_parts else None,
-            self._hashes() if question.wants_hashes else b"",
-        )
+        outline, parts = None, self._local.parts if question.wants_parts else None
+        if question.wants_outline:
+            outline = Outline(self._plan.spec.tree, self._named, self._sharded, self._local.roles())
+        return Details(outline, parts, self._hashes() if question.wants_hashes else b"")
 
     def _hashes(self) -> bytes:
         contents = {}
@@ -138,14 +126,10 @@ class ShardPlanner:
             assigned = self._assigned = answer.assigned or self._assigned
             if answer.reconnects:
                 lanes.reconnect_background()
-            coordinator, spec = self._coordinator, whole.spec
-            index = (
-                None
-                if ranks.rank
-                else ShardIndex(
-                    coordinator.tree, coordinator.packed_tensors, spec.metadata, spec.checksums, run=request.run
-                )
-            )
+            coordinator, spec, index = self._coordinator, whole.spec, None
+            if ranks.rank == 0:
+                merged = coordinator.tree, coordinator.packed_tensors
+                index = ShardIndex(*merged, spec.metadata, spec.checksums, run=request.run)
             commit = WriteIndex(
                 folder, answer.save_id, ranks.rank, ranks.size, index, ranks.timeout_seconds, is_folder_shared
             )
@@ -213,11 +197,5 @@ _planners: "weakref.WeakKeyDictionary[EngineRanks, ShardPlanner]" = weakref.Weak
 
 
 def _tree_of_rank(whole: FilePlan, share: Share, values: dict[str, Node]) -> Node:
-    def chunk(index: int) -> Node:
-        record = whole.spec.records[index]
-        if record.device is not None:
-            return {"type": "tensor", "dataset": index}
-        return {"type": "array", "dataset": index, "descr": record.dtype, "shape": list(record.shape)}
-
-    chunks = dict_node({key: chunk(index) for key, index in share.items()})
+    chunks = dict_node({key: chunk_node(whole.spec.records[index], index) for key, index in share.items()})
     return dict_node({"tensors": chunks, "values": dict_node(values)})

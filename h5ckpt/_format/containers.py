@@ -19,7 +19,6 @@ from h5ckpt._format.spec import TABLE_COLUMNS, Record, Seal, Spec
 HDF5_SUFFIXES = ".h5", ".hdf5"
 SAFETENSORS_SUFFIXES = ".safetensors", ".sft"
 TORCH_SUFFIXES = ".pt", ".pth", ".ckpt", ".bin", ".tar", ".th", ".pkl"
-CHECKPOINT_SUFFIXES = *HDF5_SUFFIXES, *SAFETENSORS_SUFFIXES, *TORCH_SUFFIXES
 
 
 class Named(enum.Enum):
@@ -153,7 +152,7 @@ class TableBuilder:
             self.locate(index, number, offset + low, high - low)
 
     def exchange_checksum(self, index: int, number: int, new: int) -> int:
-        """Set the checksum of a block, and give the one that it had."""
+        """Set the checksum of a block, and return the one that it had."""
         cell = (self._first_rows[index] + number) * TABLE_COLUMNS + 2
         old, self._cells[cell] = self._cells[cell], new
         return old

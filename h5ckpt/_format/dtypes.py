@@ -53,6 +53,14 @@ SAFETENSORS_DTYPES = {
     **{f"{code}{bits}": f"{kind}{bits}" for code, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
 }
 
+# The integers in which each quantized type is kept, and the dense tensors that make up each sparse layout.
+QUANTIZED_INTEGERS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "uint8", "quint2x4": "uint8"}
+SPARSE_PARTS = {
+    "sparse_coo": ("indices", "values"),
+    **dict.fromkeys(["sparse_csr", "sparse_bsr"], ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(["sparse_csc", "sparse_bsc"], ("ccol_indices", "row_indices", "values")),
+}
+
 
 @functools.cache
 def hdf5_type(name: str) -> h5t.TypeID:

@@ -1,6 +1,7 @@
 """Nodes: the spec's tree, and finding one's way in it without decoding it."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypedDict, cast
@@ -45,7 +46,7 @@ def _are_names_already(keys: Sequence[Any]) -> bool:
 
 
 def names_for(keys: Sequence[Any]) -> list[str]:
-    """Return each encoded key of one container a distinct, legal name."""
+    """Return a distinct, legal name for each encoded key of one container."""
     kinds = set(map(type, keys))
     if kinds <= {str, int} and len(keys) <= _MAX_REMEMBERED_KEYS:
         return list(_remembered_names(tuple(keys)))
@@ -90,8 +91,8 @@ def join(parent: str, name: str) -> str:
     return f"{parent}/{name}" if parent else name
 
 
-def is_under(path: str, branch: str) -> bool:
-    return not branch or path == branch or path.startswith(branch + "/")
+def with_ancestors(path: str) -> set[str]:
+    return {"", *itertools.accumulate(path.split("/"), join)}
 
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | Tagged | None"

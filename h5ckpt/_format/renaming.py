@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from h5ckpt._errors import CheckpointError, listed, warn
-from h5ckpt._format.nodes import TENSOR_TYPES, Node, Tagged, children, dict_node, join, names_for, type_of
+from h5ckpt._format.nodes import TENSOR_TYPES, Node, Tagged, bare, children, dict_node, join, names_for, type_of
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 
@@ -43,7 +43,7 @@ def renamed(tree: Node, rename: Rename, file: str) -> Node:
     if odd := [path for path, new in new_paths.items() if not isinstance(new, str | None)]:
         raise TypeError(f"rename gave {new_paths[odd[0]]!r} for {odd[0]!r}. Return a path, or None to leave it out.")
     moves: list[_Move] = []
-    root = _Branch(_without_moved(tree, "", new_paths, moves))
+    root = _OpenContainer(_without_moved(tree, "", new_paths, moves))
     for move in moves:
         if move.new is not None:
             root.put(move, [name for name in move.new.split("/") if name], file)
@@ -78,8 +78,7 @@ def _common_move(node: Node, path: str, new_paths: Mapping[str, str | None]) -> 
 
 def _without_moved(node: Node, path: str, new_paths: Mapping[str, str | None], moves: list[_Move]) -> Node:
     """Containers move whole where they can, so that their types and the types of their keys stay."""
-    while isinstance(node, dict) and node["type"] == "registered":
-        node = node["value"]
+    node = bare(node)
     members, kept, versions = _members(node) or [], [], _versions(node)
     for key, (name, member) in zip(_keys(node, len(members)), members, strict=True):
         old = join(path, name)
@@ -110,29 +109,27 @@ def _versions(node: Node) -> dict[str, Node]:
     if attributes is None or "_metadata" not in attributes["keys"]:
         return {}
     versions = attributes["values"][attributes["keys"].index("_metadata")]
-    return (
-        dict(zip(map(str, versions["keys"]), versions["values"], strict=True))
-        if isinstance(versions, dict) and "keys" in versions
-        else {}
-    )
+    if not isinstance(versions, dict) or "keys" not in versions:
+        return {}
+    return dict(zip(map(str, versions["keys"]), versions["values"], strict=True))
 
 
-class _Branch:
+class _OpenContainer:
     """A container that is being added to."""
 
     def __init__(self, node: Node) -> None:
         members = children(node) or []
         self._node, self._versions, self._new_versions = node, _versions(node), False
         keys = _keys(node, len(members))
-        self._members: dict[str, tuple[Node, Node | _Branch]] = {
+        self._members: dict[str, tuple[Node, Node | _OpenContainer]] = {
             name: (key, member) for key, (name, member) in zip(keys, members, strict=True)
         }
 
     def put(self, move: _Move, names: list[str], file: str) -> None:
         name, there = names[0] if names else "", self._members.get(names[0]) if names else None
         is_last = len(names) <= 1
-        if not names or (there and (is_last or not (isinstance(there[1], _Branch) or _members(there[1])))):
-            if not (there and _members(move.node) and (isinstance(there[1], _Branch) or _members(there[1]))):
+        if not names or (there and (is_last or not (isinstance(there[1], _OpenContainer) or _members(there[1])))):
+            if not (there and _members(move.node) and (isinstance(there[1], _OpenContainer) or _members(there[1]))):
                 raise CheckpointError(
                     f"{file}: {move.old!r} cannot be renamed to {move.new!r}, which is taken. "
                     "Give each value a path of its own."
@@ -149,7 +146,7 @@ class _Branch:
             self._carry_versions(move, name)
         else:
             key, branch = there or (unquote(name), dict_node({}))
-            branch = branch if isinstance(branch, _Branch) else _Branch(branch)
+            branch = branch if isinstance(branch, _OpenContainer) else _OpenContainer(branch)
             self._members[name] = key, branch
             branch.put(move, names[1:], file)
 
@@ -164,7 +161,9 @@ class _Branch:
 
     def finished(self) -> Node:
         keys = [key for key, _ in self._members.values()]
-        values = [member.finished() if isinstance(member, _Branch) else member for _, member in self._members.values()]
+        values = [
+            member.finished() if isinstance(member, _OpenContainer) else member for _, member in self._members.values()
+        ]
         if not self._new_versions:
             return _with_members(self._node, keys, values)
         attributes: Tagged = {"keys": ["_metadata"], "values": [{**dict_node(self._versions), "type": "ordered_dict"}]}

@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,10 +28,19 @@ OWN_FILES = re.compile(f"{RANK_FILE.pattern}|{FAILURE_MARKER.pattern}|{re.escape
 
 SHARED_FILE = re.compile(r"shared-[0-9a-f]{12}\.h5")  # holds what the steps of an incremental run have in common
 _MAX_GRID_CELLS = 1 << 24
+_MOST_RANKS = 1 << 20
 
 
 def rank_file_name(save_id: str, rank: int) -> str:
     return f"rank-{rank:05d}-{save_id}.h5"
+
+
+def save_and_world_size(shards: dict[str, Any]) -> tuple[str, int]:
+    """Take these from an index, which names its rank files by them. Raises the usual built-in errors."""
+    save_id, world_size = shards["save"], shards["world_size"]
+    if not RANK_FILE.fullmatch(rank_file_name(save_id, 0)) or not 1 <= world_size <= _MOST_RANKS:
+        raise ValueError("it names no rank files")
+    return save_id, world_size
 
 
 def failure_marker_name(save_id: str, rank: int) -> str:

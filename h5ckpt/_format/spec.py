@@ -4,6 +4,7 @@ import json
 import math
 import struct
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -21,6 +22,7 @@ SEAL_PATH, SPEC_PATH, TABLE_PATH = (f"{RESERVED_GROUP}/{name}" for name in ("sea
 ROOMS_PATH, TAIL_PATH = (f"{RESERVED_GROUP}/zip/{name}" for name in ("rooms", "tail"))
 SEAL_BYTES = 1024
 SEAL_WITHIN_BYTES = 8192
+HEAD_BYTES = SEAL_WITHIN_BYTES + SEAL_BYTES
 MAX_EXTENTS = 58
 TABLE_COLUMNS = 3  # offset, stored size, checksum
 TABLE_ROW_BYTES = 8 * TABLE_COLUMNS
@@ -160,6 +162,12 @@ def checked_shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def owner_of(records: Sequence[Record] | Mapping[int, Record], index: int) -> int:
+    """Return the record that has the bytes of this one: the one that it is tied to, or else itself."""
+    link = records[index].link
+    return index if link is None else link
+
+
 def parse_records(entries: list[dict[str, Any]]) -> list[Record]:
     """Validate the spec's `datasets`. Raises the usual built-in errors for what is wrong."""
     records: list[Record] = []
@@ -260,6 +268,15 @@ class Spec:
 
     def note_of(self, index: int) -> str:
         return self.nonfinite[index] if isinstance(self.nonfinite, str) else UNKNOWN
+
+    @property
+    def is_noted(self) -> bool:
+        """Whether the tensors that are not among `nonfinite_paths` are known to be finite."""
+        return self.nonfinite is not None and UNKNOWN not in self.nonfinite
+
+    def whole_records(self) -> list[Record]:
+        """For an index, these are the records of the whole tensors."""
+        return self.records if self.shards is None else parse_records(self.shards["tensors"])
 
     @property
     def has_whole_objects(self) -> bool:

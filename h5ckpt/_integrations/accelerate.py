@@ -464,7 +464,7 @@ def _finish_moves(folder: Place, is_run: bool) -> None:
 
 
 def _by_position(lists: dict[str, list[Any]]) -> dict[str, Any]:
-    """Return each a key of its own, such as "models.0", so that one too many or too few fails a strict load."""
+    """Key each by itself, as in "models.0", so that one too many or too few fails a strict load."""
     return {f"{kind}.{number}": item for kind, items in lists.items() for number, item in enumerate(items)}
 
 

@@ -26,6 +26,7 @@ from h5ckpt._ranks import SOLO, rank_and_size, ranks_of
 from h5ckpt._read.folders import OPTIMIZER_FILES, ZERO_FILES, matching
 from h5ckpt._runtime import pending
 from h5ckpt._runtime.patches import patched, standing_in
+from h5ckpt._runtime.threads import polling
 from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.futures import SaveFuture, SaveResult
@@ -257,17 +258,14 @@ def follow(engine: Engine, place: Place) -> None:
     """Call after the ranks have met. On all but rank 0, this queues a task that lasts as long as its latest save."""
     if rank_and_size()[0] == 0 or not (store := private.store_of(dist.group.WORLD)).check([_LATEST]):
         return
-    key, timeout = (
-        store.get(_LATEST).decode(),
-        private.timeout_of(dist.group.WORLD) or dist.constants.default_pg_timeout,
-    )
+    key = store.get(_LATEST).decode()
+    timeout = private.timeout_of(dist.group.WORLD) or dist.constants.default_pg_timeout
 
     def wait() -> None:
-        deadline, pause = time.monotonic() + timeout.total_seconds(), _POLL_SECONDS[0]
+        tries = polling(time.monotonic() + timeout.total_seconds(), *_POLL_SECONDS)
         try:
-            while not store.check([key]) and time.monotonic() < deadline:
-                time.sleep(pause := min(1.2 * pause, _POLL_SECONDS[1]))
-            failure = store.get(key).decode() if store.check([key]) else "it did not finish in time"
+            is_over = any(store.check([key]) for _ in tries)
+            failure = store.get(key).decode() if is_over else "it did not finish in time"
         except RuntimeError:  # the store has ended with rank 0, which finishes its saves first
             return
         if failure:

@@ -22,13 +22,19 @@ from h5ckpt._errors import PickleWarning, logger, reworded, warn, warn_once
 from h5ckpt._format.shards import RANK_FILE
 from h5ckpt._integrations import deepspeed, drafts, lightning_hooks
 from h5ckpt._integrations.metrics import SaveLog
-from h5ckpt._integrations.sharded import NamedState, folder_request, has_stock_checkpoint_engine, is_sharded_folder
+from h5ckpt._integrations.sharded import (
+    NamedState,
+    check_options,
+    folder_request,
+    has_stock_checkpoint_engine,
+    is_sharded_folder,
+)
 from h5ckpt._load.api import load
 from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._read.folders import LIGHTNING, SHARDED
 from h5ckpt._read.foreign.torch_files import is_zip
 from h5ckpt._runs.folder import log_save
-from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool, check_comparable
+from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool
 from h5ckpt._runs.steps import ShardedStep, is_link
 from h5ckpt._runtime.patches import standing_in
 from h5ckpt._save.engine import Engine
@@ -84,11 +90,8 @@ class BackgroundIO:
     ) -> None:
         super().__init__()
         self._options, self._storage_options = StandInOptions.of(options), storage_options
-        if incremental:
-            check_comparable(self._options.checksum)
+        check_options(self._options, incremental)
         self._may_be_archive = not incremental and not self._options.compresses
-        if self._options.torch_compatible and not self._may_be_archive:
-            raise ValueError("torch.load cannot read compressed or incremental files. Leave out torch_compatible.")
         self._incremental, self._blocking = incremental, blocking
         self._start_afresh()
 
@@ -132,13 +135,12 @@ class BackgroundIO:
             replaced = ranks_of(None).all(lambda: _make_way_for_folder(place) if is_writer else [])[0]
             request = folder_request(self._engine, tree, place, self._options, not stands_alone, replaced)
         else:
-            dedup_source = (
-                None if not pool or stands_alone else pool.next_dedup_source(self._earlier(pool, place), is_pruned=True)
-            )
+            dedup_source = None
+            if pool and not stands_alone:
+                dedup_source = pool.next_dedup_source(self._earlier(pool, place), is_pruned=True)
             request = SaveRequest(tree, place, self._options_for(place), dedup_source)
         collect = pool.collect if pool and is_writer else lambda: None
-        blocking = blocking if self._blocking is None else self._blocking
-        blocks = (periodic is None or not periodic.is_its_own(path)) if blocking is None else blocking
+        blocks = self._blocks(path, blocking)
 
         def after_commit(result: SaveResult) -> None:
             if is_writer:
@@ -160,13 +162,18 @@ class BackgroundIO:
         """Stand in for the engine's `save_checkpoint`. DeepSpeed's strategies do not use a plugin."""
         if not has_stock_checkpoint_engine(model):
             return stock(model, *args, **kwargs)
-        options, periodic = SaveOptions(fsync=self._options.fsync), lightning_hooks.periodic_save(self)
+        options = SaveOptions(fsync=self._options.fsync)
         future = deepspeed.save_checkpoint(self._engine, options, model, MethodType(stock, model), *args, **kwargs)
         if future is not None:
             self._last_save = future
-            if (periodic is None or not periodic.is_its_own(args[0])) if self._blocking is None else self._blocking:
+            if self._blocks(args[0]):
                 future.result()
         return True
+
+    def _blocks(self, path: PathLike, by_default: bool | None = None) -> bool:
+        if (chosen := by_default if self._blocking is None else self._blocking) is not None:
+            return chosen
+        return (periodic := lightning_hooks.periodic_save(self)) is None or not periodic.is_its_own(path)
 
     def _check_layout(self, is_sharded: bool) -> None:
         """For `H5ModelParallelStrategy`, which leaves a full state dict to `torch.load`."""

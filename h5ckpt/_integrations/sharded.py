@@ -70,8 +70,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def _fsdp_modules(model: nn.Module) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed._composable.fsdp"), "FSDPModule", ())  # before torch 2.6
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", kind)
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
@@ -134,9 +133,8 @@ def folder_request(
     is_pruned: bool = True,
 ) -> SaveRequest:
     """Return this rank's request. Rank 0 carries out `then` once the index is committed."""
-    request = sharded_request(
-        state, folder, options, engine, dedup_source=_dedup_source(engine, folder, incremental, is_pruned)
-    )
+    dedup_source = _dedup_source(engine, folder, is_pruned) if incremental else None
+    request = sharded_request(state, folder, options, engine, dedup_source=dedup_source)
 
     def plan(own: SaveRequest, resources: SaverResources) -> SavePlan:
         save = request.planner(own, resources)
@@ -150,9 +148,7 @@ def folder_request(
 _recent: "weakref.WeakKeyDictionary[Engine, dict[Hashable, list[Place]]]" = weakref.WeakKeyDictionary()
 
 
-def _dedup_source(engine: Engine, folder: Place, incremental: bool, is_pruned: bool) -> DedupSource | None:
-    if not incremental:
-        return None
+def _dedup_source(engine: Engine, folder: Place, is_pruned: bool) -> DedupSource:
     # Rank 0 may still be removing unused shared files, and would take another rank's new one for such.
     engine.wait()
     run, by_run, ranks = folder.resolved().parent(), _recent.setdefault(engine, {}), ranks_of(None)
@@ -181,11 +177,15 @@ def is_sharded_folder(folder: Place, *rivals: FolderLayout) -> bool:
 def split_options(options: Mapping[str, Any]) -> tuple[SaveOptions, bool]:
     """Check a framework's options, and return those of the save, and `incremental`."""
     settings = SaveOptions.of({name: value for name, value in options.items() if name != "incremental"})
-    if incremental := bool(options.get("incremental")):
-        check_comparable(settings.checksum)
-    if settings.torch_compatible and (incremental or settings.compresses):
-        raise ValueError("torch.load cannot read compressed or incremental files. Leave out torch_compatible.")
+    check_options(settings, incremental := bool(options.get("incremental")))
     return settings, incremental
+
+
+def check_options(options: SaveOptions, incremental: bool) -> None:
+    if incremental:
+        check_comparable(options.checksum)
+    if options.torch_compatible and (incremental or options.compresses):
+        raise ValueError("torch.load cannot read compressed or incremental files. Leave out torch_compatible.")
 
 
 def needs_own_layout(options: SaveOptions, incremental: bool) -> bool:

@@ -15,7 +15,7 @@ from h5ckpt._runs.retention import KEEP_ALL, Retention
 from h5ckpt._runs.run import History, Run
 from h5ckpt._runs.steps import STEP_NAME, Step
 from h5ckpt._runs.uploading import Backlog, LocalStep, Uploader, Uploads
-from h5ckpt._runtime.pending import is_at_or_below
+from h5ckpt._runtime.pending import are_nested
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, write_small_file
 
@@ -31,9 +31,7 @@ class TrainerTier:
     is_store_in_doubt = False  # its history is read before training starts
 
     def __init__(self, output_dir: LocalPath, durable: Place, retention: Retention, fsync: bool) -> None:
-        if is_at_or_below(output_dir.identity, durable.identity) or is_at_or_below(
-            durable.identity, output_dir.identity
-        ):
+        if are_nested(output_dir.identity, durable.identity):
             raise ValueError(f"durable_directory, {durable.name}, and output_dir must not lie in one another.")
         self._local = RunFolder(output_dir, retention, naming=trainer_naming, fsync=fsync)
         self._durable = RunFolder(durable, retention, naming=trainer_naming, fsync=fsync)
@@ -95,11 +93,8 @@ class TrainerTier:
 
     def start(self) -> None:
         """Take the run for this job, and copy what an earlier one had not."""
-        history, durable, backlog = (
-            self.history(),
-            self._durable.steps(),
-            Backlog(self._durable.retention, catches_up=True),
-        )
+        history, durable = self.history(), self._durable.steps()
+        backlog = Backlog(self._durable.retention, catches_up=True)
         self._run.take()
         # A bucket that does not exist lists as empty, and must not let training start as if it were a new run.
         write_small_file(probe := self._durable.place.child(".h5ckpt-probe"), b"\n", self._fsync)
@@ -113,10 +108,8 @@ class TrainerTier:
         self._mirror.start()
 
     def _for_backlog(self, step: Step, stamp: Stamp | None, is_inherited: bool = False) -> LocalStep:
-        contents, has_diverged = step.contents(), False
-        if contents.nonfinite:
-            earlier = {number: own for number, own in self.steps().items() if number <= step.number}
-            has_diverged = step.number in self._local.catalog_for(earlier).diverged_among(earlier.values())
+        contents = step.contents()
+        has_diverged = bool(contents.nonfinite) and self._local.has_diverged(step.number, self.steps())
         score = self._durable.retention.score(contents.metrics or {})
         return LocalStep(step.number, False, score, is_inherited=is_inherited, stamp=stamp, has_diverged=has_diverged)
 

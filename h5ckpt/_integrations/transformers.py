@@ -7,8 +7,8 @@ hold the state, as under FSDP2, a sharded save takes the place of the large ones
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -80,13 +80,8 @@ def _scheduling(maybe_save: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(maybe_save)
     def scheduling(self: "H5TrainerMixin", *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._h5_is_scheduled = True
-            result = maybe_save(self, *args, **kwargs)
-        finally:
-            self._h5_is_scheduled = False
-        self._h5_hand_to_tier()
-        return result
+        with self._h5_scheduling():
+            return maybe_save(self, *args, **kwargs)
 
     return scheduling
 
@@ -224,15 +219,21 @@ class H5TrainerMixin(_Trainer):
             self._h5_resuming.close()
         if self._h5_engine is not None and not self._h5_is_prepared:
             self._h5_prepare_engine(self._h5_engine)
-        try:
-            self._h5_is_scheduled = True
+        with self._h5_scheduling():
             result = super()._maybe_log_save_evaluate(*args, **kwargs)
-        finally:
-            self._h5_is_scheduled = False
-        self._h5_hand_to_tier()
         if is_due:
             self._h5_log_saves()
         return result
+
+    @contextmanager
+    def _h5_scheduling(self) -> Iterator[None]:
+        """A save in the body is one that all ranks make, and that training goes on from."""
+        try:
+            self._h5_is_scheduled = True
+            yield
+        finally:
+            self._h5_is_scheduled = False
+        self._h5_hand_to_tier()
 
     def _h5_prepare_engine(self, engine: Engine) -> None:
         """Call after the first optimizer step, which has made the optimizer's state."""

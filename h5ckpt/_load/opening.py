@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logger
 from h5ckpt._format.nodes import type_of
 from h5ckpt._format.shards import INDEX_NAME
-from h5ckpt._format.spec import HDF5_SIGNATURE, SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.spec import HDF5_SIGNATURE, HEAD_BYTES, find_seal
 from h5ckpt._format.zips import USER_BLOCK
 from h5ckpt._read.bases import attach_bases
 from h5ckpt._read.folders import ACCELERATE, ONE_STATE_FILE, latest_of
@@ -30,7 +30,7 @@ from h5ckpt._read.foreign.torch_files import (
 from h5ckpt._read.foreign.torch_values import NEEDS_TORCH
 from h5ckpt._read.hdf5 import Hdf5View, Unusable, parsing
 from h5ckpt._read.sharded import ONE_PROCESS, Viewer, open_sharded
-from h5ckpt._read.validation import is_intact, open_native
+from h5ckpt._read.validation import is_intact, open_native, seal_of
 from h5ckpt._storage.locations import Location, Place
 from h5ckpt._storage.records import Checkpoint
 from h5ckpt._storage.sources import Source
@@ -62,7 +62,7 @@ class Format(enum.Enum):
 def identify(source: Source) -> Format:
     """Raises for a file that is no checkpoint."""
     source.prefetch(_HEAD_BYTES)
-    head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
+    head = source.read(0, HEAD_BYTES)
     if head.startswith(HDF5_SIGNATURE):
         return Format.HDF5
     if head.startswith(b"PK\x03\x04"):
@@ -145,7 +145,7 @@ def identified(location: Location) -> Iterator[tuple[Location, Source, Format]]:
 
 def _end_at_first_checkpoint(source: Source) -> None:
     """A stream may hold several, one after another."""
-    whole, seal = source.size, find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
+    whole, seal = source.size, seal_of(source)
     if seal is not None and seal.file_size <= whole:
         source.size = seal.file_size
         if seal.file_size == whole or is_intact(source, seal):

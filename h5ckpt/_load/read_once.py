@@ -34,7 +34,7 @@ MOST_TEAM_RANKS = 64
 _REQUEST_BYTES = 2 << 20
 
 
-class _Span(NamedTuple):
+class _Blocks(NamedTuple):
     """Whole blocks of a record."""
 
     key: bytes  # equal on all ranks for the same record
@@ -45,14 +45,14 @@ class _Span(NamedTuple):
 class _Wishes(NamedTuple):
     """What one rank wants."""
 
-    spans: list[_Span]
+    spans: list[_Blocks]
     in_local_copies: set[bytes]  # the keys of those that it need not fetch
 
 
 class _Team(NamedTuple):
     ranks: tuple[int, ...]
     readers: tuple[int, ...]
-    spans: list[_Span]
+    spans: list[_Blocks]
 
 
 class _Share(NamedTuple):
@@ -60,7 +60,7 @@ class _Share(NamedTuple):
 
     reader: int
     team: tuple[int, ...]
-    spans: list[_Span]
+    spans: list[_Blocks]
 
 
 def reads_once(ranks: Ranks, choice: bool | None, location: Location) -> bool:
@@ -76,7 +76,7 @@ def reads_once(ranks: Ranks, choice: bool | None, location: Location) -> bool:
 
 def read_together(ranks: Ranks, fills: Sequence[Fill], advance: Advance) -> None:
     """Like `read_into`, but every rank calls it, with its own fills. A failure on one raises on all."""
-    reading = _Reading(ranks, advance)
+    reading = _SharedReading(ranks, advance)
     teams, rounds = ranks.reduce_scatter(lambda: reading.wishes(fills), _form_teams)
     ranks.all(lambda: reading.start(teams, rounds))
     for number in range(rounds):
@@ -89,14 +89,14 @@ def _form_teams(wishes: list[_Wishes]) -> list[tuple[list[_Team], int]]:
     for rank, (spans, _) in enumerate(wishes):
         for key, start, stop in spans:
             wanters[key][start, stop].append(rank)
-    spans_of: dict[tuple[tuple[int, ...], tuple[int, ...]], list[_Span]] = defaultdict(list)
+    spans_of: dict[tuple[tuple[int, ...], tuple[int, ...]], list[_Blocks]] = defaultdict(list)
     for key, by_range in wanters.items():
         for start, stop, ranks in _overlaps(by_range):
             count = -(-len(ranks) // MOST_TEAM_RANKS)
             for number in range(count):
                 team = ranks[number * len(ranks) // count : (number + 1) * len(ranks) // count]
                 readers = [rank for rank in team if key in wishes[rank].in_local_copies] or team
-                spans_of[tuple(team), tuple(readers)].append(_Span(key, start, stop))
+                spans_of[tuple(team), tuple(readers)].append(_Blocks(key, start, stop))
     teams: list[list[_Team]] = [[] for _ in wishes]
     taken_in: Counter[int] = Counter()
     for (members, sharers), spans in spans_of.items():
@@ -109,7 +109,7 @@ def _form_teams(wishes: list[_Wishes]) -> list[tuple[list[_Team], int]]:
 
 
 def _overlaps(ranks_by_range: dict[tuple[int, int], list[int]]) -> Iterator[tuple[int, int, list[int]]]:
-    """Cut ranges at each other's ends, and give the ranks that want each part."""
+    """Cut ranges at each other's ends, and yield the ranks that want each part."""
     waiting, covering = sorted(ranks_by_range, reverse=True), list[tuple[int, int]]()
     for start, stop in itertools.pairwise(sorted(set(itertools.chain(*ranks_by_range)))):
         covering = [found for found in covering if found[1] > start]
@@ -119,11 +119,11 @@ def _overlaps(ranks_by_range: dict[tuple[int, int], list[int]]) -> Iterator[tupl
             yield start, stop, sorted({rank for found in covering for rank in ranks_by_range[found]})
 
 
-def _bytes_of(spans: Iterable[_Span]) -> int:
+def _bytes_of(spans: Iterable[_Blocks]) -> int:
     return sum(span.stop - span.start for span in spans)
 
 
-class _Reading:
+class _SharedReading:
     """One rank's side of `read_together`."""
 
     def __init__(self, ranks: Ranks, advance: Advance) -> None:
@@ -141,7 +141,7 @@ class _Reading:
             record, key = fill.store.records[fill.record], _key_of(fill.store, fill.store.owner(fill.record))
             first, stop = (element * ITEMSIZE[record.dtype] for element in _reach_of(fill))
             blocks = record.grid.covering(first, stop)
-            wanted.spans.append(_Span(key, record.grid.span(blocks[0])[0], record.grid.span(blocks[-1])[1]))
+            wanted.spans.append(_Blocks(key, record.grid.span(blocks[0])[0], record.grid.span(blocks[-1])[1]))
             if fill.store.is_local_copy:
                 wanted.in_local_copies.add(key)
             self._fills[key].append(fill)
@@ -158,7 +158,7 @@ class _Reading:
             self._buckets = [page_aligned(nbytes) for _ in range(min(rounds, 2))]
         self._read_shares(0)
 
-    def _split(self, spans: list[_Span], count: int) -> dict[int, list[_Span]]:
+    def _split(self, spans: list[_Blocks], count: int) -> dict[int, list[_Blocks]]:
         """Cut spans at the edges of blocks into at most `count` shares of about the same size."""
         total, done, shares = _bytes_of(spans), 0, defaultdict(list)
         for key, start, stop in spans:
@@ -168,7 +168,7 @@ class _Reading:
                 slot = done * count // total
                 room = -(-(slot + 1) * total // count) - done
                 end = grid.span(grid.number_at(min(stop, start + room) - 1))[1]
-                shares[slot].append(_Span(key, start, end))
+                shares[slot].append(_Blocks(key, start, end))
                 start, done = end, done + end - start
         return shares
 
@@ -202,7 +202,7 @@ class _Reading:
                 fills += [fill._replace(store=received) for fill in self._clipped(span)]
         read_into(fills, self._advance)
 
-    def _clipped(self, span: _Span) -> Iterator[Fill]:
+    def _clipped(self, span: _Blocks) -> Iterator[Fill]:
         for fill in self._fills[span.key]:
             itemsize = ITEMSIZE[fill.store.records[fill.record].dtype]
             yield from _clip(fill, span.start // itemsize, span.stop // itemsize)
@@ -212,7 +212,7 @@ def _room_for(share: _Share) -> int:
     return sum(padded(span.stop - span.start) for span in share.spans)
 
 
-def _placed(share: _Share, room: memoryview) -> Iterator[tuple[_Span, memoryview]]:
+def _placed(share: _Share, room: memoryview) -> Iterator[tuple[_Blocks, memoryview]]:
     for span in share.spans:
         yield span, room[: span.stop - span.start]
         room = room[padded(span.stop - span.start) :]

@@ -112,7 +112,7 @@ class ArchiveCheck(RecordStore):
     def _compare_trees(self) -> None:
         theirs = open_torch_file(self._store.source, verify=False).checkpoint
         same_data = functools.partial(_has_same_data, self._store, theirs.store)
-        comparison = _Comparison(same_data, self._spec.has_whole_objects)
+        comparison = _TreeComparison(same_data, self._spec.has_whole_objects)
         if (path := comparison.first_difference(self._spec.tree, theirs.spec.tree, "")) is not None:
             raise self._fault(f"its pickle has another value for {path or 'the saved object'!r}")
 
@@ -127,7 +127,7 @@ class _Fault(CorruptCheckpointError):
     pass
 
 
-class _Comparison:
+class _TreeComparison:
     """Compares the tree with what the restricted unpickler makes of the pickle, which leaves objects unbuilt."""
 
     def __init__(self, same_data: Any, has_whole_objects: bool) -> None:
@@ -147,12 +147,9 @@ class _Comparison:
         if "dataset" in ours and not self._same_data(ours["dataset"], theirs["dataset"]):
             return path
         names = [name for name in ours if name not in _INCIDENTAL and name not in ("dataset", "values")]
-        if ours.get("type") in ("set", "frozenset") and self._holds_objects(ours["items"]):  # which sort otherwise
+        if ours.get("type") in ("set", "frozenset") and dict in map(type, ours["items"]):  # objects sort otherwise
             names.remove("items")
-        if (
-            self._among([ours[name] for name in names], [theirs[name] for name in names], [path] * len(names))
-            is not None
-        ):
+        if any(self.first_difference(ours[name], theirs[name], path) is not None for name in names):
             return path
         paths = [join(path, name) for name in names_for(ours["keys"])] if "values" in ours else []
         return self._among(ours["values"], theirs["values"], paths) if paths else None
@@ -160,9 +157,6 @@ class _Comparison:
     def _among(self, ours: list[Node], theirs: list[Node], paths: list[str]) -> str | None:
         differences = map(self.first_difference, ours, theirs, paths)
         return next((path for path in differences if path is not None), None)
-
-    def _holds_objects(self, nodes: list[Node]) -> bool:
-        return any(isinstance(node, dict) for node in nodes)
 
     def _is_object(self, ours: Node, theirs: Node) -> bool:
         """Only an object's own code knows how its pickle relates to its node."""
@@ -199,7 +193,7 @@ def _place_of(store: RecordStore, index: int) -> object:
     return object() if extent is None else (extent.offset, origin.view)
 
 
-class _Unread(ArrayReader):
+class _EmptyReader(ArrayReader):
     """The values of tensors and arrays have no bearing on the tree, so they are not read a second time."""
 
     def __init__(self, checkpoint: Checkpoint, with_torch: bool) -> None:
@@ -230,7 +224,7 @@ def verify_checkpoint(
     nodes = [checkpoint.spec.metadata, checkpoint.spec.tree]
     with malformed(checkpoint.name, "the tree"):
         decoder = torch_decoder_for(nodes)
-        reader = _Unread(checkpoint, with_torch=decoder is not None)
+        reader = _EmptyReader(checkpoint, with_torch=decoder is not None)
     for node in nodes:
         try:
             (decoder or Decoder)(reader, only_checking=True).decode_tree(node)

@@ -169,14 +169,14 @@ class Ranks:
             raise
 
     def gather(self, message: Value) -> list[Value]:
-        """Give rank 0 the message of every rank. The others get an empty list."""
+        """Return the message of every rank on rank 0, and an empty list on the others."""
         if self.rank:
             self._send({0: message})
             return []
         return [message, *self._receive(range(1, self.size))]
 
     def scatter(self, answers: list[Answer]) -> Answer:
-        """Give each rank its own of rank 0's answers."""
+        """Return this rank's own of rank 0's answers."""
         if self.rank:
             return self._receive(range(1))[0]
         self._send(dict(enumerate(answers[1:], 1)))
@@ -283,15 +283,18 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._is_done.set()
-        self._has_ended.wait() if self._is_running else self._beat()
+        if self._is_running:
+            self._has_ended.wait()
+        else:
+            self._beat()
 
 
-class _Closable(Protocol):
+class _Connection(Protocol):
     @property
     def is_closed(self) -> bool: ...
 
 
-Connected = TypeVar("Connected", bound=_Closable)
+Connected = TypeVar("Connected", bound=_Connection)
 
 
 class ByGroup(Generic[Connected]):

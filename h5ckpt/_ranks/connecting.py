@@ -17,6 +17,7 @@ import xxhash
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._runtime import system
+from h5ckpt._runtime.threads import polling
 from h5ckpt._tensors import private
 
 _LONGEST_PAUSE_SECONDS = 0.25
@@ -93,9 +94,6 @@ def _meet(store: Any, rank: int, size: int, address: str | None, seconds: float)
     return own
 
 
-def _polling(seconds: float) -> Iterator[None]:
-    deadline, pause = time.monotonic() + seconds, 0.001
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_SECONDS))
+def _polling(seconds: float) -> Iterator[int]:
+    yield from polling(time.monotonic() + seconds, 0.001, _LONGEST_PAUSE_SECONDS)
     raise TimeoutError(f"not every rank made the call within {seconds:g} s")

@@ -6,11 +6,11 @@ from contextlib import closing, suppress
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed
 from h5ckpt._format.shards import RANK_FILE, SHARED_FILE
-from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD, SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD, Record
 from h5ckpt._read.native import NativeStore
-from h5ckpt._read.validation import open_native
+from h5ckpt._read.validation import open_native, seal_of
 from h5ckpt._storage.locations import Location, Place, is_plain_name, write_small_file
-from h5ckpt._storage.records import Checkpoint, RecordStore
+from h5ckpt._storage.records import Checkpoint, Fingerprint, RecordStore
 from h5ckpt._storage.sources import FileReplaced
 from h5ckpt._storage.temporaries import stem_of
 
@@ -103,10 +103,14 @@ def _holds(base: RecordStore, number: int | None, store: RecordStore, index: int
     return base.saved_fingerprint(number) == store.fingerprint(index)
 
 
+def holdings_of(records: Sequence[Record], fingerprint: Callable[[int], Fingerprint | None]) -> Holdings:
+    own = ((index, record) for index, record in enumerate(records) if record.table_rows and not record.base)
+    return {record.path: (record.dtype, record.shape, fingerprint(index)) for index, record in own}
+
+
 def holdings(store: RecordStore) -> Holdings:
     assert isinstance(store, NativeStore)
-    own = ((index, record) for index, record in enumerate(store.records) if record.table_rows and not record.base)
-    return {record.path: (record.dtype, record.shape, store.saved_fingerprint(index)) for index, record in own}
+    return holdings_of(store.records, store.saved_fingerprint)
 
 
 def _mark_of(base: Place) -> Place:
@@ -151,7 +155,7 @@ def _is_sound_base(file: Place, needed: Holdings) -> bool:
 
 def _needed_from(base: str, file: Place) -> Holdings:
     with suppress(FileNotFoundError), closing(file.open()) as source:
-        if find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)) is None:
+        if seal_of(source) is None:
             return {}
         with suppress(CorruptCheckpointError):
             store = (found := open_native(source, verify=True, tolerant=True)) and found.store

@@ -1,12 +1,11 @@
 """Copies a checkpoint with all the files that it needs, and the one that commits it last. Needs no torch."""
 
 import errno
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import closing
 
 from h5ckpt._errors import CheckpointError, NewerFormatError
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, SHARED_FILE
-from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
 from h5ckpt._read.bases import (
     Holdings,
     attach_bases,
@@ -21,11 +20,11 @@ from h5ckpt._read.checking import verify_own_bytes
 from h5ckpt._read.folders import below, checkpoints_in, files_in, is_checkpoint, layout_of, matching, require_whole
 from h5ckpt._read.native import NativeStore
 from h5ckpt._read.sharded import ONE_PROCESS, ShardedStore, open_sharded
-from h5ckpt._read.validation import open_native
+from h5ckpt._read.validation import open_native, seal_of
 from h5ckpt._runtime.progress import progress_bar
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sinks import Check, Rights, WriteMode
-from h5ckpt._storage.sources import FileReplaced, Source
+from h5ckpt._storage.sources import Source, damage_ignored
 from h5ckpt._storage.transfer import Verify, copy_file, digests_of
 
 _MOST_REMEMBERED = 1024
@@ -111,7 +110,7 @@ class Copier:
 
     def _copy_member(self, source: Place, destination: Place) -> None:
         with closing(source.open()) as opened:
-            is_ours = _seal_of(opened) is not None
+            is_ours = seal_of(opened) is not None
         if not is_ours and is_checkpoint(source):
             self._verify_member(source)
         with closing(source.open()) as opened:
@@ -160,8 +159,8 @@ class Copier:
             found = destination.open()
         except FileNotFoundError:
             return False
-        with closing(found), _damage_ignored():
-            is_alike = found.size == source.size and (seal := _seal_of(source)) == _seal_of(found)
+        with closing(found), damage_ignored(but=NewerFormatError):
+            is_alike = found.size == source.size and (seal := seal_of(source)) == seal_of(found)
             if is_alike and ((seal is not None and self._verify(found)) or digests_of(found) == digests_of(source)):
                 return True
         if not replace:
@@ -169,7 +168,7 @@ class Copier:
         return False
 
     def _verify(self, source: Source) -> bool:
-        if _seal_of(source) is None or (checkpoint := open_native(source, verify=True, tolerant=True)) is None:
+        if seal_of(source) is None or (checkpoint := open_native(source, verify=True, tolerant=True)) is None:
             return self._verify_foreign(source)
         assert isinstance(checkpoint.store, NativeStore)
         verify_own_bytes(checkpoint.store)
@@ -203,7 +202,7 @@ class Copier:
         self.copied_bytes += source.size
 
     def _copy_bases(self, opened: Source, source: Place, destination: Place) -> dict[Place, Hashable]:
-        if _seal_of(opened) is None or (checkpoint := open_native(opened, verify=True)) is None:
+        if seal_of(opened) is None or (checkpoint := open_native(opened, verify=True)) is None:
             return {}
         store, versions = checkpoint.store, {}
         assert isinstance(store, NativeStore)
@@ -234,7 +233,7 @@ class Copier:
     def _keeps_base(self, source: Source, destination: Place, version: Hashable) -> bool:
         """Other checkpoints there may need the file, so it is replaced only by one that holds all that it does."""
         ours, theirs = _holdings_of(source), None
-        with _damage_ignored(), closing(open_base(destination).store) as store:
+        with damage_ignored(but=NewerFormatError), closing(open_base(destination).store) as store:
             assert isinstance(store, NativeStore)
             if (theirs := holdings(store)).items() >= ours.items():
                 if self._sound_bases.get(destination.identity) != version:
@@ -248,21 +247,6 @@ class Copier:
         return False
 
 
-def _seal_of(source: Source) -> Seal | None:
-    source.prefetch(SEAL_WITHIN_BYTES + SEAL_BYTES)
-    return find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
-
-
 def _holdings_of(source: Source) -> Holdings:
-    checkpoint = None if _seal_of(source) is None else open_native(source, verify=True, tolerant=True)
+    checkpoint = None if seal_of(source) is None else open_native(source, verify=True, tolerant=True)
     return {} if checkpoint is None else holdings(checkpoint.store)
-
-
-@contextmanager
-def _damage_ignored() -> Iterator[None]:
-    try:
-        yield
-    except (FileReplaced, NewerFormatError):
-        raise
-    except CheckpointError:
-        pass

@@ -11,10 +11,10 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed
 from h5ckpt._format.containers import HDF5_SUFFIXES, SAFETENSORS_SUFFIXES, Named, named_as
 from h5ckpt._format.nodes import Node, select
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, SHARED_FILE
-from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.spec import HEAD_BYTES, find_seal
 from h5ckpt._format.zips import USER_BLOCK
 from h5ckpt._read.foreign.torch_files import open_torch_file
-from h5ckpt._storage.locations import Place
+from h5ckpt._storage.locations import Place, read_small_file
 from h5ckpt._storage.sources import FileReplaced
 from h5ckpt._storage.temporaries import SCRATCH_FILE
 
@@ -82,8 +82,9 @@ def matching(names: Iterable[str], globs: Iterable[str]) -> list[str]:
 
 
 def trainer_state_in(folder: Place) -> dict[str, Any]:
-    with closing((file := folder.child(TRAINER.commit_file)).open()) as source, suppress(ValueError):
-        if isinstance(state := json.loads(source.read(0, source.size)), dict):
+    text = read_small_file(file := folder.child(TRAINER.commit_file))
+    with suppress(ValueError):
+        if isinstance(state := json.loads(text), dict):
             return state
     raise CorruptCheckpointError(f"{file.name} is cut short or damaged. Use an earlier checkpoint.")
 
@@ -230,7 +231,7 @@ def is_checkpoint(file: Place) -> bool:
         return not name.startswith("tf_model")
     try:
         with closing(file.open()) as source:
-            head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
+            head = source.read(0, HEAD_BYTES)
     except OSError as error:  # verifying it tells why it cannot be read
         return not isinstance(error, FileNotFoundError) and named_as(name) is not Named.OTHER
     return (

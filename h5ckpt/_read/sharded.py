@@ -17,7 +17,7 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malf
 from h5ckpt._format.blocks import View, box_slices, boxes
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.nodes import Node, Path, Tagged, datasets_in, extra_path, join, names_for, relocated
-from h5ckpt._format.shards import RANK_FILE, Chunk, covers_exactly, rank_file_name, row_length
+from h5ckpt._format.shards import Chunk, covers_exactly, rank_file_name, row_length, save_and_world_size
 from h5ckpt._format.spec import Record, Spec, parse_records
 from h5ckpt._read.bases import attach_bases
 from h5ckpt._read.validation import open_native
@@ -232,7 +232,7 @@ class ChunkedStore(RecordStore):
         return len(self.records) - 1
 
     def adopt(self, rank: int, index: int, path: str) -> int:
-        """Return a number to a record that lies whole in a rank's file."""
+        """Add a record that lies whole in a rank's file, and return its number."""
         number, part = len(self.records), self.part(rank).store
         self._whole[number] = rank, index
         first = self._adopted.setdefault((rank, part.owner(index)), number)
@@ -396,9 +396,7 @@ def open_sharded(index: Checkpoint, location: Location, *, verify: bool, toleran
     folder, shards = location.parent(), index.spec.shards
     assert shards is not None
     with malformed(index.name, "the index"):
-        save_id, world_size = shards["save"], shards["world_size"]
-        if not RANK_FILE.fullmatch(rank_file_name(save_id, 0)) or not 1 <= world_size <= 1 << 24:
-            raise ValueError("it names no rank files")
+        save_id, world_size = save_and_world_size(shards)
         files = RankFiles(folder, save_id, world_size, verify=verify, tolerant=tolerant)
         sizes = folder.entries()
         unlisted = (number for number in range(world_size) if files.name(number) not in sizes)

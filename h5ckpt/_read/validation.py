@@ -1,6 +1,7 @@
 """The one gate through which an h5ckpt file is opened and validated."""
 
 import math
+from contextlib import closing
 
 import xxhash
 
@@ -8,9 +9,9 @@ from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, logg
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.nodes import RESERVED_GROUP
 from h5ckpt._format.spec import (
+    HEAD_BYTES,
     SEAL_BYTES,
     SEAL_PATH,
-    SEAL_WITHIN_BYTES,
     SPEC_PATH,
     TABLE_PATH,
     Seal,
@@ -22,6 +23,7 @@ from h5ckpt._format.spec import (
 from h5ckpt._read.hdf5 import Hdf5View, Unparsable, Unusable, parsing, read_bytes
 from h5ckpt._read.native import BlockTable, NativeStore, StoreWithViews
 from h5ckpt._runtime.memory import collector_paused
+from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Checkpoint
 from h5ckpt._storage.sources import FileReplaced, Source, replaced
 
@@ -35,7 +37,7 @@ def open_native(source: Source, *, verify: bool, tolerant: bool = False) -> Chec
 
     Records known to be unreadable raise here, unless `tolerant` or not `verify`: then they raise when read.
     """
-    seal = find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
+    seal = seal_of(source)
     if seal is not None and is_intact(source, seal):
         logger.debug("%s: h5ckpt format, read by offset", source.name)
         spec, store = _open_by_offset(source, seal, verify)
@@ -64,6 +66,19 @@ def is_intact(source: Source, seal: Seal) -> bool:
         for start in range(offset, offset + size, 1 << 24):
             digest.update(source.read(start, min(1 << 24, offset + size - start)))
     return digest.intdigest() == seal.structure_checksum
+
+
+def seal_of(source: Source) -> Seal | None:
+    source.prefetch(HEAD_BYTES)
+    return find_seal(source.read(0, HEAD_BYTES))
+
+
+def read_spec(file: Place, tolerant: bool = False) -> Spec:
+    with closing(file.open()) as source:
+        if (checkpoint := open_native(source, verify=True, tolerant=tolerant)) is None:
+            raise CorruptCheckpointError(f"{file.name} is not an h5ckpt file.")
+        checkpoint.store.close()
+    return checkpoint.spec
 
 
 def _open_by_offset(source: Source, seal: Seal, verify: bool) -> tuple[Spec, NativeStore]:

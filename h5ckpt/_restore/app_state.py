@@ -233,11 +233,9 @@ class AppState(OwnState):
         members = self._members()
         for name in walk.match.common_keys(members, saved, path):
             part, where = members[name], join(path, name)
-            member = (
-                walk.plan.saved.as_state(walk.plan.saved.opened(saved[name], where))
-                if is_stateful(part)
-                else saved[name]
-            )
+            member = saved[name]
+            if is_stateful(part):
+                member = walk.plan.saved.as_state(walk.plan.saved.opened(member, where))
             if isinstance(part, nn.Module) and is_flattened(part):
                 FlattenedModule(part).plan(walk, member, where)
             elif isinstance(part, nn.Module):
@@ -270,7 +268,10 @@ def _has_own_state_dict(app: AppState) -> bool:
 
 
 def _plan_app(walk: Walk, app: AppState, node: Node, path: str) -> None:
-    plan_stateful(walk, app, node, path) if _has_own_state_dict(app) else app._plan(walk, node, path)
+    if _has_own_state_dict(app):
+        plan_stateful(walk, app, node, path)
+    else:
+        app._plan(walk, node, path)
 
 
 HANDLERS[AppState] = _plan_app

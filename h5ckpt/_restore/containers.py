@@ -69,12 +69,10 @@ def takes_new_members(container: Any) -> bool:
 
 def with_members(container: Any, members: dict[Any, Any]) -> Any:
     """Return a new container of the same class."""
+    if is_named_tuple(type(container)):
+        return tuple.__new__(type(container), members.values())
     if isinstance(container, tuple):
-        return (
-            tuple.__new__(type(container), members.values())
-            if is_named_tuple(type(container))
-            else type(container)(members.values())
-        )
+        return type(container)(members.values())
     if not is_mutable(container):
         hooks = pytree_hooks(type(container))
         return members if hooks is None else hooks.unflatten_fn(list(members.values()), hooks.flatten_fn(container)[1])

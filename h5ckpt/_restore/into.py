@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, malformed
-from h5ckpt._format.nodes import Node, Path, Tagged, join, relocated, select, tagged_in
+from h5ckpt._format.nodes import Node, Path, Tagged, relocated, select, tagged_in, with_ancestors
 from h5ckpt._format.renaming import Rename, check_rename, renamed
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import usable_device
@@ -142,15 +142,9 @@ class LoadOptions:
         return report.result()
 
     def _empty_plan(self, checkpoint: Checkpoint, read_once: bool) -> RestorePlan:
-        unused = {
-            "rename": not self.rename,
-            "ignore": True,
-            "strict": True,
-            "skip_per_rank": self.ranks is not None,
-        }
-        report = Report(
-            checkpoint.name, (self.key or "").strip("/"), frozenset(filter(unused.get, unused)), self.strict
-        )
+        offered = {"rename": not self.rename, "ignore": True, "strict": True, "skip_per_rank": self.ranks is not None}
+        options = frozenset(filter(offered.get, offered))
+        report = Report(checkpoint.name, (self.key or "").strip("/"), options, self.strict)
         saved = SavedTree(checkpoint.store, self.allow_pickle or checkpoint.is_trusted, read_once)
         device = None if self.device is None else usable_device(self.device, checkpoint.name, "The target", "device")
         return RestorePlan(saved, TargetMemory(saved, report, device), report, is_renamed=bool(self.rename))
@@ -195,9 +189,6 @@ def fill_from_state(target: Any, state: Any) -> None:
 
 
 def _unexpected_everywhere(by_rank: list[list[str]]) -> set[str]:
-    def with_ancestors(path: str) -> set[str]:
-        return set(itertools.accumulate(path.split("/"), join))
-
     distinct = set(map(frozenset, by_rank))
     paths = set(itertools.chain.from_iterable(by_rank))
     return {path for path in paths if not any(with_ancestors(path).isdisjoint(others) for others in distinct)}

@@ -180,7 +180,7 @@ class TargetMemory:
         return [turns[identity_of(tensor)] for tensor in tensors]
 
     def cast_from(self, tensor: torch.Tensor) -> Any:
-        """If this load casts a tensor, give the dtype that it was saved in."""
+        """If this load casts a tensor, return the dtype that it was saved in."""
         return self._cast_from.get(id(tensor))
 
     def read_as_it_is(self, target: Any, node: Any, path: str) -> bool:
@@ -263,15 +263,9 @@ class TargetMemory:
     def _fill_array(self, target: np.ndarray, node: Node, path: str) -> None:
         record = self._record_of(node)
         in_place = target.dtype.name in NUMPY_TYPES and target.dtype.isnative and target.flags.aligned
+        in_place = in_place and all(step >= 0 and not step % target.itemsize for step in target.strides)
         geometry = self._saved.geometry(node)
-        if (
-            record
-            and geometry
-            and geometry.dtype.name in NUMPY_TYPES
-            and in_place
-            and min(target.strides, default=0) >= 0
-            and not any(step % target.itemsize for step in target.strides)
-        ):
+        if record and geometry and geometry.dtype.name in NUMPY_TYPES and in_place:
             self._reads[id(target)] = torch.from_numpy(target), *record
         else:
             saved = self._saved.when_used(node, path)
@@ -296,12 +290,10 @@ class TargetMemory:
             copy()
         # The very objects get the memory, so that ties, optimizers and hooks still refer to them.
         for meta, fresh in [(meta, self._fresh[identity_of(meta)]) for meta in self._meta.values()]:
-            is_parameter = isinstance(meta, nn.Parameter)
-            fresh = (
-                nn.Parameter(fresh, meta.requires_grad)
-                if is_parameter
-                else fresh.detach().requires_grad_(meta.requires_grad)
-            )
+            if isinstance(meta, nn.Parameter):
+                fresh = nn.Parameter(fresh, meta.requires_grad)
+            else:
+                fresh = fresh.detach().requires_grad_(meta.requires_grad)
             fresh.__class__ = type(meta)
             vars(fresh).update(vars(meta))
             torch.utils.swap_tensors(meta, fresh)

@@ -1,4 +1,4 @@
-"""Fills a module."""
+"""Fills a module. Its tensors are read in place, and then its own `load_state_dict` runs, hooks and all."""
 
 import copy
 import functools
@@ -7,7 +7,7 @@ import itertools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,7 @@ _QUANT_STATE = ".quant_state.bitsandbytes__"
 
 @torch.no_grad()
 def restore_unread(state_dict: Callable[[], Mapping[str, Any]], unread: Mapping[str, Any]) -> list[str]:
-    """Put saved values where the state dict takes them from. Give the keys that still have other values."""
+    """Put saved values where the state dict takes them from. Return the keys that still have other values."""
     state = state_dict()
     if not (stale := [key for key in unread if not is_same(state.get(key), unread[key])]):
         return []
@@ -55,9 +55,6 @@ def _set_quant_state(weight: Any, saved: dict[str, Any]) -> None:
     weight.quant_state = type(weight.quant_state).from_dict(saved, weight.device)
     if weight.module is not None:
         weight.module.quant_state = weight.quant_state
-
-
-# Fills a module. Its tensors are read in place, and then its own `load_state_dict` runs, hooks and all.
 
 
 def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name: Callable[[str], str] = str) -> None:
@@ -103,17 +100,13 @@ def plan_module(walk: Walk, module: nn.Module, node: Node, path: str, saved_name
         for name in saved.keys() - current.keys() | saved.keys() & taken:
             where, member = join(path, str(name)), saved[name]
             if not match.is_ignored(where) and not plan.saved.holds_placeholder(member):
-                is_tensor = plan.saved.geometry(member) is not None
-                loading.values[own_keys.get(name, name)] = (
-                    functools.partial(plan.saved.peek, member, where)
-                    if is_tensor
-                    else plan.saved.deferred(member, where)
-                )
+                if plan.saved.geometry(member) is None:
+                    loading.values[own_keys.get(name, name)] = plan.saved.deferred(member, where)
+                else:
+                    loading.values[own_keys.get(name, name)] = functools.partial(plan.saved.peek, member, where)
     if members.has_loaders and not match.ignores_nothing:
-        for name in current.keys() - common:
-            if id(current[name]) not in members.all and match.is_ignored(
-                join(path, name)
-            ):  # its loader may need the key
+        for name in current.keys() - common:  # its loader may need the key
+            if id(current[name]) not in members.all and match.is_ignored(join(path, name)):
                 loading.values[own_keys[name]] = functools.partial(current.__getitem__, name)
     if not is_all_read:  # otherwise torch's loader would only copy each tensor to itself
         plan.steps.append(loading.run)
@@ -139,23 +132,12 @@ def _taken_by_hooks(
         return set()
     tree, odd = walk.plan.saved, current.keys() ^ saved.keys()
     shapes = {name: found.shape for name in saved if name in current and (found := tree.geometry(saved[name]))}
-    resized = (
-        {
-            name
-            for name, shape in shapes.items()
-            if id(current[name]) in members.all - members.resizable
-            and not nn.parameter.is_lazy(current[name])
-            and current[name].shape != shape
-        }
-        if members.has_loaders
-        else set()
-    )
+    fixed = members.all - members.resizable if members.has_loaders else set()
+    sized = (name for name in shapes if id(current[name]) in fixed and not nn.parameter.is_lazy(current[name]))
+    resized = {name for name in sized if current[name].shape != shapes[name]}
     odd = {name for name in odd | resized if type(name) is str and not walk.match.is_ignored(join(path, name))}
-    hooked = tuple(
-        prefix and f"{prefix}."
-        for prefix, part in module.named_modules(remove_duplicate=False)
-        if id(part) in members.hooked
-    )
+    parts = module.named_modules(remove_duplicate=False)
+    hooked = tuple(prefix and f"{prefix}." for prefix, part in parts if id(part) in members.hooked)
     if not any(own_keys.get(name, name).startswith(hooked) for name in odd):
         return set()
     try:
@@ -163,19 +145,12 @@ def _taken_by_hooks(
             warnings.simplefilter("ignore")
             tensors = (*module.parameters(), *module.buffers())
             twin = copy.deepcopy(module, {id(tensor): _without_memory(tensor) for tensor in tensors})
-            given = (
-                name
-                for name in saved
-                if not walk.match.is_ignored(join(path, str(name))) and not tree.holds_placeholder(saved[name])
-            )
+            wanted = (name for name in saved if not walk.match.is_ignored(join(path, str(name))))
+            given = (name for name in wanted if not tree.holds_placeholder(saved[name]))
             state = OrderedDict((own_keys.get(name, name), tree.peek(saved[name], path)) for name in given)
-            state.update(
-                {
-                    own_keys[name]: _without_memory(state[own_keys[name]])
-                    for name in shapes.keys() - odd
-                    if own_keys[name] in state and id(current[name]) in members.only_copied
-                }
-            )
+            for name in shapes.keys() - odd:
+                if own_keys[name] in state and id(current[name]) in members.only_copied:
+                    state[own_keys[name]] = _without_memory(state[own_keys[name]])
             private.set_module_versions(state, versions)
             answer = twin.load_state_dict(state, **_accepted(twin.load_state_dict, strict=False))
         refused = {*answer.missing_keys, *answer.unexpected_keys}
@@ -215,11 +190,8 @@ class _Members:
         # Loading does nothing but copy to these, so their values may be in place beforehand.
         self.only_copied = self.all.difference(*map(_ids_in, loaders))
         if loaders and self.only_copied:
-            tensors = [
-                tensor
-                for tensor in (*module.parameters(), *module.buffers())
-                if is_ordinary(tensor) and not nn.parameter.is_lazy(tensor)
-            ]
+            ordinary = filter(is_ordinary, (*module.parameters(), *module.buffers()))
+            tensors = [tensor for tensor in ordinary if not nn.parameter.is_lazy(tensor)]
             others = {storage_key(tensor) for tensor in tensors if id(tensor) not in self.only_copied}
             self.only_copied -= {id(tensor) for tensor in tensors if storage_key(tensor) in others}
 
@@ -311,20 +283,18 @@ class _Loading:
                 vars(part).update(
                     {name: copy.deepcopy(value) for name, value in vars(part).items() if isinstance(value, LazyTensor)}
                 )
-        if not (doubtful := {key: state[key] for key in self._doubtful(unexpected)}):
-            return
-        self.report.unread += [
-            self.paths[key] for key in restore_unread(functools.partial(_state_of, module), doubtful)
-        ]
+        if doubtful := {key: state[key] for key in self._doubtful(unexpected)}:
+            unread = restore_unread(functools.partial(_state_of, module), doubtful)
+            self.report.unread += [self.paths[key] for key in unread]
 
     def _load(self, state: dict[str, Any]) -> list[str] | None:
         """Return the keys that the module did not expect, if that is known. Overrides often drop torch's answer."""
         module, answers = self.module, list[Any]()
-        with (
-            nn.Module.register_load_state_dict_post_hook(module, lambda _, keys: answers.append(keys))
-            if _overrides_loading(module)
-            else nullcontext()
-        ):
+        with ExitStack() as hooks:
+            if _overrides_loading(module):
+                hooks.enter_context(
+                    nn.Module.register_load_state_dict_post_hook(module, lambda _, keys: answers.append(keys))
+                )
             answers.append(module.load_state_dict(state, **_accepted(module.load_state_dict, strict=False)))
         return next((keys.unexpected_keys for keys in reversed(answers) if hasattr(keys, "unexpected_keys")), None)
 

@@ -29,7 +29,7 @@ _SCALARS = ("mu_product", "eta", "mu")
 _SEARCH_DEPTH, _MOST_MEMBERS_SEARCHED = 3, 4096
 _SEQUENCES = (list, tuple, deque)
 
-Place = tuple[Any, ...]  # the keys and positions that lead to a value in the state of one parameter
+Keys = tuple[Any, ...]  # the keys and positions that lead to a value in the state of one parameter
 
 
 def is_lossless(saved: torch.dtype, target: torch.dtype) -> bool:
@@ -108,7 +108,7 @@ class _Keeper:
             elif entry is not None:
                 optimizer.state[parameter] = self._kept(parameter, (), given, entry)
 
-    def _kept(self, parameter: torch.Tensor, place: Place, given: Any, loaded: Any) -> Any:
+    def _kept(self, parameter: torch.Tensor, place: Keys, given: Any, loaded: Any) -> Any:
         if given is loaded or isinstance(given, str):  # torch takes a string for a sequence, and garbles it
             return given
         if isinstance(given, dict) and type(loaded) is dict and given.keys() == loaded.keys():
@@ -187,7 +187,7 @@ def _optimizer_states_in(saved: SavedTree, node: Node, path: str, depth: int = 0
         yield from _optimizer_states_in(saved, member, path, depth + 1)
 
 
-def _dtypes_in(value: Any, place: Place) -> Iterator[tuple[Place, torch.dtype]]:
+def _dtypes_in(value: Any, place: Keys) -> Iterator[tuple[Keys, torch.dtype]]:
     if isinstance(value, torch.Tensor):
         yield place, value.dtype
     elif isinstance(value, Mapping) or type(value) in _SEQUENCES:

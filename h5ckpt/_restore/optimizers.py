@@ -348,15 +348,8 @@ def _plan_group(
     options = {key: value for key, value in group.items() if key not in _LISTS}
     nodes: Group = {key: live_node(value) for key, value in options.items()}
     if not is_ignored and not walk.match.is_ignored(path):
-        walk.match.note_missing(
-            {
-                key: options[key]
-                for key in options.keys() - saved.keys()
-                if not _is_as_by_default(optimizer, key, options[key])
-            },
-            saved,
-            path,
-        )
+        added = (key for key in options.keys() - saved.keys() if not _is_as_by_default(optimizer, key, options[key]))
+        walk.match.note_missing({key: options[key] for key in added}, saved, path)
         for key in (key for key in saved if key not in _LISTS):
             nodes[key] = walk.as_value(options.get(key, ABSENT), saved[key], join(path, str(key)))
         nodes = {**{key: nodes[key] for key in saved if key in nodes}, **nodes}
@@ -435,9 +428,7 @@ def _plan_entry(
 
 def _state_as_value(walk: Walk, held: Any, node: Node, path: str) -> Node:
     if held is ABSENT and walk.plan.saved.holds_placeholder(node) and not walk.match.is_ignored(path):
-        walk.plan.report.mismatched.append(
-            Problem(path, f"{path!r} would load as a placeholder", walk.plan.saved.remedy(node))
-        )
+        walk.plan.report.mismatched.append(walk.plan.saved.as_placeholder(node, path))
     return walk.as_value(held, node, path)
 
 

@@ -58,9 +58,7 @@ class Matcher:
         """Return the members of what must be a mapping."""
         members = None if self._saved.is_sequence(node) else self._saved.members(node, path)
         if members is None and self._saved.is_placeholder(node):
-            self._report.mismatched.append(
-                Problem(path, f"{path!r} would load as a placeholder", self._saved.remedy(node))
-            )
+            self._report.mismatched.append(self._saved.as_placeholder(node, path))
         elif members is None:
             self._report.mismatch(path, "a mapping", self._saved.kind(node))
         return members
@@ -68,17 +66,17 @@ class Matcher:
     def common_keys(self, target: Mapping[Any, Any], saved: Mapping[Any, Node], path: str) -> list[Any]:
         """Report the other keys, but for those that are ignored."""
         for key in target:
-            if key not in saved and not self._is_all_ignored(
-                leaves := functools.partial(_target_leaves, target[key], where := join(path, str(key))), where
-            ):
-                self._report.missing.append(Unmatched(where, leaves))
-                if isinstance(target[key], torch.Tensor):
-                    self.missing_tensors[where] = target[key]
+            if key not in saved:
+                leaves = functools.partial(_target_leaves, target[key], where := join(path, str(key)))
+                if not self._is_all_ignored(leaves, where):
+                    self._report.missing.append(Unmatched(where, leaves))
+                    if isinstance(target[key], torch.Tensor):
+                        self.missing_tensors[where] = target[key]
         for key in saved:
-            if key not in target and not self._is_all_ignored(
-                leaves := functools.partial(self._saved.leaves, saved[key], where := join(path, str(key))), where
-            ):
-                self._report.unexpected.append(Unmatched(where, leaves))
+            if key not in target:
+                leaves = functools.partial(self._saved.leaves, saved[key], where := join(path, str(key)))
+                if not self._is_all_ignored(leaves, where):
+                    self._report.unexpected.append(Unmatched(where, leaves))
         common = [key for key in target if key in saved]
         return common if self.ignores_nothing else [key for key in common if not self.is_ignored(join(path, str(key)))]
 
@@ -121,7 +119,7 @@ class Matcher:
         """The program's own object stays, in place of a value that would load as a placeholder."""
         if callable(current) and self._saved.is_unsaved_function(node):
             return
-        problem = Problem(path, f"{path!r} would load as a placeholder", self._saved.remedy(node))
+        problem = self._saved.as_placeholder(node, path)
         (self._report.mismatched if has_weights(current) else self._report.inexact).append(problem)
 
 

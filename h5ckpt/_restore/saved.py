@@ -18,6 +18,7 @@ from h5ckpt._format.nodes import DICT_TYPES, TENSOR_TYPES, Node, Tagged, dataset
 from h5ckpt._load.arrays import Claims
 from h5ckpt._load.placement import Placement
 from h5ckpt._restore.containers import SCALARS, members_of, with_members
+from h5ckpt._restore.report import Problem
 from h5ckpt._storage.records import RecordStore
 from h5ckpt._tensors import private
 from h5ckpt._tensors.from_nodes import TorchDecoder
@@ -187,23 +188,21 @@ class SavedTree:
         kinds = ("unsaved",) if self.allow_pickle else ("unsaved", "pickle")
         return self.is_placeholder(node) or any(found.get("type") in kinds for found in tagged_in(node))
 
-    def remedy(self, node: Node) -> str:
-        """Say what would bring back the value of a placeholder."""
+    def as_placeholder(self, node: Node, path: str) -> Problem:
+        """Return the problem with a value that would load as one, and what would bring that value back."""
+        remedy = self.store.remedy_for_unread or NEVER_SAVED
         if is_live_node(node):
-            return str(getattr(live_value(node), "_explanation", ""))
-        pickled = not self.allow_pickle and any(found.get("type") == "pickle" for found in tagged_in(node))
-        return (
-            "If you trust the file, pass allow_pickle=True." if pickled else self.store.remedy_for_unread or NEVER_SAVED
-        )
+            remedy = str(getattr(live_value(node), "_explanation", ""))
+        elif not self.allow_pickle and any(found.get("type") == "pickle" for found in tagged_in(node)):
+            remedy = "If you trust the file, pass allow_pickle=True."
+        return Problem(path, f"{path!r} would load as a placeholder", remedy)
 
     def without_lost_attributes(self, node: Any) -> Node:
         if not isinstance(node, dict) or not self.holds_placeholder(node.get("attributes")):
             return node
         pairs = zip(node["attributes"]["keys"], node["attributes"]["values"], strict=True)
-        return {
-            **node,
-            "attributes": dict_node_of({key: value for key, value in pairs if not self.holds_placeholder(value)}),
-        }  # type: ignore[typeddict-item]
+        kept = {key: value for key, value in pairs if not self.holds_placeholder(value)}
+        return {**node, "attributes": dict_node_of(kept)}  # type: ignore[typeddict-item]
 
     def place(self, node: Any, device: torch.device, dtype: torch.dtype | None) -> None:
         """Have the tensors of a node read to `device`."""
@@ -214,14 +213,13 @@ class SavedTree:
         """Have the tensors that the save has cast come back in the dtypes that they had."""
         self.placement.restore_dtypes(datasets_in(node))
 
+    def attributes(self, node: Any, path: str) -> dict[Any, Node]:
+        return self.members({**node["attributes"], "type": "dict"}, path) or {}
+
     def module_versions(self, node: Any, path: str) -> Any:
         if is_live_node(node):
             return private.module_versions(live_value(node))
-        versions = (
-            (self.members({**node["attributes"], "type": "dict"}, path) or {}).get("_metadata")
-            if "attributes" in node
-            else None
-        )
+        versions = self.attributes(node, path).get("_metadata") if "attributes" in node else None
         return None if self.holds_placeholder(versions) else self.peek(versions, path)
 
     def as_state(self, node: Node) -> Node:

@@ -4,7 +4,6 @@ Containers and tensors are handled here, and other kinds of target by `HANDLERS`
 """
 
 import functools
-import itertools
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from h5ckpt._format.nodes import Node, datasets_in, join, type_of
+from h5ckpt._format.nodes import Node, datasets_in, join, type_of, with_ancestors
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._restore import containers
 from h5ckpt._restore.containers import GENERATORS, is_fillable, kind_of, matched_keys, members_of
@@ -82,10 +81,10 @@ class Walker:
     def refuse_variants(self, differing: Mapping[str, int]) -> None:
         """Call after `visit_root`, with the paths of values that differed between so many ranks."""
         report, taken = self._report, set(self._report.matched) - self.plan.buffer_paths if differing else set()
-        taken.update(ancestor for path in list(taken) for ancestor in _ancestors(path) if ancestor in differing)
+        taken.update(ancestor for path in list(taken) for ancestor in with_ancestors(path) if ancestor in differing)
         left = {entry.path for entry in report.unexpected}
         for path, count in differing.items():
-            ancestors = _ancestors(unquote(path)) | _ancestors(path)
+            ancestors = with_ancestors(unquote(path)) | with_ancestors(path)
             if ancestors & taken and not ancestors & left and not any(map(self.match.is_ignored, ancestors - {""})):
                 problem = (
                     f"{path!r} differs between the {count} ranks that saved it, so here it can only be the first's"
@@ -117,15 +116,11 @@ class Walker:
         if type(target) in containers.SCALARS or id(target) in self._containers:
             return False
         if isinstance(target, Sequence):
-            holds_records = any(
-                members_of(inner) is not None and not isinstance(inner, tuple)
-                for inner in containers.inner_objects(target)
-            )
-            return (
-                self._saved.is_sequence(node)
-                and (holds_records or isinstance(target, MutableSequence))
-                and members_of(target[:0] if isinstance(target, list | tuple) else target) is not None
-            )
+            inner = containers.inner_objects(target)
+            holds_records = any(members_of(item) is not None and not isinstance(item, tuple) for item in inner)
+            can_change = holds_records or isinstance(target, MutableSequence)
+            emptied = target[:0] if isinstance(target, list | tuple) else target
+            return self._saved.is_sequence(node) and can_change and members_of(emptied) is not None
         return members_of(target) is not None and containers.is_mutable(target) and self._saved.is_record(node)
 
     def _in_place(self, target: Any, node: Any, path: str) -> Deferred | None:
@@ -197,7 +192,7 @@ class Walker:
     def _plan_attributes(self, target: Any, node: Any, path: str) -> None:
         """Those of a subclass of dict or list. A state dict's tell its versions, which the module has of its own."""
         if isinstance(node, dict) and "class" in node and "attributes" in node and hasattr(target, "__dict__"):
-            saved = self._saved.members({**node["attributes"], "type": "dict"}, path) or {}
+            saved = self._saved.attributes(node, path)
             own = vars(target)
             changes = {
                 name: self.visit(own[name], item, join(path, name))
@@ -285,11 +280,9 @@ class Walker:
 def _without_others_values(node: Any, saved: dict[Any, Node], members: Mapping[Any, Any]) -> dict[Any, Node]:
     """A rank may take tensors that another has saved, as stages do on a new split, but never its plain values."""
     foreign = node.get("foreign", ()) if type(node) is dict else ()
-    return (
-        {key: item for key, item in saved.items() if key not in foreign or key not in members or datasets_in(item)}
-        if foreign
-        else saved
-    )
+    if not foreign:
+        return saved
+    return {key: item for key, item in saved.items() if key not in foreign or key not in members or datasets_in(item)}
 
 
 def _owner_beyond_reach(target: Any) -> str | None:
@@ -310,11 +303,6 @@ def _is_optimizers_state_dict(target: Any) -> bool:
     ):
         return False
     return {type(number) for group in groups for number in group["params"]} == {int}
-
-
-def _ancestors(path: str) -> set[str]:
-    """The path itself is among them."""
-    return {"", *itertools.accumulate(path.split("/"), join)}
 
 
 def _now(changes: dict[Any, Deferred]) -> dict[Any, Any]:

@@ -18,13 +18,14 @@ from h5ckpt._runs.retention import KEEP_ALL, Retention, Verdict
 from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Naming, Step, manager_naming, named_step
 from h5ckpt._save.futures import SaveResult
 from h5ckpt._storage.locations import Place
+from h5ckpt._storage.sources import damage_ignored
 from h5ckpt._write.plan import DedupSource
 
 # What has been read of a run's steps, so that pruning need not open each of them at every save.
 
 
 @dataclass
-class _Entry:
+class _KnownStep:
     version: Hashable
     contents: Contents | None  # None for a step that is gone or damaged
     is_whole: bool = True  # as far as is known
@@ -37,13 +38,13 @@ class Catalog:
     """Remembers only what is certain. If a step cannot be read just now, each method raises and notes nothing."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _KnownStep] = {}
         self._failed_loads: dict[int, Hashable] = {}  # the versions in which a load has met damage
 
     def note_commit(self, step: Step, contents: Contents | None) -> None:
         """Pass the contents if they are known without reading them."""
         self.forget(step.number)
-        entry = _Entry(step.version(), contents or step.contents())
+        entry = _KnownStep(step.version(), contents or step.contents())
         entry.checked_with = _state_of_other_files(step, entry)
         entry.is_whole = None not in entry.checked_with
         self._entries[step.number] = entry
@@ -109,18 +110,16 @@ class Catalog:
                 entry.is_whole = True
             entry.checked_with = state
 
-    def _read(self, step: Step, version: Hashable) -> _Entry:
+    def _read(self, step: Step, version: Hashable) -> _KnownStep:
+        contents = None
         try:
-            contents = None if version is None else step.contents()
+            with damage_ignored():
+                contents = None if version is None else step.contents()
         except FileNotFoundError:  # pruned meanwhile
-            contents = version = None
-        except TRANSIENT_ERRORS:
-            raise
-        except CheckpointError:
-            contents = None
+            version = None
         if self._failed_loads.get(step.number) != version:
             self._failed_loads.pop(step.number, None)
-        entry = self._entries[step.number] = _Entry(version, contents)
+        entry = self._entries[step.number] = _KnownStep(version, contents)
         return entry
 
 
@@ -163,15 +162,12 @@ class Review:
 
 
 def _finiteness(step: Step, paths: Collection[str] | None) -> dict[str, bool]:
-    try:
+    with damage_ignored():  # a damaged step shows nothing
         return step.finiteness(paths)
-    except TRANSIENT_ERRORS:
-        raise
-    except CheckpointError:  # a damaged step shows nothing
-        return {}
+    return {}
 
 
-def _state_of_other_files(step: Step, entry: _Entry) -> tuple[Hashable, ...]:
+def _state_of_other_files(step: Step, entry: _KnownStep) -> tuple[Hashable, ...]:
     """Return the size of each rank file and the version of each shared file, or None for one that is missing."""
     assert entry.contents is not None
     sizes = step.commit_file.parent().entries() if entry.contents.rank_files else {}
@@ -303,6 +299,10 @@ class RunFolder:
             self._readers_catalog.refresh(step, with_other_files=False)
         return self._readers_catalog
 
+    def has_diverged(self, number: int, steps: Mapping[int, Step]) -> bool:
+        earlier = {own: step for own, step in steps.items() if own <= number}
+        return number in self.catalog_for(earlier).diverged_among(earlier.values())
+
     def prune(self, newest: int, stamp: Stamp | None = None, spared: Collection[int] = ()) -> None:
         """Remove the steps that no rule keeps, and the shared files that no step needs. A failure is only logged.
 
@@ -323,13 +323,15 @@ class RunFolder:
             self.collect()
 
     def keep_only(self, kept: Collection[int], up_to: int) -> None:
-        """Prune by another's verdict. Folders without their commit file count too, as it may be on another host."""
+        """Remove the steps up to `up_to` that are not in `kept`, which rank 0 chose.
+
+        Folders without their commit file count too, as it may be on another host.
+        """
         try:
             listing = self._list_again()
             found = (step for step in (*listing.steps.values(), *listing.unfinished.values()) if step.number <= up_to)
-            self.remove(
-                [step for step in found if step.number not in kept and not self._is_pinned(step.number)], "pruned"
-            )
+            going = [step for step in found if step.number not in kept and not self._is_pinned(step.number)]
+            self.remove(going, "pruned")
         except TRANSIENT_ERRORS as error:
             logger.warning("%s: pruning failed: %s", self.place.name, error)
         if self.pool.has_files:

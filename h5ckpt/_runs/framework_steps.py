@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from h5ckpt._format.shards import INDEX_NAME
@@ -24,7 +24,7 @@ from h5ckpt._read.folders import (
 from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.steps import Contents, ShardedStep, Step, is_link
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locations import Place, write_small_file
+from h5ckpt._storage.locations import Place, read_small_file, write_small_file
 
 TRAINER_FOLDER, ACCELERATE_FOLDER = re.compile(r"checkpoint-(\d+)"), re.compile(r"checkpoint_(\d+)")
 # In a Trainer's folder, once its run has a durable directory or a rollback: its place in the history of the run.
@@ -45,7 +45,7 @@ class FrameworkStep(Step):
     def _optimizer_files(self, names: Collection[str]) -> Iterator[Step]:
         """Return those that note NaN and inf. Of ZeRO's, the first rank's stands for all, as they share gradients."""
         paths = matching(names, OPTIMIZER_FILES) or sorted(matching(files_in(self.place), [ZERO_FILES]))[:1]
-        return filter(Step.is_sealed, (Step(self.number, below(self.place, path)) for path in paths))
+        return filter(Step.seal, (Step(self.number, below(self.place, path)) for path in paths))
 
     def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
         """Optimizer state without a note counts as finite: stock code saved it, or it came later, or was renamed."""
@@ -122,8 +122,8 @@ class TrainerStep(FrameworkStep):
         return super().contents()._replace(metadata={"metrics": metrics})
 
     def stamp(self) -> Stamp | None:
-        with suppress(FileNotFoundError, ValueError), closing(self.place.child(STAMP_FILE).open()) as source:
-            return Stamp.from_json(json.loads(source.read(0, source.size)))
+        with suppress(FileNotFoundError, ValueError):
+            return Stamp.from_json(json.loads(read_small_file(self.place.child(STAMP_FILE))))
         return None
 
     def write_stamp(self, stamp: Stamp, fsync: bool) -> None:

@@ -104,7 +104,10 @@ class _LeaseFile:
         # A file that is gone is left to the next save, as the program may have removed the whole folder.
         self.is_in_doubt = self._holder() != self._tag
         if not self.is_in_doubt:
-            os.utime(self._place.path) if isinstance(self._place, LocalPath) else self._write()
+            if isinstance(self._place, LocalPath):
+                os.utime(self._place.path)
+            else:
+                self._write()
 
     def release(self) -> None:
         self._is_released = True

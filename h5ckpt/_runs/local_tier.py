@@ -11,12 +11,13 @@ from dataclasses import replace
 import xxhash
 
 from h5ckpt._errors import CheckpointError, listed
-from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, Seal, find_seal
+from h5ckpt._format.spec import Seal
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size, resolved
+from h5ckpt._read.validation import read_spec
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.history import abandoned_among, is_later
 from h5ckpt._runs.mirror import Mirror
-from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Step, read_spec
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Step
 from h5ckpt._runs.uploading import Backlog, LocalStep, Uploader, Uploads, copied_serials
 from h5ckpt._runtime import forks, signals
 from h5ckpt._save import futures
@@ -24,6 +25,7 @@ from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, write_small_file
 from h5ckpt._storage.overlay import FolderWithLocalCopies
 from h5ckpt._storage.sinks import PRIVATE_FOLDER
+from h5ckpt._storage.sources import damage_ignored
 
 # In the durable place. Its random id tells this run from an earlier one of the same name.
 RUN_ID_FILE = ".h5ckpt-run"
@@ -131,12 +133,9 @@ class LocalTier:
             return []
         removed, found = self._removed_among(folder), []
         for number, step in folder.known.items():
-            try:
+            contents = Contents({})
+            with damage_ignored():  # its copy will say what is wrong
                 contents = step.contents()
-            except TRANSIENT_ERRORS:
-                raise
-            except CheckpointError:  # its copy will say what is wrong
-                contents = Contents({})
             if number not in removed:
                 found.append(replace(self._for_backlog(step, contents, folder), holder=rank, is_inherited=True))
         return found
@@ -151,15 +150,12 @@ class LocalTier:
             """Durable steps count only for a run that was never rolled back, as reading them could stall a save."""
             is_durable = any(number in span for number in self._durable.known)
             is_straight = contents.stamp is None or not contents.stamp.rollbacks
-            return (is_straight and is_durable) or any(
-                is_live(own) for own in folder.known.values() if own.number in span
-            )
+            local = (own for own in folder.known.values() if own.number in span)
+            return (is_straight and is_durable) or any(map(is_live, local))
 
         retention, has_diverged = self._durable.retention, False
         with suppress(*TRANSIENT_ERRORS):
-            if contents.nonfinite:
-                earlier = {number: own for number, own in folder.known.items() if number <= step.number}
-                has_diverged = step.number in folder.catalog_for(earlier).diverged_among(earlier.values())
+            has_diverged = bool(contents.nonfinite) and folder.has_diverged(step.number, folder.known)
         score, is_milestone = retention.score(contents.metrics or {}), retention.is_milestone(step.number, is_any_in)
         return LocalStep(step.number, step.is_folder, score, 0, False, contents.stamp, is_milestone, has_diverged)
 
@@ -299,8 +295,8 @@ def _has_all_files(step: Step) -> bool:
 
 
 def _seal_of(step: Step) -> Seal | None:
-    with suppress(FileNotFoundError), closing(step.commit_file.open()) as source:
-        return find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
+    with suppress(FileNotFoundError):
+        return step.seal()
     return None
 
 

@@ -92,11 +92,9 @@ class CheckpointManager:
         if group is not None and not sharded:
             raise ValueError("group= names the ranks that save each step together. Pass sharded=True too.")
         check_count("max_failures", max_failures, least=0)
-        self._schedule, self._max_failures, self._failures = (
-            Schedule(save_every_steps, save_every_seconds),
-            max_failures or 0,
-            0,
-        )
+        self._schedule = Schedule(save_every_steps, save_every_seconds)
+        self._max_failures = max_failures or 0
+        self._failures = 0
         self._incremental, self._sharded, self._group = incremental, sharded, group
         place = locate_place(directory, storage_options)
         if sharded:
@@ -125,7 +123,7 @@ class CheckpointManager:
         """
         if self._tier is not None and self._tier.mirror is not None:
             self._tier.mirror.check_open()
-        planning = self._engine.ranks(self._group).in_planning if self._sharded else SOLO
+        planning = self._planning_ranks
         with planning.failing_together():
             require_within_limits(metrics, self._folder.place.name)
             number, scores = _checked_step(step), tree_map(_as_number, dict(metrics or {}))
@@ -147,10 +145,8 @@ class CheckpointManager:
             "one rank's. Pass sharded=True on every rank. If each rank has a folder of its own, drop the PerRank."
         )
         is_one_of_many = not self._sharded and rank_and_size()[1] > 1
-        with (
-            signals.held(),
-            refusing_per_rank(problem if is_one_of_many else None),
-        ):  # once the step is pinned, its save must reach the engine
+        # Once the step is pinned, its save must reach the engine.
+        with signals.held(), refusing_per_rank(problem if is_one_of_many else None):
             future = self._submit(named_step(run.place, number, self._sharded), run, obj, options, stamp)
         if self._tier is not None:
             self._tier.finish_if_exiting()
@@ -228,6 +224,10 @@ class CheckpointManager:
     def _ranks(self) -> Ranks:
         return self._engine.ranks(self._group).in_call if self._sharded else SOLO
 
+    @property
+    def _planning_ranks(self) -> Ranks:
+        return self._engine.ranks(self._group).in_planning if self._sharded else SOLO
+
     def _wait(self, for_copies: bool = True) -> None:
         self._engine.wait()
         pending.wait(pending.concerning(self._folder.place.identity), raises=False)  # the saves of other managers
@@ -241,7 +241,7 @@ class CheckpointManager:
 
     def _start_tier(self) -> None:
         if self._tier is not None:
-            self._tier.start(self._engine.ranks(self._group).in_planning if self._sharded else SOLO, self._group)
+            self._tier.start(self._planning_ranks, self._group)
 
     def _wait_to_resume(self) -> None:
         self._wait()

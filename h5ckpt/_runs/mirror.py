@@ -19,8 +19,8 @@ from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.uploading import Backlog, LocalStep, UnusableStep, Uploader
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.processes import portable_error
 from h5ckpt._runtime.threads import start_thread
-from h5ckpt._write.helper import portable_error
 
 _ROUND_SECONDS = 2.0
 FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
@@ -29,7 +29,7 @@ _SLOW_COPY_SECONDS, _QUIET_WAIT_SECONDS = 600.0, 10.0
 _TRIES_WHILE_AWAITED = 3
 
 
-class _Report(NamedTuple):
+class _Progress(NamedTuple):
     is_busy: bool
     outcome: Any = None  # of its last task
     is_awaited: bool = False
@@ -180,7 +180,7 @@ class Mirror:
         try:
             while not self._is_closed:
                 self._wake.clear()
-                told = self._round(_Report(is_busy=False), may_start=True)
+                told = self._round(_Progress(is_busy=False), may_start=True)
                 if told.next is not None:
                     self._try(told.next)
                 elif told.is_idle:
@@ -276,14 +276,14 @@ class Mirror:
                 self._wake.wait(_ROUND_SECONDS)
             self._wake.clear()
             finished = outcome[:]
-            if (outcomes := self._round(_Report(not finished, next(iter(finished), None))).outcomes) is not None:
+            if (outcomes := self._round(_Progress(not finished, next(iter(finished), None))).outcomes) is not None:
                 break
         errors = [found for found in outcomes if isinstance(found, Exception)]
         if errors:
             raise next((error for error in errors if isinstance(error, UnusableStep)), errors[0])
         return outcomes
 
-    def _round(self, report: _Report, may_start: bool = False) -> _Round:
+    def _round(self, report: _Progress, may_start: bool = False) -> _Round:
         waiters = self._waiters[:]
         told = self._ranks.reduce_scatter(
             lambda: report._replace(is_awaited=bool(waiters)), lambda said: [self._decide(said, may_start)] * len(said)
@@ -297,7 +297,7 @@ class Mirror:
                 self._resolve(waiters, told.problem)
         return told
 
-    def _decide(self, reports: Sequence[_Report], may_start: bool) -> _Round:
+    def _decide(self, reports: Sequence[_Progress], may_start: bool) -> _Round:
         with self.lock:
             backlog, is_awaited = self._backlog, any(report.is_awaited for report in reports)
             problem, step, is_idle = None, None, False

@@ -9,9 +9,10 @@ from contextlib import closing, suppress
 
 from h5ckpt._errors import CheckpointError, NewerFormatError, logger, size_text
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
-from h5ckpt._format.spec import SEAL_BYTES, SEAL_WITHIN_BYTES, find_seal
+from h5ckpt._format.spec import HEAD_BYTES, find_seal
+from h5ckpt._read.validation import read_spec
 from h5ckpt._runs.lease import LEASE_FILE
-from h5ckpt._runs.steps import TRANSIENT_ERRORS, is_link, is_temporary, read_spec
+from h5ckpt._runs.steps import TRANSIENT_ERRORS, is_link, is_temporary
 from h5ckpt._runtime import pending
 from h5ckpt._storage.locations import Place
 from h5ckpt._write.plan import DedupSource
@@ -53,7 +54,7 @@ class SharedPool:
         self._listed = frozenset(filter(SHARED_FILE.fullmatch, entries))
 
     def next_dedup_source(self, earlier: Iterable[Place], is_pruned: bool) -> DedupSource:
-        """Return the basis for a save, from the checkpoints before it, newest first."""
+        """Return where a save may find its bytes, from the checkpoints before it, newest first."""
         return DedupSource(
             self.folder, tuple(earlier)[:EARLIER_STEPS_TRIED], f"shared-{secrets.token_hex(6)}.h5", is_pruned
         )
@@ -123,10 +124,8 @@ class SharedPool:
         """Return whether some process, such as a dead trainer's helper, may be about to commit a checkpoint here."""
         for name in filter(is_temporary, entries):
             try:
-                if (
-                    not name.startswith((".shared-", f".{LEASE_FILE}"))
-                    and time.time() - folder.child(name).modified() < _WRITER_IDLE_SECONDS
-                ):
+                is_of_a_step = not name.startswith((".shared-", f".{LEASE_FILE}"))
+                if is_of_a_step and time.time() - folder.child(name).modified() < _WRITER_IDLE_SECONDS:
                     return True
             except FileNotFoundError:  # it has just been committed, under a name that the listing lacks
                 return True
@@ -170,7 +169,7 @@ def _possible_users(entries: Entries) -> list[str]:
 def _needed_by_file(file: Place) -> tuple[set[str], bool]:
     """Return the shared files that a file refers to, and whether its spec could be read."""
     with suppress(FileNotFoundError), closing(file.open()) as source:
-        head = source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)
+        head = source.read(0, HEAD_BYTES)
         if (seal := find_seal(head)) is None and b"HDF" not in head and b"h5ckpt" not in head:
             return set(), False
         try:

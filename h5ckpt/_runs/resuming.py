@@ -11,18 +11,18 @@ import torch
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, NewerFormatError, listed, logger, size_text, warn
 from h5ckpt._format.shards import OWN_FILES, SHARED_FILE
-from h5ckpt._format.spec import parse_records
 from h5ckpt._load.api import load_on_ranks
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._ranks import SOLO, Ranks, rank_and_size
 from h5ckpt._read.checking import verify_store
+from h5ckpt._read.validation import read_spec
 from h5ckpt._restore.into import LoadOptions
 from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.pool import natural_order
 from h5ckpt._runs.run import Run
-from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, ShardedStep, Step, read_spec
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, ShardedStep, Step
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.temporaries import SCRATCH_FILE
 
@@ -48,7 +48,7 @@ class Candidate(NamedTuple):
         return self.step.number, self.is_local
 
 
-class _Failure(NamedTuple):
+class _FailedLoad(NamedTuple):
     error: Exception  # for this rank to raise
     text: str
     is_damaged: bool
@@ -99,10 +99,10 @@ class Resuming:
         self._announce_durable_copy(step, failure)
         return self._load(durable.place)
 
-    def _announce_durable_copy(self, step: Step, failure: _Failure) -> None:
+    def _announce_durable_copy(self, step: Step, failure: _FailedLoad) -> None:
         warn(f"Reading step {step.number} from {self._folder.place.name}. Its local copy failed: {failure.text}")
 
-    def _attempt(self, place: Place, verifies_first: bool = False) -> tuple[Any, _Failure | None]:
+    def _attempt(self, place: Place, verifies_first: bool = False) -> tuple[Any, _FailedLoad | None]:
         """If the load fails on any rank, it has failed on all."""
         loaded, error = None, None
         try:
@@ -116,7 +116,7 @@ class Resuming:
             return loaded, None
         kinds = self._ranks.all(lambda: (_is_damage(error, place), isinstance(error, TRANSIENT_ERRORS)))
         is_damaged, is_unreadable = map(any, zip(*kinds, strict=True))
-        return None, _Failure(error or CheckpointError(problems[0]), problems[0], is_damaged, is_unreadable)
+        return None, _FailedLoad(error or CheckpointError(problems[0]), problems[0], is_damaged, is_unreadable)
 
     def _place_of(self, candidate: Candidate) -> Place:
         return self._tier.place_of(candidate.step) if self._tier and candidate.is_local else candidate.step.place
@@ -234,8 +234,7 @@ class Resuming:
         if self._ranks.rank == 0 and logger.isEnabledFor(logging.INFO):
             seconds, size = time.perf_counter() - self._began_at, "of unknown size"
             with suppress(OSError, CheckpointError):  # it may have been pruned by now
-                spec = read_spec(step.commit_file, tolerant=True)
-                records = spec.records if spec.shards is None else parse_records(spec.shards["tensors"])
+                records = read_spec(step.commit_file, tolerant=True).whole_records()
                 size = size_text(sum(record.nbytes for record in records if record.link is None))
             logger.info("%s: %s step %d, %s, in %.2f s", self._folder.place.name, verb, step.number, size, seconds)
 

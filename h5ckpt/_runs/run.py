@@ -1,6 +1,6 @@
 """A run: its durable folder, perhaps a local one in front of that, and the history that their steps make up."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -10,8 +10,13 @@ from h5ckpt._runs.lease import Lease
 from h5ckpt._runs.steps import TRANSIENT_ERRORS, Step
 from h5ckpt._runtime.threads import run_parallel
 from h5ckpt._storage.local import LocalPath
+from h5ckpt._storage.locations import Place
 
-STEPS_AT_ONCE = 16  # in a store, where each takes several requests
+_STEPS_AT_ONCE = 16  # in a store, where each takes several requests
+
+
+def for_each_step(work: Callable[[Step], object], steps: Iterable[Step], run: Place) -> None:
+    run_parallel(work, steps, 1 if isinstance(run, LocalPath) else _STEPS_AT_ONCE)
 
 
 class History(NamedTuple):
@@ -69,7 +74,7 @@ class Run:
                     failures.pop(step.number, None)
                     return
 
-        run_parallel(read, steps.values(), 1 if isinstance(self.folder.place, LocalPath) else STEPS_AT_ONCE)
+        for_each_step(read, steps.values(), self.folder.place)
         abandoned = abandoned_among(stamps)
         live = {number: steps[number] for number in sorted(steps) if number not in abandoned}
         if is_strict and failures:
@@ -128,9 +133,8 @@ class Run:
         history.require_exact()
         catalog, scores = self.folder.catalog_for(history.steps), {}
         for number, step in history.steps.items():
-            if (found := catalog.contents(step)) and (
-                score := self.folder.retention.score(found.metrics or {})
-            ) is not None:
+            metrics = (found := catalog.contents(step)) and found.metrics
+            if (score := self.folder.retention.score(metrics or {})) is not None:
                 scores[number] = score
         for number in sorted(scores, key=scores.__getitem__):
             catalog.refresh(history.steps[number], with_other_files=True)

@@ -11,21 +11,21 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError, listed, malformed
+from h5ckpt._errors import CorruptCheckpointError, listed, malformed
 from h5ckpt._format.blocks import checksum
-from h5ckpt._format.dtypes import MAY_NOT_BE_FINITE, UNKNOWN, is_finite
-from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, RANK_FILE, rank_file_name
-from h5ckpt._format.spec import MAX_SPEC_BYTES, SEAL_BYTES, SEAL_WITHIN_BYTES, Spec, find_seal, parse_records, parse_run
+from h5ckpt._format.dtypes import MAY_NOT_BE_FINITE, is_finite
+from h5ckpt._format.shards import INDEX_NAME, OWN_FILES, rank_file_name, save_and_world_size
+from h5ckpt._format.spec import MAX_SPEC_BYTES, Seal, Spec, parse_run
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._read.bases import attach_bases, open_base
 from h5ckpt._read.sharded import EVERY_RANK
-from h5ckpt._read.validation import open_native
+from h5ckpt._read.validation import read_spec, seal_of
 from h5ckpt._runs.history import Stamp
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, is_plain_name
-from h5ckpt._storage.records import Piece, RecordStore
-from h5ckpt._storage.sources import FileReplaced
+from h5ckpt._storage.records import RecordStore
+from h5ckpt._storage.sources import FileReplaced, damage_ignored
 
 STEP_NAME = re.compile(r"step-(?P<number>0|[1-9][0-9]*)(?P<suffix>\.h5)?")
 # Catch these before `CheckpointError`: they say nothing about the state of a file.
@@ -72,39 +72,28 @@ class Step:
         metadata = decode_plain(spec.metadata, self.place.name)
         with malformed(self.commit_file.name, "the index"):
             shared_files = tuple(sorted(filter(is_plain_name, spec.bases())))
-            is_noted = spec.nonfinite is not None and UNKNOWN not in spec.nonfinite
-            fields = _rank_files(spec), shared_files, Stamp.from_json(spec.run), spec.nonfinite_paths(), is_noted
+            fields = _rank_files(spec), shared_files, Stamp.from_json(spec.run), spec.nonfinite_paths(), spec.is_noted
             return Contents(metadata if isinstance(metadata, dict) else {}, *fields)
 
-    def is_sealed(self) -> bool:
+    def seal(self) -> Seal | None:
         with closing(self.commit_file.open()) as source:
-            return find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES)) is not None
+            return seal_of(source)
 
     def stamp(self) -> Stamp | None:
         """Quicker than `contents`. A step that is damaged has none."""
-        with closing(self.commit_file.open()) as source:
-            try:
-                seal = find_seal(source.read(0, SEAL_WITHIN_BYTES + SEAL_BYTES))
-                if (
-                    seal is not None
-                    and seal.spec_size <= MAX_SPEC_BYTES
-                    and checksum(raw := source.read(seal.spec_offset, seal.spec_size)) == seal.spec_checksum
-                ):
+        with closing(self.commit_file.open()) as source, damage_ignored():
+            if (seal := seal_of(source)) is not None and seal.spec_size <= MAX_SPEC_BYTES:
+                raw = source.read(seal.spec_offset, seal.spec_size)
+                if checksum(raw) == seal.spec_checksum:
                     return Stamp.from_json(parse_run(raw, source.name))
-                return Stamp.from_json(read_spec(self.commit_file, tolerant=True).run)
-            except TRANSIENT_ERRORS:
-                raise
-            except CheckpointError:
-                return None
+            return Stamp.from_json(read_spec(self.commit_file, tolerant=True).run)
+        return None
 
     def finiteness(self, paths: Collection[str] | None) -> dict[str, bool]:
         """Return whether each of these tensors, or of all, is finite. They are read only if the step has no notes."""
         spec = read_spec(self.commit_file, tolerant=True)
-        if spec.nonfinite is not None and UNKNOWN not in spec.nonfinite:
-            nonfinite, records = (
-                spec.nonfinite_paths(),
-                spec.records if spec.shards is None else parse_records(spec.shards["tensors"]),
-            )
+        if spec.is_noted:
+            nonfinite, records = spec.nonfinite_paths(), spec.whole_records()
             return {own.path: own.path not in nonfinite for own in records if paths is None or own.path in paths}
         with closing(open_checkpoint(self.place, viewer=EVERY_RANK).store) as store:
             wanted = {index: own for index, own in enumerate(store.records) if paths is None or own.path in paths}
@@ -197,14 +186,6 @@ def named_step(run: Place, number: int, sharded: bool) -> Step:
     return Step(number, run.child(f"step-{number}.h5"))
 
 
-def read_spec(file: Place, tolerant: bool = False) -> Spec:
-    with closing(file.open()) as source:
-        if (checkpoint := open_native(source, verify=True, tolerant=tolerant)) is None:
-            raise CheckpointError(f"{file.name} is not an h5ckpt file.")
-        checkpoint.store.close()
-    return checkpoint.spec
-
-
 def is_temporary(name: str) -> bool:
     return name.endswith(".h5ckpt-tmp")
 
@@ -218,20 +199,13 @@ def is_link(place: Place) -> bool:
 def _rank_files(spec: Spec) -> tuple[str, ...]:
     if spec.shards is None:
         return ()
-    save_id, world_size = spec.shards["save"], spec.shards["world_size"]
-    if not RANK_FILE.fullmatch(rank_file_name(save_id, 0)) or not 1 <= world_size <= 1 << 20:
-        raise ValueError("it names no rank files")
+    save_id, world_size = save_and_world_size(spec.shards)
     return tuple(rank_file_name(save_id, rank) for rank in range(world_size))
 
 
 def _is_all_finite(store: RecordStore, index: int) -> bool:
-    record = store.records[index]
-    if record.dtype in MAY_NOT_BE_FINITE:
-        for start, stop in record.grid.cut(0, record.nbytes, store.job_bytes):
-            store.read([Piece(index, start, raw := memoryview(bytearray(stop - start)))])
-            if not is_finite(record.dtype, raw):
-                return False
-    return True
+    dtype = store.records[index].dtype
+    return dtype not in MAY_NOT_BE_FINITE or all(is_finite(dtype, raw) for raw in store.stream(index))
 
 
 def _size_of(file: Place) -> int:

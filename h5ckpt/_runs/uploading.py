@@ -1,13 +1,11 @@
 """Which of a local folder's steps go to the durable place, and the process that copies them. No torch."""
 
-import logging
 import os
 import pickle
 import socket
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +18,10 @@ from h5ckpt._runs.framework_steps import trainer_naming, trainer_step
 from h5ckpt._runs.history import Stamp, is_later
 from h5ckpt._runs.retention import Retention
 from h5ckpt._runs.steps import Step, manager_naming, named_step
-from h5ckpt._storage.locations import Place, write_small_file
+from h5ckpt._runtime.processes import HelperProcess, can_start_helpers, channel_to_parent, portable_error
+from h5ckpt._storage.locations import Place, read_small_file, write_small_file
 from h5ckpt._storage.sources import Source
-from h5ckpt._write.helper import ignore_job_signals, portable_error
 from h5ckpt._write.shard_commit import files_of_saves, remove_uncommitted
-from h5ckpt._write.workers import HelperProcess, can_start_helpers
 
 
 @dataclass(eq=False)
@@ -113,13 +110,14 @@ class Backlog:
 
 # Copying gives way to training and its data loaders, but is not starved by them.
 _NICENESS = 5
+_TASK, _OUTCOME = "task", "outcome"
 # In the local folder: the serials of the saves that have been durable. One that is no longer was removed on purpose.
 _COPIED_FILE, _COPIES_REMEMBERED = ".h5ckpt-copied", 1000
 
 
 def copied_serials(local: Place) -> list[int]:
-    with suppress(FileNotFoundError), closing(local.child(_COPIED_FILE).open()) as source:
-        return [int(word) for word in source.read(0, source.size).split() if word.isdigit()]
+    with suppress(FileNotFoundError):
+        return [int(word) for word in read_small_file(local.child(_COPIED_FILE)).split() if word.isdigit()]
     return []
 
 
@@ -236,20 +234,16 @@ class Uploader:
         self._check()
         if not self._is_apart:
             return self._uploads.run(*call)
-        process = self._process = self._process or HelperProcess(__name__, socket.SOCK_STREAM)
-        settings = {"log_level": logger.getEffectiveLevel(), **self._uploads.durable.process_settings()}
+        process = self._process = self._process or HelperProcess(__name__)
+        settings = self._uploads.durable.process_settings()
         try:
-            process.channel.sendall(pickle.dumps((self._pickled, settings, call)), socket.MSG_NOSIGNAL)
-            with process.channel.makefile("rb") as replies:
-                outcome, lines = pickle.load(replies)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            process.channel.send(_TASK, (self._pickled, settings, call))
+            outcome = next(reply.detail for reply in iter(process.receive, None) if reply.word == _OUTCOME)
+        except (EOFError, OSError):
             self._process = None
             process.stop()
             self._is_apart = process.has_started or (process.process.returncode or -1) < 0  # or it cannot run here
             raise CheckpointError(f"The copying process ended with status {process.process.returncode}.") from None
-        process.has_started = True
-        for level, line in lines:
-            logger.log(level, "%s", line)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -258,43 +252,29 @@ class Uploader:
         self._is_closed = True
         if (process := self._process) is not None:
             with suppress(OSError):
-                process.channel.shutdown(socket.SHUT_RDWR)  # also ends a wait for its reply
+                process.channel.socket.shutdown(socket.SHUT_RDWR)  # also ends a wait for its reply
             process.stop()
-
-
-class _Collecting(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: list[tuple[int, str]] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append((record.levelno, record.getMessage()))
 
 
 def main(fd: int, trainer_pid: int) -> None:
     """Unlike a helper, it stops with its trainer. A restarted job takes up the rest, and must be alone in that."""
 
     def check() -> None:
-        with suppress(BlockingIOError), asking:
-            if os.getppid() != trainer_pid or not channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                raise CheckpointError("The trainer has ended.")
+        if os.getppid() != trainer_pid or channel.is_readable(0):  # during a task, it sends nothing
+            raise CheckpointError("The trainer has ended.")
 
-    ignore_job_signals()
+    channel, uploads = channel_to_parent(fd), None
     os.nice(_NICENESS)
-    channel, asking, log, uploads = socket.socket(fileno=fd), threading.Lock(), _Collecting(), None
-    logger.addHandler(log)
     warnings.showwarning = lambda message, *_: logger.warning("%s", message)
-    with suppress(EOFError, OSError, pickle.UnpicklingError), channel.makefile("rb") as requests:
+    with suppress(EOFError, OSError):
         while True:
-            pickled, settings, call = pickle.load(requests)
+            pickled, settings, call = channel.receive().detail
             try:
                 if uploads is None:
                     (uploads := pickle.loads(pickled)).start(check)
-                logger.setLevel(settings["log_level"])
                 uploads.durable.adopt_settings(settings)
                 outcome = uploads.run(*call)
             except Exception as error:
                 outcome = portable_error(error)
-            channel.sendall(pickle.dumps((outcome, log.lines)))
-            log.lines = []
+            channel.send(_OUTCOME, outcome)
     os._exit(0)

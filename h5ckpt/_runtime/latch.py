@@ -59,7 +59,10 @@ class Latch:
                 H5PY_LOCK.release()
                 depth += 1
             try:
-                signals.interruptibly(lambda: self._wait(rounds)) if interruptible else self._wait(rounds)
+                if interruptible:
+                    signals.interruptibly(lambda: self._wait(rounds))
+                else:
+                    self._wait(rounds)
             finally:
                 for _ in range(depth):
                     H5PY_LOCK.acquire()

@@ -28,7 +28,10 @@ class Patch:
     def undo(self) -> None:
         self.is_active = False
         if vars(self._owner).get(self._name) is self.wrapper:
-            setattr(self._owner, self._name, self.original) if self._was_own else delattr(self._owner, self._name)
+            if self._was_own:
+                setattr(self._owner, self._name, self.original)
+            else:
+                delattr(self._owner, self._name)
 
     def redo(self) -> "Patch | None":
         """Put the same wrapper back. Returns None if another function has taken the original's place since."""

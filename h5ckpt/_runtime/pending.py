@@ -137,11 +137,13 @@ def is_at_or_below(identity: Hashable, folder: Hashable) -> bool:
     return identity == folder or str(identity).startswith((f"{folder}/", f"{folder}{os.sep}"))
 
 
+def are_nested(first: Hashable, second: Hashable) -> bool:
+    return is_at_or_below(first, second) or is_at_or_below(second, first)
+
+
 def concerning(identity: Hashable) -> list[PendingSave]:
     """Return the saves of this place, of the files in it, and of a folder that it is in."""
-    return [
-        save for save in saves() if is_at_or_below(save.identity, identity) or is_at_or_below(identity, save.identity)
-    ]
+    return [save for save in saves() if are_nested(save.identity, identity)]
 
 
 def wait(waited: Iterable[PendingSave], *, raises: bool = True) -> None:

@@ -22,7 +22,7 @@ _holding = False
 _waiting: list[tuple[Handler, int]] = []
 
 
-class _StandIn:
+class _Deferring:
     """Takes a handler's place. One that is left behind does no harm, as it only passes signals on."""
 
     def __init__(self, handler: Handler) -> None:
@@ -64,11 +64,11 @@ class held:
     def __enter__(self) -> None:
         global _holding
         self._outermost = _on_main_thread() and not _holding
-        self._stand_ins: dict[int, _StandIn] = {}
+        self._stand_ins: dict[int, _Deferring] = {}
         if self._outermost:
             for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
-                if callable(handler) and not isinstance(handler, _StandIn):
-                    self._stand_ins[number] = _StandIn(handler)
+                if callable(handler) and not isinstance(handler, _Deferring):
+                    self._stand_ins[number] = _Deferring(handler)
                     _install(number, self._stand_ins[number])
             _holding = True
 

@@ -47,10 +47,8 @@ linux = _load_linux_libc()
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Make the first touch of fresh memory cheaper: page faults are most of an eager load."""
-    start, stop = (
-        -(-address // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES,
-        (address + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES,
-    )
+    start = -(-address // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+    stop = (address + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
     if linux and start < stop:
         linux.madvise(start, stop - start, _MADV_HUGEPAGE)
 

@@ -2,9 +2,10 @@
 
 import _thread
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any, Generic, TypeVar
 
 from h5ckpt._runtime import signals
@@ -78,6 +79,15 @@ def batches(sized_items: Iterable[tuple[int, Item]], most_bytes: int) -> Iterato
         yield batch
 
 
+def polling(deadline: float, pause: float, longest_pause: float) -> Iterator[int]:
+    """Count tries from 0, with ever longer pauses between them, until `time.monotonic` has passed the deadline."""
+    for tries in count():
+        yield tries
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(pause := min(1.3 * pause, longest_pause))
+
+
 def run_parallel(work: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
     """Start `work` on each item in order, on up to `threads` threads, the caller's included.
 
@@ -93,7 +103,7 @@ def run_parallel(work: Callable[[Item], object], items: Iterable[Item], threads:
 
     taking = threading.Lock()
     failures: list[BaseException] = []
-    interruptible = not signals.is_held()
+    do = work if signals.is_held() else lambda item: signals.interruptibly(lambda: work(item))
 
     def drain(busy: threading.Lock) -> None:
         with busy:
@@ -103,7 +113,7 @@ def run_parallel(work: Callable[[Item], object], items: Iterable[Item], threads:
                         taken = list(islice(remaining, 1))
                     if not taken:
                         return
-                    signals.interruptibly(lambda: work(taken[0])) if interruptible else work(taken[0])  # noqa: B023
+                    do(taken[0])
             except BaseException as error:
                 failures.append(error)
 

@@ -120,11 +120,8 @@ class _Pickling:
                 )
             if owner in datasets.converted:
                 self._converted[id(tensor)] = index
-            is_plain = (
-                not attributes_of(tensor)
-                if type(tensor) is LazyTensor
-                else type(tensor) in ORDINARY_CLASSES and not vars(tensor)
-            )
+            is_lazy = type(tensor) is LazyTensor
+            is_plain = not attributes_of(tensor) if is_lazy else type(tensor) in ORDINARY_CLASSES and not vars(tensor)
             if is_plain and records[index].nbytes and owner not in datasets.inexact:
                 self._tokens[id(tensor)] = Token.TENSOR.of(index)
 
@@ -141,12 +138,8 @@ class _Pickling:
         def persistent_id(inner: Any) -> Any:
             return None if type(inner) in PLAIN_TYPES else token_of(id(inner)) or stored_apart(inner)
 
-        return dumps(
-            value,
-            persistent_id,
-            self._options.pickle_module or pickle,
-            max(2, self._options.pickle_protocol % (pickle.HIGHEST_PROTOCOL + 1)),
-        )
+        protocol = max(2, self._options.pickle_protocol % (pickle.HIGHEST_PROTOCOL + 1))
+        return dumps(value, persistent_id, self._options.pickle_module or pickle, protocol)
 
     def culprit(self, value: Any, path: str = "", depth: int = 0) -> str:
         """Return the path of a value that cannot be pickled, as far down as dicts and lists lead."""

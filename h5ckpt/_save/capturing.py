@@ -58,13 +58,8 @@ class Capture:
         self._tell_if_complete()
 
     def _tell_if_complete(self) -> None:
-        tell = self._on_staging_complete
-        if (
-            tell
-            and self.copied.is_set
-            and self.copy_error is None
-            and (self.fence is None or self.fence.sources_unmodified)
-        ):
+        tell, is_copied = self._on_staging_complete, self.copied.is_set and self.copy_error is None
+        if tell and is_copied and (self.fence is None or self.fence.sources_unmodified):
             tell()
 
     def release(self) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 import multiprocessing
 import os
 import warnings
@@ -29,7 +28,7 @@ from h5ckpt._save.running import RunningSave
 from h5ckpt._save.staging import Stager
 from h5ckpt._storage import temporaries, waiting
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locations import FileObject, Place
+from h5ckpt._storage.locations import Nowhere, Place
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.raw import is_ordinary
 from h5ckpt._tensors.wrappers import local_optimizer, parts_of, plain_optimizer
@@ -82,9 +81,8 @@ def _tensors_in(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
                 yield from ((tensor.detach(), moments) for tensor in group["params"] if tensor.requires_grad)
     elif depth < _SEARCH_DEPTH:
         value = parts_of(value)
-        for member in (
-            value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-        ):
+        members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        for member in members:
             if not isinstance(member, int | float | str):
                 yield from _tensors_in(member, depth + 1)
 
@@ -104,7 +102,7 @@ class Preparing(Task):
     """A failure here is only logged: the save that needs this meets it again, and reports it."""
 
     def __init__(self, resources: SaverResources, size: StateSize, plans: Sequence[FilePlan]) -> None:
-        super().__init__(FileObject(io.BytesIO()))  # it concerns no file
+        super().__init__(Nowhere("The state"))
         self._resources, self._size, self._plans = resources, size, plans
 
     def run(self) -> None:
@@ -131,9 +129,8 @@ class EngineRanks:
     """Three series of messages, which different threads may send at once, in any order."""
 
     def __init__(self, group: Group) -> None:
-        self._group = (
-            (lambda: None) if group is None else weakref.ref(group)
-        )  # this object is kept for as long as the group lives
+        # This object is kept for as long as the group lives.
+        self._group = (lambda: None) if group is None else weakref.ref(group)
         self.in_call = Ranks(group, "engine")  # on all that is no save, such as whether to stop
         self.in_planning = self.in_call.lane(1)  # on the next save, which a done-callback may be making
         # On the outcomes of saves. A call that times out must not fail those, so they have connections of their own.
@@ -220,10 +217,8 @@ class Engine:
             hooks: For an owner that needs more than `then`.
         """
         with signals.held():
-            hooks, state = (
-                hooks or (SaveHooks() if then is None else SaveHooks(lambda result, _: then(result))),
-                self._states.get(),
-            )
+            hooks = hooks or (SaveHooks() if then is None else SaveHooks(lambda result, _: then(result)))
+            state = self._states.get()
             is_reported = not blocking and not request.is_part
             # The program may read, close or rename a file object in its next line, and no event would tell us.
             blocking = blocking or not isinstance(request.location, Place)

@@ -62,15 +62,11 @@ class FrozenTensors:
     def skip_unchanged(self, plan: FilePlan, dedup_source: DedupSource) -> "FrozenSkips":
         """Swap the payload of each frozen tensor that is as it was when last saved, as are the files that hold it."""
         kept: dict[Hashable, _FrozenEntry] = {}
-        skips, version_of = (
-            FrozenSkips(),
-            functools.cache(lambda name: dedup_source.folder.child(name).version_if_cheap()),
-        )
-        base = (
-            (dedup_source.earlier[0].identity, dedup_source.earlier[0].version_if_cheap())
-            if dedup_source.new_file is None
-            else None
-        )
+        skips = FrozenSkips()
+        version_of = functools.cache(lambda name: dedup_source.folder.child(name).version_if_cheap())
+        base = None
+        if dedup_source.new_file is None:
+            base = dedup_source.earlier[0].identity, dedup_source.earlier[0].version_if_cheap()
         scope, records = (dedup_source.folder.identity, base, dedup_source.relative_dir), plan.spec.records
         frozen = {
             index: payload

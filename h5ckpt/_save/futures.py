@@ -111,7 +111,10 @@ class SaveFuture(Future[Result]):
             raise TimeoutError
         with signals.held():
             error = super().exception()
-            self.save.note_seen() if _callback.asked is None else _callback.asked.append(self.save)
+            if _callback.asked is None:
+                self.save.note_seen()
+            else:
+                _callback.asked.append(self.save)
         return error
 
     def result(self, timeout: float | None = None) -> Result:

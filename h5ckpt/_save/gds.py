@@ -53,7 +53,7 @@ class Gds:
         self._told: set[str] = set()
 
     def chosen_for(self, save: SavePlan, is_overlapped: bool) -> dict[int, TensorPayload]:
-        """Return the payloads to write this way. If something stands in the way, warn of it and give none."""
+        """Return the payloads to write this way. If something stands in the way, warn of it and return none."""
         if not devices.count():
             self._warn(save.location.name, "torch sees no CUDA GPU")
         elif save.output is not None and (chosen := payloads_on_gpus(save.plan)):
@@ -91,7 +91,7 @@ class Gds:
         nbytes = self._window_bytes
         noise = bytearray(os.urandom(min(nbytes, DEFAULT_BUFFER_BYTES)))
         payload = tensor_payload(torch.frombuffer(noise, dtype=torch.uint8).to(device), torch.uint8)
-        extent = _Extent(2 * nbytes - len(noise), 2 * nbytes, payload)
+        extent = _Placed(2 * nbytes - len(noise), 2 * nbytes, payload)
         try:
             with open(path, "xb+") as file:
                 system.reserve_space(file.fileno(), extent.end)  # from cuFile, a full disk would pass for a refusal
@@ -166,7 +166,7 @@ class Gds:
         records, extents, places = plan.spec.records, [], {}
         for index in sorted(offsets, key=offsets.__getitem__):
             if records[index].nbytes and _is_on_gpu(payload := plan.payloads.get(index)):
-                extents.append(_Extent(offsets[index], offsets[index] + records[index].nbytes, payload))
+                extents.append(_Placed(offsets[index], offsets[index] + records[index].nbytes, payload))
                 places[index] = offsets[index]
         assert file.path is not None
         sent = _Sent(extents, _send(file.path, extents, marks, self._window_bytes, control.check))
@@ -184,7 +184,7 @@ def _reason(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-class _Extent(NamedTuple):
+class _Placed(NamedTuple):
     """Where in the file a payload goes."""
 
     offset: int
@@ -204,7 +204,7 @@ class _DeviceBuffer:
             self.storage = self._memory.untyped_storage()[first : first + nbytes]  # torch writes only whole storages
             devices.register_for_gds(self.storage)
 
-    def gather(self, offset: int, extents: list[_Extent]) -> None:
+    def gather(self, offset: int, extents: list[_Placed]) -> None:
         self._window.zero_()
         for low, high, payload in extents:
             start = max(0, offset - low) // ALIGNMENT * ALIGNMENT
@@ -236,8 +236,8 @@ def _borrowed(device: torch.device, nbytes: int, marks: devices.Marks) -> Iterat
             idle_buffers[device, nbytes].append(buffer)
 
 
-def _send(path: str, extents: list[_Extent], marks: devices.Marks, nbytes: int, check: Callable[[], None]) -> int:
-    """Write each window of `nbytes` that the extents touch. Gives how many of their bytes are not zero."""
+def _send(path: str, extents: list[_Placed], marks: devices.Marks, nbytes: int, check: Callable[[], None]) -> int:
+    """Write each window of `nbytes` that the extents touch. Return how many of their bytes are not zero."""
     windows, counts = defaultdict(list), list[int]()
     for extent in extents:
         for offset in range(extent.offset // nbytes * nbytes, extent.end, nbytes):
@@ -282,7 +282,7 @@ class _Sent:
     would bless the hole. A hole reads as zeros, so the bytes that are not zero are counted at both ends.
     """
 
-    def __init__(self, extents: list[_Extent], nonzero_bytes: int) -> None:
+    def __init__(self, extents: list[_Placed], nonzero_bytes: int) -> None:
         self._offsets, self._ends = [extent.offset for extent in extents], [extent.end for extent in extents]
         self.nonzero_bytes, self.nonzero_bytes_read = nonzero_bytes, list[int]()
 

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._runtime import forks, signals
 from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.patches import Patch
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.raw import is_ordinary, storage_key
 
@@ -92,7 +93,6 @@ class Fence:
 
 
 def _install_hooks() -> None:
-    resize = torch.UntypedStorage.resize_
 
     @private.never_compiled  # a compiled step would take our locks and waits for its own code
     def cross_fences() -> None:
@@ -103,21 +103,22 @@ def _install_hooks() -> None:
         if _fences:
             cross_fences()
 
-    def resize_after_copies(storage: torch.UntypedStorage, size: int) -> object:
+    def resize_after_copies(resize: Callable[..., object], storage: torch.UntypedStorage, size: int) -> object:
         for fence in _fences[:]:
             fence.guard(storage)
         return resize(storage, size)
 
-    def before_replay() -> None:
+    def replay_after_copies(replay: Callable[..., None], graph: object) -> None:
         for fence in _fences[:]:
             fence.hold_back()
+        replay(graph)
 
     # For every optimizer: another may share the parameters, and a fused step leaves no trace in their versions.
     _hooks.append(register_optimizer_step_pre_hook(before_step))
     # Offloading wrappers free a storage by resizing it, which would pull the memory from under a copy.
-    torch.UntypedStorage.resize_ = resize_after_copies  # type: ignore[method-assign, assignment]
+    Patch(torch.UntypedStorage, "resize_", resize_after_copies)
     # A graph may hold an optimizer's step, which then runs no hook and changes no version.
-    devices.before_graph_replays(before_replay)
+    devices.around_graph_replays(replay_after_copies)
 
 
 def tensors_by_storage(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, list[torch.Tensor]]:

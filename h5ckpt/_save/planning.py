@@ -166,12 +166,10 @@ def plan_of_copy(source: Checkpoint, tree: Node, options: SaveOptions) -> FilePl
 
     with malformed(source.name, "the tree"):
         # These depend on the dtypes of their parts.
-        exact = set(
-            datasets_in([node for node in tagged_in(tree) if node.get("type") in ("quantized", "wrapper", "pickle")])
-        )
+        whole: Node = [node for node in tagged_in(tree) if node.get("type") in ("quantized", "wrapper", "pickle")]
+        exact = set(datasets_in(whole))
         tree = relocated(
-            tree,
-            lambda index, path: datasets.add_stored(source.store, index, path, cast=index not in exact),
+            tree, lambda index, path: datasets.add_stored(source.store, index, path, cast=index not in exact)
         )
     return FilePlan.of(tree, datasets, source.spec.metadata)
 
@@ -232,11 +230,8 @@ class SaveHooks:
 def plan_file(request: "SaveRequest", resources: SaverResources) -> SavePlan:
     location, plan, mode = request.location, request.state, resources.mode(request.options, request.is_new)
     if not isinstance(plan, FilePlan):
-        plan = signals.interruptibly(
-            lambda: plan_of_file(
-                resources.encoder, request.state, location.name, request.options, request.dedup_source is not None
-            )
-        )
+        arguments = request.state, location.name, request.options, request.dedup_source is not None
+        plan = signals.interruptibly(lambda: plan_of_file(resources.encoder, *arguments))
     location.sink(mode)  # so that a wrong destination shows in the call
     plan.dedup_source = request.dedup_source
     if request.run is not None:

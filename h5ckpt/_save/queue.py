@@ -84,7 +84,7 @@ class Queue:
             del task
 
     def _run(self, task: Task) -> bool:
-        """Write and commit, release, and then resolve. Tells whether the queue is still this thread's."""
+        """Write and commit, release, and then resolve. Return whether the queue is still this thread's."""
         future: SaveFuture[Any] = task.future
         result, save, is_wanted = None, task.pending, future.set_running_or_notify_cancel()
         try:
@@ -102,7 +102,10 @@ class Queue:
         # A done-callback that calls sys.exit must not end the thread.
         with suppress(BaseException), threads.working_as(is_ours=False):
             if is_wanted:
-                future.set_result(result) if failure is None else future.set_exception(failure)
+                if failure is None:
+                    future.set_result(result)
+                else:
+                    future.set_exception(failure)
         is_still_ours = latch.duties.hand_over is not None
         _callback.is_running, latch.duties.hand_over = in_callback, None
         self._running.remove(task)

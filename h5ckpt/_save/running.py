@@ -17,11 +17,11 @@ from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Span
 from h5ckpt._storage.sinks import WriteMode
 from h5ckpt._tensors import devices
-from h5ckpt._write.plan import LiveBytes, SaveControl, SavePlan, Written
+from h5ckpt._write.plan import Control, LiveBytes, SavePlan, Written
 from h5ckpt._write.workers import Handover
 
 
-class RunningSave(Task, SaveControl):
+class RunningSave(Task, Control):
     """Owns all that changes while one plan is carried out."""
 
     def __init__(

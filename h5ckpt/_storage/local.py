@@ -129,7 +129,7 @@ class AtomicFileSink(DescriptorSink):
         self.write(offset + head - len(first), whole)
 
     def _share_page(self, offset: int, data: memoryview) -> bytes | memoryview:
-        """Collect a page that neighbouring writes share, since direct I/O takes only whole ones. Gives it once full."""
+        """Collect a page that neighbouring writes share, as direct I/O takes only whole ones. Return it when full."""
         if not len(data):
             return b""
         number, within = divmod(offset, PAGE_BYTES)
@@ -191,7 +191,7 @@ def _create(path: str, rights: Rights | None) -> int:
 
 
 def replace_with_empty_file(path: str) -> None:
-    """Return a name a new file with the same rights, and leave the old one to whoever has it open."""
+    """Put a new file with the same rights at a path, and leave the old one to whoever has it open."""
     if os.access(path, os.W_OK):  # otherwise the write that follows must fail
         with closing(AtomicFileSink(path, WriteMode(fsync=False))) as sink:
             sink.open(0, is_exact=True).commit(0, lambda: None)

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 from contextlib import closing
 from typing import IO, Any
 
-from h5ckpt._errors import CheckpointError, CorruptCheckpointError
+from h5ckpt._errors import CheckpointError, CorruptCheckpointError, logger
 from h5ckpt._runtime import pending, system
-from h5ckpt._storage.sinks import Rights, SeekingSink, Sink, StreamSink, WriteMode
+from h5ckpt._storage.sinks import MockSink, Rights, SeekingSink, Sink, StreamSink, WriteMode
 from h5ckpt._storage.sources import Source, is_plain_file, is_seekable, open_stream
 
 
@@ -107,11 +107,11 @@ class Place(Location):
         return None
 
     def process_settings(self) -> dict[str, Any]:
-        """Return what another process must `adopt_settings` of to reach this place as we do."""
-        return {}
+        """Return what another process must `adopt_settings` of to reach this place, and log, as we do."""
+        return {"log_level": logger.getEffectiveLevel()}
 
     def adopt_settings(self, settings: dict[str, Any]) -> None:
-        pass
+        logger.setLevel(settings["log_level"])
 
     @abstractmethod
     def entries(self) -> dict[str, int | None]:
@@ -177,11 +177,27 @@ class FileObject(Location):
             raise io.UnsupportedOperation(f"{self.name} is not {query}. Open it with {mode!r}.")
 
 
+class Nowhere(FileObject):
+    """Stands for a file in a save that writes nothing."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(io.BytesIO())
+        self.name = name
+
+    def sink(self, mode: WriteMode) -> Sink:
+        return MockSink()
+
+
 def write_small_file(place: Place, data: bytes, fsync: bool, rights: Rights | None = None) -> None:
     mode = WriteMode(fsync=fsync, rights=rights)
     with closing(place.sink(mode)) as first, closing(first.open(len(data), is_exact=True)) as sink:
         sink.write(0, data)
         sink.commit(len(data), lambda: None)
+
+
+def read_small_file(place: Place) -> bytes:
+    with closing(place.open()) as source:
+        return source.read(0, source.size)
 
 
 def is_plain_name(name: object) -> bool:

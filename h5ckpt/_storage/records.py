@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._format.blocks import View
-from h5ckpt._format.spec import FORMAT_VERSION, Record, Spec
+from h5ckpt._format.spec import FORMAT_VERSION, Record, Spec, owner_of
 from h5ckpt._storage.sources import Extent, Source
 
 
@@ -58,6 +58,13 @@ class RecordStore(ABC):
     def read(self, pieces: Sequence[Piece]) -> None:
         """Fill the pieces on the calling thread. Any number of threads may call this at once."""
 
+    def stream(self, index: int) -> Iterator[memoryview]:
+        """Yield the bytes of a record in order, a few blocks at a time."""
+        record = self.records[index]
+        for start, stop in record.grid.cut(0, record.nbytes, self.job_bytes):
+            self.read([Piece(index, start, raw := memoryview(bytearray(stop - start)))])
+            yield raw
+
     def origins(self, index: int, corner: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Origin]:
         """Return how to read a box of a record with the least waste."""
         yield Origin((0,) * len(sizes), self, index, View.whole(self.records[index].shape).box(corner, sizes))
@@ -72,8 +79,7 @@ class RecordStore(ABC):
 
     def owner(self, index: int) -> int:
         """Return the first record that is tied to this one, which may be itself."""
-        link = self.records[index].link
-        return index if link is None else link
+        return owner_of(self.records, index)
 
     def fingerprint(self, index: int) -> Any:
         """Return a value that is equal only for records with equal bytes, or None, without reading them."""

@@ -164,9 +164,9 @@ class RemotePath(Remote, Place):
         return open_from_web(self, info) if self._scheme in ("http", "https") else RemoteSource(self, info)
 
     def sink(self, mode: WriteMode) -> Sink:
-        return (
-            UploadSink(self, UPLOADS[self._scheme], mode.is_new) if self.is_object_store() else SpoolSink(self._deliver)
-        )
+        if self.is_object_store():
+            return UploadSink(self, UPLOADS[self._scheme], mode.is_new)
+        return SpoolSink(self._deliver)
 
     def forget_listings(self) -> None:
         """The program may share our client, and fsspec calls a name missing that a cached listing lacks."""
@@ -206,11 +206,13 @@ class RemotePath(Remote, Place):
     def process_settings(self) -> dict[str, Any]:
         import fsspec
 
-        return {"environment": dict(os.environ), "fsspec": fsspec.config.conf, "folder": os.getcwd()}
+        own = {"environment": dict(os.environ), "fsspec": fsspec.config.conf, "folder": os.getcwd()}
+        return super().process_settings() | own
 
     def adopt_settings(self, settings: dict[str, Any]) -> None:
         import fsspec
 
+        super().adopt_settings(settings)
         with suppress(OSError):
             os.chdir(settings["folder"])  # credentials may be named by a relative path
         if (dict(os.environ), fsspec.config.conf) != (settings["environment"], settings["fsspec"]):

@@ -58,7 +58,7 @@ class Rights(NamedTuple):
         return self._replace(mode=self.mode & ~closed)
 
     def give_to(self, path: str) -> None:
-        """Return these to a new file that only its owner can read. What cannot be given leaves it more private."""
+        """Apply these to a new file that only its owner can read. What cannot be given leaves it more private."""
         mode, acl, status = self.mode, self.acl, os.stat(path)
         try:
             if hasattr(os, "chown") and self.group is not None and self.group != status.st_gid:

@@ -12,7 +12,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from operator import itemgetter
 from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
@@ -58,7 +58,7 @@ class Source(ABC):
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int:
-        """Fill the start of `out`, and give the count: 0 at the end of the file."""
+        """Fill the start of `out`, and return the count: 0 at the end of the file."""
 
     def changed(self) -> bool:
         """Return whether the bytes may differ from those at opening."""
@@ -72,7 +72,7 @@ class Source(ABC):
     def close(self) -> None: ...
 
     def read_into(self, offset: int, out: memoryview) -> int:
-        """Fill `out` as far as the file goes, and give the count."""
+        """Fill `out` as far as the file goes, and return the count."""
         read = self._read_fetched if self.fetched else self._read_some
         done = read(offset, out) if len(out) else 0
         while 0 < done < len(out) and (count := read(offset + done, out[done:])):
@@ -152,6 +152,16 @@ def replaced(file: str, path: str | None = None) -> FileReplaced:
         f"{file} was overwritten, removed or replaced after it was opened, so {reading} cannot be read. "
         "Load it again; map_location='cpu' reads everything at once."
     )
+
+
+@contextmanager
+def damage_ignored(but: type[Exception] = FileReplaced) -> Iterator[None]:
+    """Leave the body at an error that is the file's own fault. One that says nothing of the file is raised."""
+    try:
+        yield
+    except CheckpointError as error:
+        if isinstance(error, FileReplaced | but):
+            raise
 
 
 # The sources and mappings that read from local files, each with its file's device and inode.
@@ -448,8 +458,10 @@ def start(fetches: Iterable[Fetch]) -> None:
     for fetch in fetches:
         is_at_hand = fetch.source.is_at_hand(fetch.stop - 1)
         with pool.lock:
-            fetch.source.fetched += (fetch,) * fetch.keep
-            pool.queue.extend([] if is_at_hand else [fetch])
+            if fetch.keep:
+                fetch.source.fetched += (fetch,)
+            if not is_at_hand:
+                pool.queue.append(fetch)
             needs_thread = not is_at_hand and pool.threads < max(_LEAST_THREADS, fetch.source.threads)
             pool.threads += needs_thread
         if needs_thread and not start_thread(pool.serve, "h5ckpt-read-ahead"):

@@ -16,14 +16,14 @@ from h5ckpt._storage.sources import FileReplaced, Source, replaced
 
 _PIECE_BYTES = 8 << 20
 
-# Raises `CorruptCheckpointError` for a damaged file, and tells whether its checksums cover all its data.
+# Raises `CorruptCheckpointError` for a damaged file, and returns whether its checksums cover all its data.
 Verify = Callable[[Source], bool]
 
 
 def digests_of(
     source: Source, take: Callable[[int, memoryview], None] = lambda offset, data: None, in_order: bool = False
 ) -> dict[int, int]:
-    """Read a whole file, hand each piece to `take`, and give the pieces' digests by their offsets."""
+    """Read a whole file, hand each piece to `take`, and return the pieces' digests by their offsets."""
     digests = {}
 
     def read(offset: int) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 from h5ckpt._format.containers import Named, named_as
 from h5ckpt._runtime import forks, pending, threads
 from h5ckpt._runtime.patches import Patch
-from h5ckpt._runtime.pending import PendingSave, is_at_or_below
+from h5ckpt._runtime.pending import PendingSave, are_nested, is_at_or_below
 from h5ckpt._storage import temporaries
 from h5ckpt._storage.local import replace_with_empty_file
 from h5ckpt._storage.sources import files_being_read
@@ -46,16 +46,12 @@ _lock = forks.PerProcess(threading.RLock)
 _is_hooked = _has_lazy_readers = False
 
 
-def _opens(used: str, saved: str) -> bool:
-    return is_at_or_below(used, saved)
+_opens: Rule = is_at_or_below
+_takes_whole: Rule = are_nested
 
 
 def _lists(used: str, saved: str) -> bool:
     return _opens(used, saved) or used == os.path.dirname(saved)
-
-
-def _takes_whole(used: str, saved: str) -> bool:
-    return _opens(used, saved) or is_at_or_below(saved, used)
 
 
 def _removes(used: str, saved: str) -> bool:
@@ -320,9 +316,9 @@ def _refresh() -> None:
         for key, call in wanted.items():
             if key not in _patches or not _patches[key].redo():
                 _patches[key] = patch = Patch(*call)
-                # `shutil` asks these whether it can be careful with links.
-                for functions in _FD_SUPPORT if call[0] is os else ():
-                    functions.update([patch.wrapper] if patch.original in functions else [])
+                for functions in _FD_SUPPORT:  # `shutil` asks these whether it can be careful with links
+                    if call[0] is os and patch.original in functions:
+                        functions.add(patch.wrapper)
 
 
 def watch(save: PendingSave, paths: list[str]) -> None:

@@ -18,6 +18,7 @@ from h5ckpt._errors import CheckpointError, MemoryWarning, size_text, warn
 from h5ckpt._runtime import forks
 from h5ckpt._runtime.buffers import Buffer, BufferPool
 from h5ckpt._runtime.memory import address_of, touch
+from h5ckpt._runtime.patches import Patch
 from h5ckpt._tensors import private
 
 _WITH_STREAMS = ("cuda",)
@@ -99,14 +100,8 @@ def refuse_capture(devices: Iterable[torch.device]) -> None:
         )
 
 
-def before_graph_replays(hook: Callable[[], None]) -> None:
-    replay = torch.cuda.CUDAGraph.replay
-
-    def replay_after_hook(graph: torch.cuda.CUDAGraph) -> None:
-        hook()
-        replay(graph)
-
-    torch.cuda.CUDAGraph.replay = replay_after_hook  # type: ignore[method-assign, assignment]
+def around_graph_replays(around: Callable[..., None]) -> None:
+    Patch(torch.cuda.CUDAGraph, "replay", around)
 
 
 @contextmanager
@@ -173,7 +168,7 @@ class SideStreams:
                 wait_on_host(mark(marks))
 
 
-class _Reserved(NamedTuple):
+class _AllocatorBytes(NamedTuple):
     """The bytes that torch's allocator has taken from a device, in use or cached."""
 
     current: int = 0
@@ -181,7 +176,7 @@ class _Reserved(NamedTuple):
     freed: int = 0  # in all, so far
 
     @classmethod
-    def on(cls, device: torch.device) -> "_Reserved":
+    def on(cls, device: torch.device) -> "_AllocatorBytes":
         with suppress(RuntimeError, KeyError):  # an allocator that was plugged in keeps no count
             counts = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
             return cls(counts["current"], counts["peak"], counts["freed"])
@@ -206,7 +201,7 @@ class SpareMemory:
         """Estimate how many bytes can be borrowed without that delay."""
         if not has_streams(device):
             return 0
-        reserved, (free, total) = _Reserved.on(device), torch.cuda.mem_get_info(device)
+        reserved, (free, total) = _AllocatorBytes.on(device), torch.cuda.mem_get_info(device)
         if not 0 <= reserved.freed - self._freed_before[device] < self._cached_bytes[device]:
             self._cached_bytes[device] = 0  # the cache has been emptied
         # Training's cache shows its need after the peak is reset, and the peak does after the cache is emptied.
@@ -220,12 +215,12 @@ class SpareMemory:
     @contextmanager
     def borrow(self, nbytes: int, device: torch.device) -> Iterator[torch.Tensor]:
         """Return bytes for the body to fill on the current stream. Later work on the side stream comes after that."""
-        before = _Reserved.on(device) if has_streams(device) else None
+        before = _AllocatorBytes.on(device) if has_streams(device) else None
         with self.streams.as_current([device]):
             borrowed = torch.empty(nbytes, dtype=torch.uint8, device=device)
             last_use = mark([device])
         if before is not None:
-            after = _Reserved.on(device)
+            after = _AllocatorBytes.on(device)
             is_emptied = after.freed != before.freed
             cached = nbytes if is_emptied else self._cached_bytes[device] + after.current - before.current
             self._cached_bytes[device], self._freed_before[device] = cached, after.freed

@@ -105,10 +105,8 @@ def _row_sums(
 ) -> Iterator[torch.Tensor]:
     most_rows = min(sum(map(_rows, sizes.values())), round_bytes // _ROW_BYTES)
     scratch = torch.empty(most_rows * _ROW_BYTES, dtype=torch.uint8, device=device)
-    words, weights = (
-        scratch.view(torch.int32).view(most_rows, _ROW_BYTES // 4),
-        _weights().to(device, non_blocking=True),
-    )
+    words = scratch.view(torch.int32).view(most_rows, _ROW_BYTES // 4)
+    weights = _weights().to(device, non_blocking=True)
     typed = {dtype: scratch.view(passes_for) for dtype, passes_for in FUSED_DTYPES.items()}
     for batch in batches(((_rows(piece[2]), piece) for piece in _pieces(sizes, round_bytes)), most_rows):
         if any(nbytes % _ROW_BYTES for _, _, nbytes in batch):

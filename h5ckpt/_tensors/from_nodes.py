@@ -5,18 +5,18 @@ from typing import Any, ClassVar
 
 import torch
 
+from h5ckpt._format.dtypes import QUANTIZED_INTEGERS, SPARSE_PARTS
 from h5ckpt._format.nodes import Tagged
 from h5ckpt._format.spec import checked_shape
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor, in_memory
-from h5ckpt._tensors.raw import COMPRESSED_SPARSE_PARTS, CPU, find_constant, find_pytree_hooks, find_tensor_subclass
+from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, find_constant, find_pytree_hooks, find_tensor_subclass
 from h5ckpt._tensors.to_nodes import storage_of
 from h5ckpt._tree.decoding import Decoder, with_state
 from h5ckpt._tree.scalars import decode_inner
 
 _ALLOW_SUBCLASS = "Import it, and allow it with torch.serialization.add_safe_globals or allow_pickle=True"
 _PACKED_QUANTIZED = {torch.quint4x2: 2, torch.quint2x4: 4}
-_QUANTIZED_INTEGERS = {torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 
 class TorchDecoder(Decoder):
@@ -94,7 +94,7 @@ def _build_sparse(node: Tagged, parts: dict[str, torch.Tensor]) -> torch.Tensor:
         return torch.sparse_coo_tensor(
             in_memory(parts["indices"]), in_memory(values), shape, is_coalesced=coalesced, **options
         )
-    compressed, indices, values = (in_memory(parts[name]) for name in COMPRESSED_SPARSE_PARTS[layout])
+    compressed, indices, values = (in_memory(parts[name]) for name in SPARSE_PARTS[node["layout"]])
     return torch.sparse_compressed_tensor(compressed, indices, values, shape, layout=layout, **options)
 
 
@@ -104,18 +104,15 @@ def _build_quantized(node: Tagged, parts: dict[str, Any]) -> torch.Tensor:
     if integers.is_meta:  # torch has no quantized meta tensors
         return torch.empty(shape, dtype=integers.dtype, device="meta")
     count = torch.Size(shape).numel()
-    if integers.dtype is not _QUANTIZED_INTEGERS.get(dtype, torch.uint8) or not (
+    if integers.dtype is not TORCH_DTYPES[QUANTIZED_INTEGERS.get(node["dtype"], "uint8")] or not (
         integers.numel() <= count <= integers.numel() * _PACKED_QUANTIZED.get(dtype, 1)
     ):
         raise ValueError("a quantized tensor does not match its integers")
     if "scale" in parts:
         tensor = private.empty_quantized(shape, dtype, scale=parts["scale"], zero_point=parts["zero_point"])
     else:
-        scales, zero_points, axis = (
-            in_memory(parts["scales"]).cpu(),
-            in_memory(parts["zero_points"]).cpu(),
-            parts["axis"],
-        )
+        scales, zero_points = in_memory(parts["scales"]).cpu(), in_memory(parts["zero_points"]).cpu()
+        axis = parts["axis"]
         if axis < 0 or not scales.shape == zero_points.shape == (shape[axis],):
             raise ValueError("a quantized tensor does not match its scales")
         tensor = private.empty_quantized(shape, dtype, scales=scales, zero_points=zero_points, axis=axis)

@@ -103,7 +103,7 @@ class Backing:
         return on_storage(span.untyped_storage(), view, offset - start // view.element_size())
 
     def run_start(self, view: torch.Tensor) -> int | None:
-        """If the view's elements, in C order, are a run of the record in the file, give the first one's number."""
+        """If the view's elements, in C order, are a run of the record in the file, return the first one's number."""
         record = self.store.records[self.index]
         if self.resident is not None or view.dtype is not TORCH_DTYPES[record.dtype]:
             return None
@@ -426,7 +426,7 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def file_run(tensor: Any) -> tuple[RecordStore, int, int] | None:
-    """If a tensor is lazy and its elements are a run in its file, give the store, the record and the first one."""
+    """If a tensor is lazy and its elements are a run in its file, return the store, the record and the first one."""
     if not isinstance(tensor, LazyTensor) or (first := tensor._backing.run_start(tensor)) is None:
         return None
     return tensor._backing.store, tensor._backing.index, first
@@ -513,9 +513,8 @@ def _run(operator: Any, args: Any, kwargs: Any, kept: list[LazyTensor]) -> Any:
         return result
     for tensor in kept:
         after = values[id(tensor)]
-        if _geometry(after) != _geometry(tensor) or storage_key(after) != private.storage_identity(
-            tensor._backing.promote()
-        ):
+        has_moved = storage_key(after) != private.storage_identity(tensor._backing.promote())
+        if has_moved or _geometry(after) != _geometry(tensor):
             tensor._become(after)
     wrappers = {id(values[id(tensor)]): tensor for tensor in kept}
     return tree_map_only(torch.Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)

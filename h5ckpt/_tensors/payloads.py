@@ -119,9 +119,8 @@ class _CastPayload(Payload):
         most = torch.finfo(self._dtype).max
         if torch.finfo(values.dtype).max > 2 * most:
             sizes = values.float() if values.element_size() == 1 else values
-            if (largest := float(sizes.nan_to_num(0, 0, 0).abs().max())) > most * (
-                1 + torch.finfo(self._dtype).eps / 4
-            ):
+            largest = float(sizes.nan_to_num(0, 0, 0).abs().max())
+            if largest > most * (1 + torch.finfo(self._dtype).eps / 4):
                 raise CheckpointError(
                     f"{self._store.name}: {self._store.records[self._index].path!r} holds {largest:.6g}, which is too "
                     f"large for {self._dtype}. Nothing was written. Cast to a type with more range, such as bfloat16."

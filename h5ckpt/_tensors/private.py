@@ -129,7 +129,7 @@ def make_wrapper(cls: type[Subclass], shape: Any, strides: Any, offset: Any, dty
 
 
 def take_storage(wrapper: torch.Tensor, plain: torch.Tensor) -> None:
-    """Return a wrapper the storage and geometry of a plain tensor, unseen by dispatch and autograd."""
+    """Have a wrapper take the storage and geometry of a plain tensor, unseen by dispatch and autograd."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
         torch.Tensor.set_(wrapper, plain.untyped_storage(), plain.storage_offset(), plain.shape, plain.stride())  # type: ignore[call-overload]
 

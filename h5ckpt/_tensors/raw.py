@@ -222,13 +222,6 @@ def on_storage(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -
 
 
 CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
-_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
-COMPRESSED_SPARSE_PARTS = {
-    torch.sparse_csr: _BY_ROW,
-    torch.sparse_bsr: _BY_ROW,
-    torch.sparse_csc: _BY_COLUMN,
-    torch.sparse_bsc: _BY_COLUMN,
-}
 
 
 def constant_name(constant: object) -> str:

@@ -135,7 +135,10 @@ class _Reading:
         self._windows = deque([_Window()])
         with torch.inference_mode():
             for fill, is_verbatim in zip(fills, verbatim, strict=True):
-                self._plan_run(fill, is_verbatim) if fill.strides is None else self._plan_boxes(fill, fill.strides)
+                if fill.strides is None:
+                    self._plan_run(fill, is_verbatim)
+                else:
+                    self._plan_boxes(fill, fill.strides)
         self._threads_for_each = max(1, self._threads // len(self._windows)) if pool.is_pinned else 1
 
     def _plan_run(self, fill: Fill, is_verbatim: bool) -> None:

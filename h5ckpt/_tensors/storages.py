@@ -14,7 +14,7 @@ import torch
 
 from h5ckpt._format.blocks import c_strides
 from h5ckpt._format.nodes import Path, Tagged, storage_path
-from h5ckpt._format.spec import MAX_GROWTH_BY_VIEWS, Record
+from h5ckpt._format.spec import MAX_GROWTH_BY_VIEWS, Record, owner_of
 from h5ckpt._tensors.datasets import Branch, Known, Leaves, TensorDatasets
 from h5ckpt._tensors.lazy import LazyTensor, saved_strides
 from h5ckpt._tensors.payloads import Form, TensorPayload, lazy_payload
@@ -88,12 +88,8 @@ class StorageDatasets(TensorDatasets):
             return super()._add_in_memory(payload, address, known, storage)
         holder = self._holders.get(key := self._key_of(memory))
         room = MAX_GROWTH_BY_VIEWS * memory.nbytes() - (0 if holder is None else self._viewed_bytes[holder])
-        if (
-            tensor.is_conj()
-            or tensor.is_neg()
-            or tensor.device.type in _DEVICES_WITHOUT_STORAGE
-            or record.nbytes > room
-        ):
+        has_sign_bits = tensor.is_conj() or tensor.is_neg()
+        if has_sign_bits or tensor.device.type in _DEVICES_WITHOUT_STORAGE or record.nbytes > room:
             self.inexact.add(len(self.records))
         elif holder is None and record.nbytes == memory.nbytes() and tensor.stride() == c_strides(record.shape):
             self._holders[key] = len(self.records)
@@ -132,7 +128,7 @@ class StorageDatasets(TensorDatasets):
     def note_branch(self, leaves: Leaves, path: str, first: int, fields: Tagged) -> None:
         """Only a branch of whole storages is taken as before."""
         records = range(first, len(self.records))
-        owners = [index if (link := self.records[index].link) is None else link for index in records]
+        owners = [owner_of(self.records, index) for index in records]
         if list(map(self._holders.get, leaves.addresses)) == owners:
             super().note_branch(leaves, path, first, fields)
 

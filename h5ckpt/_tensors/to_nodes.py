@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import torch
 
 from h5ckpt._errors import UnsupportedTypeError
+from h5ckpt._format.dtypes import SPARSE_PARTS
 from h5ckpt._format.nodes import Node, Path, Tagged, join
 from h5ckpt._format.spec import MAX_RANK
 from h5ckpt._tensors import private, raw
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of, in_memory
-from h5ckpt._tensors.raw import COMPRESSED_SPARSE_PARTS, DTYPE_NAMES, constant_name, find_constant, is_strided
+from h5ckpt._tensors.raw import DTYPE_NAMES, constant_name, find_constant, is_strided
 from h5ckpt._tensors.wrappers import (
     NotConsolidated,
     has_emptied_weights,
@@ -76,10 +77,8 @@ def storage_in_pickle(value: Any) -> tuple[torch.UntypedStorage, torch.dtype | N
     """Look at a value that a pickler has come to. For a storage, return it untyped, and its dtype if it has one."""
     if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
         return private.untyped(value), value.dtype if isinstance(value, torch.TypedStorage) else None
-    saved_as = (
-        value._saved_as if isinstance(value, StandIn) else isinstance(value, torch.Tensor) and vars(value).get(SAVED_AS)
-    )
-    if saved_as:
+    saved_as = vars(value).get(SAVED_AS) if isinstance(value, torch.Tensor) else None
+    if saved_as := value._saved_as if isinstance(value, StandIn) else saved_as:
         name = saved_as.get("class") or saved_as["name"]
         raise TypeError(f"it holds a stand-in for {name}. Import that class before loading, with allow_pickle=True")
     if isinstance(value, LazyTensor):
@@ -108,16 +107,12 @@ def pickle_apart(value: Any, pickle_module: Any) -> Pickled:
     def persistent_id(inner: Any) -> int | None:
         if type(inner) in PLAIN_TYPES or (found := storage_in_pickle(inner)) is None or found[0].device.type == "meta":
             return None
-        if (position := positions.setdefault((private.storage_identity(found[0]), found[1]), len(storages))) == len(
-            storages
-        ):
+        position = positions.setdefault((private.storage_identity(found[0]), found[1]), len(storages))
+        if position == len(storages):
             storages.append((flat_tensor(*found), None if found[1] is None else constant_name(found[1])))
         return position
 
     return Pickled(dumps(value, persistent_id, pickle_module, 4), storages)
-
-
-# Encodes what needs torch: its constants, and dense, sparse, quantized, meta and subclassed tensors.
 
 
 _ORDINARY_CLASSES = (torch.Tensor, torch.nn.Parameter, LazyTensor)
@@ -292,7 +287,7 @@ class TorchEncoder(Encoder):
             return {"type": "meta", "dtype": constant_name(values.dtype), **geometry}
         if values.is_quantized:
             return self._quantized(values, path)
-        if not values.is_meta and (values.layout is torch.sparse_coo or values.layout in COMPRESSED_SPARSE_PARTS):
+        if not values.is_meta and constant_name(values.layout) in SPARSE_PARTS:
             return self._sparse(values.detach(), path)
         return None
 
@@ -302,18 +297,16 @@ class TorchEncoder(Encoder):
     def _tensor_node(self, index: int, original: torch.Tensor) -> Tagged:
         # One object under two names comes back as one object, which matters for its gradient.
         first = self._datasets.first_name_of(original, index)
-        return (
-            {"type": "tensor", "dataset": index}
-            if first == index
-            else {"type": "tensor", "dataset": index, "same_as": first}
-        )
+        if first == index:
+            return {"type": "tensor", "dataset": index}
+        return {"type": "tensor", "dataset": index, "same_as": first}
 
     def _sparse(self, tensor: torch.Tensor, path: Path) -> Tagged:
         node: Tagged = {"type": "sparse", "layout": constant_name(tensor.layout), "shape": list(tensor.shape)}
         if tensor.layout is torch.sparse_coo:
             node["coalesced"], parts = tensor.is_coalesced(), private.uncoalesced_parts(tensor)
         else:
-            parts = {name: getattr(tensor, name)() for name in COMPRESSED_SPARSE_PARTS[tensor.layout]}
+            parts = {name: getattr(tensor, name)() for name in SPARSE_PARTS[node["layout"]]}
         return {**node, **self.members(parts, path)}
 
     def _quantized(self, tensor: torch.Tensor, path: Path) -> Tagged:

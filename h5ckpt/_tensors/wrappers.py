@@ -179,7 +179,7 @@ def plain_optimizer(optimizer: Any) -> Optimizer:
 
 
 def local_optimizer(optimizer: Any) -> Optimizer | None:
-    """For a `ZeroRedundancyOptimizer`, give the optimizer that has the state of this rank's parameters."""
+    """For a `ZeroRedundancyOptimizer`, return the optimizer that has the state of this rank's parameters."""
     zero = getattr(sys.modules.get(_ZERO_MODULE), "ZeroRedundancyOptimizer", ())
     local = getattr(optimizer, "optim", None) if isinstance(optimizer, zero) else None
     return local if isinstance(local, Optimizer) else None

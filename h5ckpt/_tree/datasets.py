@@ -206,6 +206,13 @@ class Datasets:
             self.codecs[index] = codec
         return index
 
+    def add_like(
+        self, like: Record, path: Path, identity: Hashable, payload: Payload, codec: Codec | None = None
+    ) -> int:
+        """Add another tree's record under a new path. Those with an equal `identity` are tied."""
+        path = self.path_for(path)
+        return self.link(path, identity) or self.add(like.linked_as(path, None), payload, codec)
+
     def add_array(self, array: np.ndarray, shape: tuple[int, ...], path: Path, original: object = None) -> int:
         """Add the elements of an array of a plain numeric type. Arrays made from one `original` are tied."""
         path = self.path_for(path)

@@ -40,7 +40,7 @@ class DatasetReader(Protocol):
 
 
 @dataclass
-class _Step:
+class _Position:
     """The way into one container that is being decoded."""
 
     keys: list[Node] | None
@@ -60,7 +60,7 @@ class Decoder:
         self._store, self._reader, self._allow_pickle = reader.store, reader, allow_pickle
         self._only_checking = only_checking  # then nothing is warned of, and none of the program's code runs
         self._file, self._root = reader.store.name, ""
-        self._trail: list[_Step] = []
+        self._trail: list[_Position] = []
         self._tensors: dict[int, Any] = {}
         self._swapped: dict[int, np.ndarray] = {}
         self._stand_ins: set[str] = set()
@@ -103,7 +103,7 @@ class Decoder:
             raise TypeError("the members of a container are not a list")
         if {dict, list}.isdisjoint(map(type, nodes)):
             return nodes.copy()
-        step, values = _Step(keys), []
+        step, values = _Position(keys), []
         self._trail.append(step)
         for step.place, node in enumerate(nodes):
             values.append(self._decode(node))
@@ -184,7 +184,7 @@ class Decoder:
         return self._members(node["attributes"]) if "attributes" in node else {}
 
     def _container(self, items: Any, node: Tagged) -> Any:
-        """Return a dict or a list its saved class and attributes."""
+        """Return a dict or a list as its saved class, with its attributes."""
         if "class" not in node:
             return with_state(items, self._attributes(node)) if type(items) is OrderedDict else items
         name = node["class"]
@@ -218,9 +218,9 @@ class Decoder:
             return stored
         if dtype.name in NUMPY_TYPES and not dtype.isnative:
             owner = self._store.owner(node["dataset"])
-            stored = (
-                self._swapped[owner] if owner in self._swapped else self._swapped.setdefault(owner, stored.byteswap())
-            )
+            if owner not in self._swapped:
+                self._swapped[owner] = stored.byteswap()
+            stored = self._swapped[owner]
         return stored.reshape(-1).view(np.uint8).view(dtype).reshape(shape)
 
     def _object_array(self, node: Tagged) -> np.ndarray:
@@ -236,7 +236,7 @@ class Decoder:
         return self._tensors[first]
 
     def _dressed(self, tensor: Any, node: Tagged) -> Any:
-        """Return a tensor its saved class, gradient flag and attributes, none of which an array can hold."""
+        """Return a tensor with its saved class, gradient flag and attributes, none of which an array can hold."""
         dtype = self._store.records[node["dataset"]].dtype
         if node.get("requires_grad") is True and "float" not in dtype and "complex" not in dtype:
             raise ValueError(f"{self._where()} cannot require a gradient")
@@ -318,7 +318,7 @@ class Decoder:
         if not self._allow_pickle:
             return self._placeholder(node, pickled, "If you trust the file, load it with allow_pickle=True.")
         try:
-            return _Unpickler(pickled, self._storage).load()
+            return _StorageUnpickler(pickled, self._storage).load()
         except Exception as error:
             if isinstance(error, CheckpointError) or is_system_error(error):  # from reading one of its storages
                 raise
@@ -372,7 +372,7 @@ class Decoder:
     }
 
 
-class _Unpickler(pickle.Unpickler):
+class _StorageUnpickler(pickle.Unpickler):
     def __init__(self, pickled: Pickled, storage: Callable[[Any, str | None], Any]) -> None:
         super().__init__(io.BytesIO(pickled.data))
         self._storages = [storage(flat, dtype) for flat, dtype in pickled.storages]

@@ -107,12 +107,7 @@ register_type(random.Random, "random.Random", random.Random.getstate, _python_ge
 register_type(
     np.random.RandomState, "numpy.RandomState", lambda g: _known_numpy_state(g.get_state(legacy=False)), _random_state
 )
-register_type(
-    np.random.Generator,
-    "numpy.Generator",
-    _generator_state,
-    _generator,
-)
+register_type(np.random.Generator, "numpy.Generator", _generator_state, _generator)
 register_type(datetime.datetime, "datetime.datetime", _iso_text, datetime.datetime.fromisoformat)
 register_type(datetime.date, "datetime.date", datetime.date.isoformat, datetime.date.fromisoformat)
 register_type(

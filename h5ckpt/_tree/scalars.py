@@ -14,7 +14,7 @@ from h5ckpt._format.nodes import Node, Tagged
 
 # Beyond this, many JSON parsers round.
 MAX_JSON_INT = 1 << 53
-_PATHS = {
+PATH_CLASSES = {
     "posix": (pathlib.PosixPath if os.name != "nt" else pathlib.PurePosixPath),
     "windows": (pathlib.WindowsPath if os.name == "nt" else pathlib.PureWindowsPath),
     "pure_posix": pathlib.PurePosixPath,
@@ -89,7 +89,7 @@ DECODERS: dict[str, Callable[[Tagged], Any]] = {
     "complex": lambda node: complex(decode_inner(node["real"]), decode_inner(node["imag"])),
     "ellipsis": lambda node: ...,
     "range": lambda node: range(*map(decode_inner, node["bounds"])),
-    "path": lambda node: _PATHS[node["flavour"]](decode_inner(node["text"])),
+    "path": lambda node: PATH_CLASSES[node["flavour"]](decode_inner(node["text"])),
     "numpy_dtype": lambda node: decode_numpy_dtype(node["descr"]),
     "numpy_scalar": lambda node: _decode_numpy_scalar(decode_numpy_dtype(node["descr"]), from_base64(node["data"])),
 }

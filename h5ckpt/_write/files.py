@@ -8,15 +8,13 @@ from dataclasses import replace
 
 from h5ckpt._format.dtypes import UNKNOWN
 from h5ckpt._read.bases import refuse_to_ruin_dependents
-from h5ckpt._storage.locations import Location, Place
+from h5ckpt._storage.locations import Location, Nowhere, Place
 from h5ckpt._storage.records import Fingerprint
-from h5ckpt._storage.sinks import MockSink, Sink
+from h5ckpt._storage.sinks import Sink
 from h5ckpt._tree.datasets import confirm_sources
 from h5ckpt._write.incremental import Sharing, Verified
-from h5ckpt._write.plan import Control, Destination, FilePlan, Output, SaveControl, SavePlan, Written
+from h5ckpt._write.plan import Control, Destination, FilePlan, Output, SavePlan, Written
 from h5ckpt._write.writer import Layouts, Writer
-
-# Writes and commits one checkpoint file, after the shared files that it needs. Both workers run just this.
 
 
 class FileWriter:
@@ -35,7 +33,7 @@ class FileWriter:
         """Return once the file is committed. After a failure, whatever was there before still is."""
         writing_at, sharing = time.perf_counter(), None
         control.check()
-        if plan.dedup_source is not None and destination.mode.writer != "mock":
+        if plan.dedup_source is not None:
             sharing = Sharing(plan, plan.dedup_source, destination, control, self._verified)
             plan = sharing.shared_plan(lambda shared, place: self._write_shared(shared, place, destination, control))
 
@@ -46,8 +44,7 @@ class FileWriter:
 
         with self._written(plan, destination.location, destination, control) as (writer, sink, nbytes):
             control.note_written()
-            if destination.mode.writer != "mock":
-                refuse_to_ruin_dependents(destination.location, writer.holdings)
+            refuse_to_ruin_dependents(destination.location, writer.holdings)
             syncing_at = time.perf_counter()
             sink.commit(nbytes, check_before_commit)
         nonfinite = writer.nonfinite_paths() | ({UNKNOWN} if UNKNOWN in (plan.spec.nonfinite or "") else set())
@@ -62,7 +59,8 @@ class FileWriter:
     ) -> Mapping[int, tuple[Fingerprint, str]]:
         rights = destination.location.rights() or destination.mode.rights
         destination = destination._replace(mode=replace(destination.mode, rights=rights))
-        with self._written(plan, place, destination, _OnlyChecking(control)) as (writer, sink, nbytes):
+        only_checking = Control.of(check=control.check)  # these records are not those that the save counts
+        with self._written(plan, place, destination, only_checking) as (writer, sink, nbytes):
             sink.commit(nbytes, control.check)
         return {index: (writer.fingerprint(index), writer.note_of(index)) for index in plan.payloads}
 
@@ -73,7 +71,7 @@ class FileWriter:
         """Write all of a file. The body commits it."""
         mode, writer = destination.mode, Writer(plan, location.name, destination.tuning, control)
         try:
-            with closing(MockSink() if mode.writer == "mock" else location.sink(mode)) as sink, closing(writer):
+            with closing(location.sink(mode)) as sink, closing(writer):
                 nbytes = writer.write(sink, self._layouts)
                 confirm_sources(plan.payloads.values())
                 yield writer, writer.sink, nbytes
@@ -84,32 +82,24 @@ class FileWriter:
             raise OSError(error.errno, error.strerror, location.name) from error
 
 
-class _OnlyChecking(Control):
-    """The records of a shared file are not those that the save counts."""
-
-    def __init__(self, control: Control) -> None:
-        self.check = control.check  # type: ignore[method-assign]
-
-
-def execute(save: SavePlan, control: SaveControl, writer: FileWriter) -> Written:
+def execute(save: SavePlan, control: Control, writer: FileWriter) -> Written:
     """Return once the save is committed. After a failure, whatever was there before still is."""
 
     def write(output: Output, file_control: Control) -> Written:
+        if is_mock:
+            output = Output(Nowhere(output.location.name), replace(output.plan, dedup_source=None))
         return writer.write(output.plan, Destination(output.location, mode, save.tuning), file_control)
+
+    def write_for_commit(output: Output) -> Written:
+        """Its bytes are none of the payloads, so they do not count as progress."""
+        return write(output, Control.of(check_before_commit=control.check_before_commit))
 
     began_at, commits = time.perf_counter(), [commit.prepared() for commit in save.commits]
     mode = replace(save.mode, rights=next(filter(None, (commit.rights() for commit in commits)), save.mode.rights))
+    is_mock = mode.writer == "mock"
     written = Written(0, 0.0, 0.0) if save.output is None else write(save.output, control)
     for commit in commits:
-        written = commit.carry_out(written, save, control, lambda output: write(output, _CommitControl(control)))
+        written = (
+            commit.skip(written, control) if is_mock else commit.carry_out(written, save, control, write_for_commit)
+        )
     return written._replace(syncing_seconds=time.perf_counter() - began_at - written.writing_seconds)
-
-
-class _CommitControl(Control):
-    """For a file that a commit writes, whose bytes are none of the payloads."""
-
-    def __init__(self, control: Control) -> None:
-        self._control = control
-
-    def check_before_commit(self) -> None:
-        self._control.check_before_commit()

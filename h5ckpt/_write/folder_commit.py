@@ -13,7 +13,7 @@ from h5ckpt._runtime import system
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, is_plain_name, write_small_file
 from h5ckpt._storage.sinks import Rights
-from h5ckpt._write.plan import Commit, Output, SaveControl, SavePlan, Written
+from h5ckpt._write.plan import Commit, Control, SavePlan, WriteOutput, Written
 
 
 @dataclass(frozen=True)
@@ -40,28 +40,26 @@ class RenameFolder(Commit):
     def _gates(self) -> tuple[str, ...]:
         return *self.layout.guards, self.layout.commit_file
 
-    def carry_out(
-        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
-    ) -> Written:
-        if save.mode.writer != "mock":
-            sync_folder = system.sync_folder if save.mode.fsync else lambda _: None
-            contents = self._contents()
-            if save.mode.fsync:
-                for path in (*contents, self.draft):
-                    sync(path)
-            control.check_before_commit()
-            if not self._rename_whole():
-                self._adopt_rights(contents)
-                self.final.mkdir(exist_ok=True)
-                old, new = LocalPath(str(self.final)), self._names(contents)
-                obsolete = [
-                    name for name in matching({**old.entries(), **files_in(old)}, self.obsolete) if name not in new
-                ]
-                self._whole_mark.write_text("".join(f"{name}\n" for name in obsolete))
-                sync_folder(str(self.draft.parent))
-                self._remove([*matching([*new, *obsolete], self._gates), *obsolete])
-                self._move_files(contents, sync_folder)
-            sync_folder(str(self.final.parent))
+    def carry_out(self, written: Written, save: SavePlan, control: Control, write: WriteOutput) -> Written:
+        sync_folder = system.sync_folder if save.mode.fsync else lambda _: None
+        contents = self._contents()
+        if save.mode.fsync:
+            for path in (*contents, self.draft):
+                sync(path)
+        control.check_before_commit()
+        if not self._rename_whole():
+            self._adopt_rights(contents)
+            self.final.mkdir(exist_ok=True)
+            old, new = LocalPath(str(self.final)), self._names(contents)
+            obsolete = [name for name in matching({**old.entries(), **files_in(old)}, self.obsolete) if name not in new]
+            self._whole_mark.write_text("".join(f"{name}\n" for name in obsolete))
+            sync_folder(str(self.draft.parent))
+            self._remove([*matching([*new, *obsolete], self._gates), *obsolete])
+            self._move_files(contents, sync_folder)
+        sync_folder(str(self.final.parent))
+        return self.skip(written, control)
+
+    def skip(self, written: Written, control: Control) -> Written:
         shutil.rmtree(self.draft.parent, ignore_errors=True)
         return written
 
@@ -70,7 +68,10 @@ class RenameFolder(Commit):
 
     def _remove(self, names: Iterable[str]) -> None:
         for path in map(self.final.joinpath, names):
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def _contents(self) -> list[Path]:
         """Unlike `rglob`, this raises if a folder cannot be listed. Its files would be missing, or the older ones."""
@@ -136,9 +137,7 @@ def sync(path: Path) -> None:
 class WaitForRanks(Commit):
     """For a folder of which every rank writes some files. Only rank 0 carries it out, before its own commits."""
 
-    def carry_out(
-        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
-    ) -> Written:
+    def carry_out(self, written: Written, save: SavePlan, control: Control, write: WriteOutput) -> Written:
         if control.gather(written) is None:
             raise CheckpointError(f"{save.location.name} was not saved: a rank died before all files were written.")
         return written
@@ -149,11 +148,8 @@ class WriteSmallFile(Commit):
     file: Place
     data: bytes
 
-    def carry_out(
-        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
-    ) -> Written:
-        if save.mode.writer != "mock":
-            write_small_file(self.file, self.data, save.mode.fsync)
+    def carry_out(self, written: Written, save: SavePlan, control: Control, write: WriteOutput) -> Written:
+        write_small_file(self.file, self.data, save.mode.fsync)
         return written
 
 
@@ -172,18 +168,18 @@ class RemoveReplaced(Commit):
         files = list(map(folder.child, matching(names, globs)))
         return cls(tuple((file, file.version()) for file in files))
 
-    def carry_out(
-        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
-    ) -> Written:
-        if save.mode.writer != "mock":
-            self.remove()
+    def carry_out(self, written: Written, save: SavePlan, control: Control, write: WriteOutput) -> Written:
+        self.remove()
         return written
 
     def remove(self) -> None:
         for file, version in self.versions:
             try:
                 if file.version() == version:
-                    shutil.rmtree(file.path) if isinstance(file, LocalPath) and file.is_folder() else file.remove()
+                    if isinstance(file, LocalPath) and file.is_folder():
+                        shutil.rmtree(file.path)
+                    else:
+                        file.remove()
             except OSError as error:  # the new checkpoint is committed all the same
                 logger.warning("%s belongs to a replaced checkpoint, but could not be removed: %s", file.name, error)
 

@@ -1,30 +1,26 @@
 """The helper process, and the tickets by which it knows of saves."""
 
-import logging
 import mmap
 import os
 import pickle
-import select
-import signal
-import socket
 import struct
 import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from h5ckpt._errors import CheckpointError, SaveAborted, logger
+from h5ckpt._errors import CheckpointError, SaveAborted
 from h5ckpt._runtime.memory import address_of, copy_from
+from h5ckpt._runtime.processes import Channel, channel_to_parent, portable_error
 from h5ckpt._storage import temporaries
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Span
 from h5ckpt._tree.datasets import MemoryPayload, PartlyStaged, Payload
 from h5ckpt._write.files import FileWriter, execute
-from h5ckpt._write.plan import LiveBytes, SaveControl, SavePlan, Written
+from h5ckpt._write.plan import Control, LiveBytes, SavePlan, Written
 
 # A ticket is one save for the helper process: its plan, flags that both processes see, and a window for live bytes.
 
@@ -33,13 +29,11 @@ from h5ckpt._write.plan import LiveBytes, SaveControl, SavePlan, Written
 # and goes on with LIVE_BYTES_READ, WRITTEN, MAY_I_COMMIT and DONE.
 TICKET, GO, DROP, ANSWER, PREPARE = "ticket", "go", "drop", "answer", "prepare"
 # The helper's. The trainer answers those in the second row.
-STARTED, LOG, LIVE_BYTES_READ, WRITTEN, DONE = "started", "log", "live bytes read", "written", "done"
+LIVE_BYTES_READ, WRITTEN, DONE = "live bytes read", "written", "done"
 FILL_WINDOW, MAY_I_COMMIT, GATHER = "fill window", "may I commit", "gather"
 
 WINDOW_BYTES = 4 << 20
 _VALUE_OFFSET = mmap.PAGESIZE + WINDOW_BYTES
-_MAX_MESSAGE_BYTES = 1 << 16
-_MAX_DESCRIPTORS = 16
 _ABORTED, _STAGING_COMPLETE, _PROGRESS = 0, 1, 8
 _COUNT = struct.Struct("<Q")
 
@@ -116,21 +110,6 @@ class Ticket:
             os.close(fd)
 
 
-def send(channel: socket.socket, word: str, detail: object = None, fds: list[int] | None = None) -> None:
-    """Each message is one packet, so any thread may send."""
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
-    channel.sendmsg([pickle.dumps((word, detail))], rights, socket.MSG_NOSIGNAL)
-
-
-def receive(channel: socket.socket) -> tuple[str, Any, list[int]]:
-    """Raises `EOFError` once the other process is gone."""
-    packet, fds, _, _ = socket.recv_fds(channel, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
-    if not packet:
-        raise EOFError
-    word, detail = pickle.loads(packet)
-    return word, detail, fds
-
-
 # An orphan is a helper whose trainer has died. It must not replace what a restarted job has saved.
 
 
@@ -183,27 +162,19 @@ class OrphanGuard:
 # The helper process. It carries out saves from shared memory, out of reach of the trainer's GIL and of its death.
 
 
-# Terminals and schedulers send these to every process of a job.
-JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP", "SIGXCPU", "SIGALRM")
 _PARENT_CHECK_SECONDS = 1.0
 
 
 class _Trainer:
     """The process that this one serves."""
 
-    def __init__(self, channel: socket.socket, pid: int) -> None:
-        self._channel, self._pid, self._hung_up = channel, pid, False
+    def __init__(self, channel: Channel, pid: int) -> None:
+        self._channel, self.tell, self._pid, self._hung_up = channel, channel.tell, pid, False
         self.tickets: dict[int, tuple[Ticket, list[int]]] = {}  # in order, each with its shared memory
-        self._poller = select.poll()  # `select.select` fails on a descriptor numbered 1,024 or more
-        self._poller.register(channel, select.POLLIN)
 
     @property
     def is_gone(self) -> bool:
         return self._hung_up or os.getppid() != self._pid
-
-    def tell(self, word: str, detail: object = None) -> None:
-        with suppress(OSError):
-            send(self._channel, word, detail)
 
     def ask(self, word: str, detail: object = None) -> bool:
         """Return whether it has answered. If it refuses, it aborts the ticket first."""
@@ -214,18 +185,18 @@ class _Trainer:
         """Return its next request, or None once there will be no more."""
         while not self._hung_up:
             # A child that it forked behind Python's back could keep the socket open.
-            if not self._poller.poll(_PARENT_CHECK_SECONDS * 1000):
+            if not self._channel.is_readable(_PARENT_CHECK_SECONDS):
                 self._hung_up = self.is_gone
                 continue
             try:
-                word, number, fds = receive(self._channel)
+                word, number, fds = self._channel.receive()
             except ConnectionResetError:  # it left messages of ours unread, but its own are still to be had
                 continue
             except EOFError:
                 self._hung_up = True
                 break
             if word == TICKET:
-                self.tickets[number] = Ticket(number, fds[0]), fds[1:]
+                self.tickets[number] = Ticket(number, fds[0]), list(fds[1:])
             elif word == PREPARE:
                 with closing(Ticket(number, fds[0])) as ticket:
                     return word, ticket.get()
@@ -242,16 +213,7 @@ def _close(ticket: Ticket, memory: list[int]) -> None:
         os.close(fd)
 
 
-class _Forwarding(logging.Handler):
-    def __init__(self, trainer: _Trainer) -> None:
-        super().__init__()
-        self._trainer = trainer
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._trainer.tell(LOG, (record.levelno, record.getMessage()[:4000]))
-
-
-class _HelperSave(SaveControl):
+class _HelperSave(Control):
     """One ticket, while it is carried out."""
 
     outlives_trainer = True
@@ -341,7 +303,6 @@ class _Helper:
 
     def serve(self) -> None:
         trainer = self._trainer
-        trainer.tell(STARTED)
         while (request := trainer.listen()) is not None:
             if request[0] == GO:
                 self._take_up(*trainer.tickets.pop(request[1]), is_its_turn=True)
@@ -376,7 +337,6 @@ class _Helper:
     def _carry_out(self, ticket: Ticket, order: Order, memory: list[int], is_its_turn: bool) -> Written:
         place = order.save.location
         assert isinstance(place, Place)
-        logger.setLevel(order.settings["log_level"])
         place.adopt_settings(order.settings)
         guard = OrphanGuard(order, self._own_versions, is_trainer_alive=is_its_turn and not self._trainer.is_gone)
         control = _HelperSave(self._trainer, ticket, order, guard)
@@ -390,25 +350,6 @@ class _Helper:
         return written
 
 
-def portable_error(error: Exception) -> Exception:
-    """Return an error that survives pickling, and that says where it came from."""
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        copy = CheckpointError(f"{type(error).__name__}: {error}")
-    if not isinstance(error, OSError | CheckpointError) and hasattr(copy, "add_note"):
-        copy.add_note("In the helper process:\n" + "".join(traceback.format_tb(error.__traceback__)))
-    return copy
-
-
-def ignore_job_signals() -> None:
-    for name in JOB_SIGNALS:  # they have been blocked since before this program began
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
-
-
 def main(fd: int, trainer_pid: int) -> None:
-    ignore_job_signals()
-    trainer = _Trainer(socket.socket(fileno=fd), trainer_pid)
-    logger.addHandler(_Forwarding(trainer))
-    _Helper(trainer).serve()
+    _Helper(_Trainer(channel_to_parent(fd), trainer_pid)).serve()
     os._exit(0)  # nothing is left to tidy, and the trainer may be waiting

@@ -12,7 +12,7 @@ from h5ckpt._errors import CheckpointError, NewerFormatError, listed, logger, wa
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.shards import SHARED_FILE
 from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD, Record
-from h5ckpt._read.bases import mark_as_base, open_base
+from h5ckpt._read.bases import holdings, mark_as_base, open_base
 from h5ckpt._read.checking import read_and_discard
 from h5ckpt._read.native import NativeStore
 from h5ckpt._storage.local import LocalPath
@@ -129,11 +129,6 @@ class BaseFile:
         sound.update(records[index].path for index in unknown if index not in self.damaged)
         return True
 
-    def holds_all(self, wanted: Mapping[str, Content]) -> bool:
-        """Return whether it was saved with these contents under these paths."""
-        marks = ((record, self.store.saved_fingerprint(index)) for index, record in self.own_records())
-        return wanted.items() <= {record.path: Content.of(record, mark) for record, mark in marks if mark}.items()
-
     def own_records(self) -> list[tuple[int, Record]]:
         """Unlike `own`, this includes those of a file that another HDF5 program has rewritten."""
         return [
@@ -189,9 +184,10 @@ class Sharing:
     def shared_plan(self, write: WriteFile) -> FilePlan:
         """Return the plan of what is left to write, with references for the rest."""
         try:
-            self._refer_to_base() if self._dedup_source.new_file is None else self._refer_to_run(
-                self._dedup_source.new_file, write
-            )
+            if self._dedup_source.new_file is None:
+                self._refer_to_base()
+            else:
+                self._refer_to_run(self._dedup_source.new_file, write)
         finally:
             for holder in self._opened:
                 holder.close()
@@ -351,7 +347,7 @@ class Sharing:
         harmed = {
             holder.name: holder
             for holder in self._holders
-            if holder.damaged or not holder.holds_all(needed.get(holder.name, {}))
+            if holder.damaged or not needed.get(holder.name, {}).items() <= holdings(holder.store).items()
         }
         if not (lost or harmed) or not self._is_committed(previous):
             return

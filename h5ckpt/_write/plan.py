@@ -11,16 +11,13 @@ from h5ckpt._format.codecs import Codec
 from h5ckpt._format.containers import HDF5, Container
 from h5ckpt._format.dtypes import FINITE, UNKNOWN
 from h5ckpt._format.nodes import Node, Path, relocated
-from h5ckpt._format.spec import Spec
+from h5ckpt._format.spec import Spec, owner_of
 from h5ckpt._format.virtual import Virtual
 from h5ckpt._runtime.buffers import BufferPool
 from h5ckpt._storage.locations import Location, Place
 from h5ckpt._storage.records import Fingerprint, Span
 from h5ckpt._storage.sinks import Rights, Sink, WriteMode
 from h5ckpt._tree.datasets import Datasets, Payload
-
-# What a file is to hold, where it goes, and how its writer and the rest of a save keep in touch.
-
 
 DEFAULT_BUFFER_BYTES = 8 << 20
 
@@ -71,11 +68,8 @@ class FilePlan:
         datasets, records = Datasets(""), self.spec.records
 
         def add(index: int, at: Path) -> int:
-            owner, path = index if (link := records[index].link) is None else link, datasets.path_for(at)
-            tied = datasets.link(path, owner)
-            return tied or datasets.add(
-                records[owner].linked_as(path, None), self.payloads[owner], self.codecs.get(owner)
-            )
+            owner = owner_of(records, index)
+            return datasets.add_like(records[owner], at, owner, self.payloads[owner], self.codecs.get(owner))
 
         selected = FilePlan.of(relocated(node, add), datasets, self.spec.metadata, self.spec.checksums)
         selected.device_buffers = self.device_buffers
@@ -139,6 +133,9 @@ class Written(NamedTuple):
 class Control:
     """What the writer tells and asks. Any of its threads may call `check`, `advance` and `note_read`."""
 
+    is_orphan = False  # the trainer has died, and its helper carries on
+    outlives_trainer = False
+
     def check(self) -> None:
         """Raise if the save should stop."""
 
@@ -148,14 +145,24 @@ class Control:
     def note_read(self, spans: Sequence[Span]) -> None:
         """These bytes of the payloads will not be read again."""
 
+    def note_live_bytes_read(self) -> None:
+        """The helper has read all that did not fit in staging memory."""
+
     def note_written(self) -> None:
         """No payload will be read again."""
 
     def check_before_commit(self) -> None:
         self.check()
 
+    def gather(self, written: Written) -> list[Written] | None:
+        """Wait for what every rank wrote, and raise if one has failed. Returns None if the ranks cannot be asked."""
+        return [written]
 
-# The plan of a whole save: the file to write, and how it becomes a checkpoint. It is data, so it can be pickled.
+    @staticmethod
+    def of(**methods: Callable[..., object]) -> "Control":
+        """Return one that has these in place of its own."""
+        vars(control := Control()).update(methods)
+        return control
 
 
 class Output(NamedTuple):
@@ -165,18 +172,7 @@ class Output(NamedTuple):
     plan: FilePlan
 
 
-class SaveControl(Control):
-    """What a whole save tells and asks, beyond what one file does."""
-
-    is_orphan = False  # the trainer has died, and its helper carries on
-    outlives_trainer = False
-
-    def note_live_bytes_read(self) -> None:
-        """The helper has read all that did not fit in staging memory."""
-
-    def gather(self, written: Written) -> list[Written] | None:
-        """Wait for what every rank wrote, and raise if one has failed. Returns None if the ranks cannot be asked."""
-        return [written]
+WriteOutput = Callable[[Output], Written]
 
 
 class Commit:
@@ -190,9 +186,11 @@ class Commit:
         """Return those of the checkpoint that is being replaced, if the new files have other names than its own."""
         return None
 
-    def carry_out(
-        self, written: Written, save: "SavePlan", control: SaveControl, write: Callable[[Output], Written]
-    ) -> Written:
+    def carry_out(self, written: Written, save: "SavePlan", control: Control, write: WriteOutput) -> Written:
+        return written
+
+    def skip(self, written: Written, control: Control) -> Written:
+        """Take the place of `carry_out` in a save that writes nothing."""
         return written
 
     def abandon(self, is_agreed: bool) -> None:

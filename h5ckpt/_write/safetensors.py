@@ -10,7 +10,7 @@ from h5ckpt._format import containers
 from h5ckpt._format.containers import Container, Frame, Part, PlanLayout, Read, TableBuilder
 from h5ckpt._format.dtypes import ITEMSIZE, SAFETENSORS_DTYPES
 from h5ckpt._format.nodes import Node, dict_node
-from h5ckpt._format.spec import Record, Spec
+from h5ckpt._format.spec import Record, Spec, owner_of
 from h5ckpt._write.plan import FilePlan
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
@@ -21,7 +21,7 @@ def as_safetensors(plan: FilePlan, metadata: Mapping[str, str]) -> FilePlan:
     tree, old = cast(Any, plan.spec.tree), plan.spec.records
     indices = [node["dataset"] for node in tree["values"]]
     records = [containers.in_usual_blocks(old[index]) for index in indices]
-    payloads = [plan.payloads[index if (link := old[index].link) is None else link] for index in indices]
+    payloads = [plan.payloads[owner_of(old, index)] for index in indices]
     nodes: dict[str, Node] = {key: {"type": "tensor", "dataset": index} for index, key in enumerate(tree["keys"])}
     return FilePlan(
         replace(plan.spec, tree=dict_node(nodes), records=records, metadata=None),

@@ -6,7 +6,7 @@ import pickle
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence, Set
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import dropwhile
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -30,12 +30,13 @@ from h5ckpt._format.shards import (
 )
 from h5ckpt._format.spec import Record, Spec
 from h5ckpt._format.virtual import Virtual
-from h5ckpt._read.validation import open_native
+from h5ckpt._read.validation import read_spec
 from h5ckpt._runtime.memory import collector_paused
+from h5ckpt._runtime.threads import polling
 from h5ckpt._storage.locations import Place, write_small_file
 from h5ckpt._storage.sinks import Rights
 from h5ckpt._tree.datasets import BytesPayload
-from h5ckpt._write.plan import Commit, FilePlan, Output, SaveControl, SavePlan, Written
+from h5ckpt._write.plan import Commit, Control, FilePlan, Output, SavePlan, WriteOutput, Written
 
 
 class ShardIndex(NamedTuple):
@@ -59,11 +60,8 @@ class ShardIndex(NamedTuple):
         return FilePlan(spec, {0: BytesPayload(cells)}, virtuals=virtuals)
 
     def _whole_paths(self, in_ranks: Set[str]) -> list[str]:
-        wholes = (
-            {chunk: record.path for record, _, chunks in pickle.loads(self.packed_tensors) for chunk in chunks}
-            if in_ranks
-            else {}
-        )
+        tensors = pickle.loads(self.packed_tensors) if in_ranks else []
+        wholes = {chunk: record.path for record, _, chunks in tensors for chunk in chunks}
         # The others are in values that a rank keeps for itself, which are named for their paths.
         return sorted({wholes.get(path) or re.sub(r"^values/(\d+@)?", "", unquote(path)) for path in in_ranks})
 
@@ -117,55 +115,45 @@ class WriteIndex(Commit):
     def rights(self) -> Rights | None:
         return self.folder.child(INDEX_NAME).rights()
 
-    def carry_out(
-        self, written: Written, save: SavePlan, control: SaveControl, write: Callable[[Output], Written]
-    ) -> Written:
+    def carry_out(self, written: Written, save: SavePlan, control: Control, write: WriteOutput) -> Written:
         if self.index is None:
             return written
         deadline = time.monotonic() + self.timeout_seconds * control.outlives_trainer
         reports, dedup_source = control.gather(written), save.dedup_source
-        if reports is not None:
-            written = written._replace(
-                nbytes=sum(report.nbytes for report in reports),
-                reused_bytes=sum(report.reused_bytes for report in reports),
-            )
+        written = _with_totals(written, reports)
         bases = set[str]().union(*(report.bases for report in reports or ()))
         nonfinite = set[str]().union(*(report.nonfinite for report in reports or ()))
-        if save.mode.writer == "mock":
-            write(self._index_output(bases, nonfinite))
-            return written
         if self.sees_all_files:
             deadline = deadline if reports is None else time.monotonic() + LAG_SECONDS
             self.wait_for_ranks(deadline, control.check_before_commit)
         elif reports is None:
             raise CheckpointError(f"{self.folder.name} was not saved: a rank died, and its files are on another host.")
         if reports is None and (dedup_source is not None or self.index.run is not None):
-            for spec in (_spec_of(self.folder.child(name)) for name in self._rank_files()):
+            for spec in (read_spec(self.folder.child(name), tolerant=True) for name in self._rank_files()):
                 bases |= spec.bases()
                 nonfinite |= spec.nonfinite_paths() | {UNKNOWN}.intersection(spec.nonfinite or "")
-            if lost := [
-                name for name in sorted(bases) if dedup_source and not dedup_source.folder.child(name).exists()
-            ]:
+            lost = [name for name in sorted(bases) if dedup_source and not dedup_source.folder.child(name).exists()]
+            if lost:
                 raise CheckpointError(f"{self.folder.name} was not saved: {listed(lost, 3)} was removed. Save again.")
         older = self.older_files
         if control.is_orphan:  # a restarted job may be writing here, so only the files of the replaced index can go
             replaced = committed_save(self.folder)
             older = [name for name in older if replaced is not None and replaced in name]
-        nbytes = write(self._index_output(bases, nonfinite)).nbytes
+        plan = self.index.plan(self.save_id, self.world_size, bases, None if self.index.run is None else nonfinite)
+        nbytes = write(Output(self.folder.child(INDEX_NAME), plan)).nbytes
         remove_uncommitted(self.folder, older)
         return written._replace(nbytes=written.nbytes + nbytes)
 
-    def _index_output(self, bases: set[str], nonfinite: set[str]) -> Output:
-        assert self.index is not None
-        plan = self.index.plan(self.save_id, self.world_size, bases, None if self.index.run is None else nonfinite)
-        return Output(self.folder.child(INDEX_NAME), plan)
+    def skip(self, written: Written, control: Control) -> Written:
+        return written if self.index is None else _with_totals(written, control.gather(written))
 
     def _rank_files(self) -> list[str]:
         return [rank_file_name(self.save_id, rank) for rank in range(self.world_size)]
 
     def wait_for_ranks(self, deadline: float, check: Callable[[], None]) -> None:
-        pause = 0.01
-        while True:
+        for tries in polling(deadline, 0.01, _LONGEST_PAUSE_SECONDS):
+            if tries:
+                check()
             names = self.folder.entries()
             if failed := [name for name in names if self.save_id in name and FAILURE_MARKER.fullmatch(name)]:
                 raise CheckpointError(
@@ -175,13 +163,10 @@ class WriteIndex(Commit):
             unlisted = (name for name in self._rank_files() if name not in names)
             if not (absent := list(dropwhile(lambda name: self.folder.child(name).exists(), unlisted))):
                 return
-            if time.monotonic() >= deadline:
-                raise CheckpointError(
-                    f"{self.folder.name} was not committed: rank 0 cannot see {listed(absent, 3)}. "
-                    "Save to a folder that all ranks share, and that no other job writes to."
-                )
-            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
-            check()
+        raise CheckpointError(
+            f"{self.folder.name} was not committed: rank 0 cannot see {listed(absent, 3)}. "
+            "Save to a folder that all ranks share, and that no other job writes to."
+        )
 
     def abandon(self, is_agreed: bool) -> None:
         if self.rank == 0:  # nobody else could commit
@@ -194,18 +179,19 @@ class WriteIndex(Commit):
                 write_small_file(self.folder.child(failure_marker_name(self.save_id, self.rank)), b"\n", fsync=False)
 
 
-def _spec_of(file: Place) -> Spec:
-    with closing(file.open()) as source:
-        checkpoint = open_native(source, verify=True, tolerant=True)
-    if checkpoint is None:
-        raise CorruptCheckpointError(f"{file.name} is no h5ckpt file. Save again.")
-    return checkpoint.spec
+def _with_totals(own: Written, reports: list[Written] | None) -> Written:
+    of_all = reports or [own]
+    return own._replace(nbytes=sum(one.nbytes for one in of_all), reused_bytes=sum(one.reused_bytes for one in of_all))
+
+
+def _save_of_index(folder: Place) -> str | None:
+    return (read_spec(folder.child(INDEX_NAME), tolerant=True).shards or {}).get("save")
 
 
 def committed_save(folder: Place) -> str | None:
     """Return the id of the save that the folder's index stands for, or None if there is no index or it is damaged."""
     try:
-        return (_spec_of(folder.child(INDEX_NAME)).shards or {}).get("save")
+        return _save_of_index(folder)
     except (FileNotFoundError, CorruptCheckpointError):
         return None
 
@@ -218,7 +204,7 @@ def remove_uncommitted(folder: Place, names: Sequence[str]) -> None:
     """Remove those of these files that the index does not name. If it cannot be read, they all stay."""
     try:
         has_index = bool(names) and folder.child(INDEX_NAME).exists()
-        current = (_spec_of(folder.child(INDEX_NAME)).shards or {}).get("save") if has_index else None
+        current = _save_of_index(folder) if has_index else None
         folder.remove_files([name for name in names if current is None or current not in name])
         folder.remove_abandoned(OWN_FILES)
     except (OSError, CheckpointError) as error:  # a failure here must not fail a save

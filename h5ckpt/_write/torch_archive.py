@@ -18,7 +18,7 @@ from h5ckpt._format.blocks import PAGE_BYTES, c_strides
 from h5ckpt._format.containers import Changed, Container, Frame, Hdf5Frame, Part, PlanLayout, Read
 from h5ckpt._format.dtypes import ITEMSIZE, TYPED_STORAGES
 from h5ckpt._format.nodes import tagged_in
-from h5ckpt._format.spec import Record, Spec
+from h5ckpt._format.spec import Record, Spec, owner_of
 
 # Finishes the pickle of a torch-compatible file. Needs neither torch nor the classes that the pickle names.
 #
@@ -122,7 +122,7 @@ class _TensorOpcodes:
         return self._remembered(index, opcodes)
 
     def arguments(self, index: int, requires_grad: bool) -> bytes:
-        index = index if (link := self._records[index].link) is None else link
+        index = owner_of(self._records, index)
         record = self._records[index]
         holder, first, strides = record.view or (index, 0, None)
         is_typed = record.dtype in TYPED_STORAGES

@@ -2,14 +2,9 @@
 
 import dataclasses
 import itertools
-import os
 import pickle
 import re
-import select
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -18,9 +13,10 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
-from h5ckpt._runtime import buffers, forks, system
+from h5ckpt._runtime import buffers, system
 from h5ckpt._runtime.latch import POLL_SECONDS
 from h5ckpt._runtime.memory import address_of, copy_from
+from h5ckpt._runtime.processes import HelperProcess, Message, can_start_helpers
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Span
 from h5ckpt._tree.datasets import BytesPayload, PartlyStaged, Payload
@@ -32,69 +28,17 @@ from h5ckpt._write.helper import (
     FILL_WINDOW,
     GATHER,
     GO,
-    JOB_SIGNALS,
     LIVE_BYTES_READ,
-    LOG,
     MAY_I_COMMIT,
     PREPARE,
-    STARTED,
     TICKET,
     WINDOW_BYTES,
     WRITTEN,
     Order,
     Ticket,
-    receive,
-    send,
 )
-from h5ckpt._write.plan import FilePlan, SaveControl, SavePlan, Written
+from h5ckpt._write.plan import Control, FilePlan, SavePlan, Written
 from h5ckpt._write.writer import Gatherer
-
-# The trainer's side of the helper process: starting it, and standing in for the save that runs there.
-
-
-_EXIT_SECONDS = 10
-_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(*map(int, sys.argv[1:3]))"
-
-
-def can_start_helpers() -> bool:
-    return bool(system.linux and sys.executable) and not hasattr(sys, "frozen")
-
-
-class HelperProcess:
-    """A process that runs the `main` of a module, with a channel to it. It ends when this object does."""
-
-    def __init__(self, module: str = "h5ckpt._write.helper", kind: int = socket.SOCK_SEQPACKET) -> None:
-        self.rights = system.file_rights()
-        self.has_started = False
-        self.channel, theirs = socket.socketpair(socket.AF_UNIX, kind)
-        self.channel.settimeout(None)
-        forks.close_in_child(self.channel)
-        paths = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # `sys.path` may have changed since
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in JOB_SIGNALS])
-        try:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM.format(module), str(theirs.fileno()), str(os.getpid()), *paths, home],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                cwd="/",
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # so that even SIGKILL to the trainer's group spares it
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
-        self.stop = weakref.finalize(self, _stop, self.channel, self.process, os.getpid())
-
-
-def _stop(channel: socket.socket, process: "subprocess.Popen[bytes]", pid: int) -> None:
-    if pid == os.getpid():
-        channel.close()
-        with suppress(subprocess.TimeoutExpired):  # it is still committing what an interrupted exit left to it
-            process.wait(_EXIT_SECONDS)
-    else:
-        process.returncode = 0  # not this process's child to wait for
 
 
 class Handover:
@@ -108,8 +52,7 @@ class Handover:
         self.ticket.abort()
         if self.ticket.fd >= 0:
             self.ticket.close()
-            with suppress(OSError):
-                send(self.helper.channel, DROP, self.ticket.number)
+            self.helper.channel.tell(DROP, self.ticket.number)
 
 
 class HelperDied(Exception):
@@ -119,7 +62,7 @@ class HelperDied(Exception):
 class HelperClient:
     """Passes on what the save in the helper tells and asks, until that save is over."""
 
-    def __init__(self, handover: Handover, save: SavePlan, control: SaveControl) -> None:
+    def __init__(self, handover: Handover, save: SavePlan, control: Control) -> None:
         self._helper, self._ticket, self._control = handover.helper, handover.ticket, control
         self._plan, self._gatherer = save.plan, Gatherer(save.plan, save.tuning, control)
         self._refusal: Exception | None = None
@@ -140,13 +83,11 @@ class HelperClient:
 
     def _follow(self) -> Any:
         channel, ticket = self._helper.channel, self._ticket
-        if channel.fileno() < 0:
+        if channel.socket.fileno() < 0:
             raise EOFError
-        send(channel, GO, ticket.number)
-        poller = select.poll()
-        poller.register(channel, select.POLLIN)
+        channel.send(GO, ticket.number)
         while True:
-            word, detail, _ = receive(channel) if poller.poll(POLL_SECONDS * 1000) else (None, None, None)
+            word, detail, _ = self._helper.receive() if channel.is_readable(POLL_SECONDS) else Message("")
             self._control.advance(-self._progress + (progress := ticket.progress))
             self._progress = progress
             if word == DONE:
@@ -157,15 +98,11 @@ class HelperClient:
                 self._refusal = self._refusal or error
                 ticket.abort()
             if word in (FILL_WINDOW, MAY_I_COMMIT, GATHER):
-                send(channel, ANSWER)
+                channel.send(ANSWER)
 
-    def _take(self, word: str | None, detail: Any) -> None:
+    def _take(self, word: str, detail: Any) -> None:
         control = self._control
-        if word == STARTED:
-            self._helper.has_started = True
-        elif word == LOG:
-            logger.log(detail[0], "%s", detail[1])
-        elif word == LIVE_BYTES_READ:
+        if word == LIVE_BYTES_READ:
             self.can_be_redone = False
             control.note_live_bytes_read()
         elif word == WRITTEN:
@@ -224,7 +161,7 @@ class Workers:
             return False
         helper = self._running_helper()
         with closing(Ticket.issue(next(self._numbers), plans)) as ticket:
-            send(helper.channel, PREPARE, ticket.number, [ticket.fd])
+            helper.channel.send(PREPARE, ticket.number, [ticket.fd])
         return True
 
     def hand_over(self, save: SavePlan, live_bytes: Mapping[int, int], structure_id: object = None) -> Handover | None:
@@ -250,7 +187,7 @@ class Workers:
             frozen,
             time.time_ns(),
             save.replaces and save.replaces.version_if_cheap(),
-            {"log_level": logger.getEffectiveLevel(), **place.process_settings()},
+            place.process_settings(),
         )
         try:
             helper, ticket = self._running_helper(), Ticket.issue(next(self._numbers), order)
@@ -258,7 +195,7 @@ class Workers:
             self._fall_back_to_thread(f"it cannot be started ({error})")
             return None
         with suppress(OSError):  # a helper that has just died is found out when its turn comes
-            send(helper.channel, TICKET, ticket.number, [ticket.fd, *described.fds])
+            helper.channel.send(TICKET, ticket.number, [ticket.fd, *described.fds])
         return Handover(helper, ticket)
 
     def _describe(self, plan: FilePlan, structure_id: object) -> _Described:
@@ -272,15 +209,19 @@ class Workers:
         with self._starting:
             helper = self._helper
             if helper is None or helper.process.poll() is not None or helper.rights != system.file_rights():
-                helper = self._helper = HelperProcess()  # the old one lasts as long as its handovers do
+                # The old one lasts as long as its handovers do.
+                helper = self._helper = HelperProcess(Ticket.__module__)
             return helper
 
     def _fall_back_to_thread(self, reason: str) -> None:
         message = f"Saves are written by a thread, as the helper process is of no use here: {reason}."
-        warn(message) if self._choice == "process" else logger.info(message)
+        if self._choice == "process":
+            warn(message)
+        else:
+            logger.info(message)
         self._choice = "thread"
 
-    def execute(self, save: SavePlan, control: SaveControl, handover: Handover | None) -> Written:
+    def execute(self, save: SavePlan, control: Control, handover: Handover | None) -> Written:
         if handover is not None:
             logger.debug("%s: written by process %d", save.location.name, handover.helper.process.pid)
             client = HelperClient(handover, save, control)

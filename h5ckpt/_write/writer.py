@@ -13,9 +13,9 @@ from h5ckpt._format.containers import Changed, Hdf5Frame, Margins, TableBuilder
 from h5ckpt._format.dtypes import NOT_FINITE, UNKNOWN, is_finite
 from h5ckpt._format.layout import Layout, LayoutBuilder, Reserved, allocated, file_order, metadata_checksum
 from h5ckpt._format.shards import virtuals_with_save_id, with_save_id
-from h5ckpt._format.spec import Record
+from h5ckpt._format.spec import Record, owner_of
 from h5ckpt._format.zips import DESCRIPTOR_BYTES
-from h5ckpt._read.bases import Holdings
+from h5ckpt._read.bases import Holdings, holdings_of
 from h5ckpt._runtime import forks, system
 from h5ckpt._runtime.buffers import BufferPool
 from h5ckpt._runtime.memory import collector_paused, require_free, view_at
@@ -104,7 +104,7 @@ class Gatherer:
 
     @contextmanager
     def packed(self, spans: list[Span], usual_bytes: int) -> Iterator[list[Piece]]:
-        """Copy spans end to end into a buffer, and give their pieces of it."""
+        """Copy spans end to end into a buffer, and yield their pieces of it."""
         *places, nbytes = accumulate((stop - start for _, start, stop in spans), initial=0)
         with self.copied(spans, places, nbytes, usual_bytes) as buffer:
             yield pieces_in(buffer, spans, places)
@@ -274,13 +274,12 @@ class Writer:
     def holdings(self) -> Holdings:
         """Return what other files could refer to, once it is written."""
         can_be_base = isinstance(self._frame, Hdf5Frame) and self._frame.checksums is not None
-        own = ((index, record) for index, record in enumerate(self._records) if record.table_rows and not record.base)
-        return {record.path: (record.dtype, record.shape, self.fingerprint(at)) for at, record in own if can_be_base}
+        return holdings_of(self._records, self.fingerprint) if can_be_base else {}
 
     def note_of(self, index: int) -> str:
-        """Return whether a record is finite, once it is written."""
-        link, notes = self._records[index].link, self._frame.nonfinite
-        return UNKNOWN if notes is None else chr(notes[index if link is None else link])
+        """Return the note of whether a record is finite, once it is written."""
+        notes = self._frame.nonfinite
+        return UNKNOWN if notes is None else chr(notes[owner_of(self._records, index)])
 
     def nonfinite_paths(self) -> frozenset[str]:
         if ord(NOT_FINITE) not in (self._frame.nonfinite or b""):

@@ -1,5 +1,6 @@
 """What the ranks settle in the call: who writes what, what has changed, and what differs between them."""
 
+import errno
 import gc
 import os
 
@@ -141,12 +142,10 @@ def test_ranks_without_a_common_folder_are_told_so(tmp_path):
     run_ranks(2, save_to_folders_of_their_own, tmp_path)
 
 
-def test_an_index_that_cannot_be_read_keeps_its_files(tmp_path, monkeypatch):
-    def stale(file):
-        raise h5ckpt.CheckpointError("cannot be read just now")
-
+def test_an_index_that_cannot_be_read_keeps_its_files(tmp_path, monkeypatch, break_call):
     distributed.save(weights(1), tmp_path)
-    monkeypatch.setattr(shard_commit, "_spec_of", stale)
-    folder = h5ckpt._storage.locating.locate_place(tmp_path)
+    break_call("preadv", errno.ESTALE, path="index.h5")
+    folder = LocalPath(str(tmp_path))
     shard_commit.remove_uncommitted(folder, shard_commit.files_of_saves(folder))
+    monkeypatch.undo()
     assert_same(h5ckpt.load(tmp_path), weights(1))

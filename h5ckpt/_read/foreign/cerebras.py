@@ -16,7 +16,6 @@ from h5py import h5d
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError, is_system_error, malformed
 from h5ckpt._format.blocks import View
 from h5ckpt._format.dtypes import ITEMSIZE, NUMPY_TYPES
-from h5ckpt._format.nodes import Node, Path
 from h5ckpt._format.spec import MAX_DEPTH, Record, Spec, checked_shape, too_deep
 from h5ckpt._read.foreign.pickles import Built, Global, Unpickler
 from h5ckpt._read.foreign.rebuilding import Rebuilder, Unknown
@@ -116,13 +115,9 @@ class Arrays(RecordStore):
         number = self._numbers[hash(dataset)]
         return self._reference(self.records[number], StoredPayload(self, number), number)
 
-    def _reference(self, record: Record, payload: Payload, identity: object) -> DeferredNode:
-        def node_at(path: Path) -> Node:
-            path = self.datasets.path_for(path)
-            index = self.datasets.link(path, identity) or self.datasets.add(record.linked_as(path, None), payload)
-            return {"type": "tensor", "dataset": index}
-
-        return DeferredNode(node_at)
+    def _reference(self, record: Record, payload: Payload, tie: object) -> DeferredNode:
+        datasets = self.datasets
+        return DeferredNode(lambda at: {"type": "tensor", "dataset": datasets.add_like(record, at, tie, payload)})
 
     def array(self, name: str, dataset: h5d.DatasetID, is_bfloat16: bool) -> Any:
         """NumPy has no bfloat16, so such an array comes back as a tensor."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError, listed
 from h5ckpt._format.nodes import BARE_VALUE, Node, Path, extra_path, relocated
+from h5ckpt._format.shards import row_length
 from h5ckpt._format.spec import MAX_DEPTH, Record, Spec, checked_shape
 from h5ckpt._read.foreign.pickles import Built, Unpickler
 from h5ckpt._read.foreign.rebuilding import Rebuilder
@@ -120,11 +121,8 @@ def _find_items(store: _DcpStore, pairs: list[Built]) -> dict[str, dict[tuple[in
                 "Load it with dcp.load, and save it with h5ckpt.distributed.save."
             )
         numbers[str.__str__(index["fqn"])][_sizes(index.get("offset"))] = len(store.items)
-        store.items.append(
-            _Item(
-                str.__str__(info["relative_path"]), *checked_shape([info["offset"]]), *checked_shape([info["length"]])
-            )
-        )
+        offset, nbytes = (checked_shape([info[name]])[0] for name in ("offset", "length"))
+        store.items.append(_Item(str.__str__(info["relative_path"]), offset, nbytes))
     return numbers
 
 
@@ -144,29 +142,27 @@ def _node(store: _DcpStore, entry: Built, numbers: dict[tuple[int, ...] | None, 
         (_sizes(chunk["offsets"]) or (), _sizes(chunk["sizes"]) or ()) for chunk in map(Built.fields, fields["chunks"])
     ]
     rows = [(numbers[corner], 0, *corner, *sizes) for corner, sizes in boxes if all(sizes)]
-    return {
-        "type": "tensor",
-        "dataset": store.add(record, np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(record.shape))),
-    }
+    table = np.array(rows, np.int64).reshape(len(rows), row_length(record))
+    return {"type": "tensor", "dataset": store.add(record, table)}
 
 
 def nested_as_dcp(leaves: Mapping[str, Any], steps_by_name: Mapping[str, Sequence[str | int]]) -> dict[Any, Any]:
     """Undo DCP's flattening, in whose steps strings are keys, and ints are positions in lists."""
-    root = _Branch()
+    root = _Nested()
     for name, leaf in leaves.items():
         branch, steps = root, steps_by_name.get(name, (name,))
         for step in steps[:-1]:
-            branch = branch.setdefault(step, _Branch())
+            branch = branch.setdefault(step, _Nested())
         branch[steps[-1]] = leaf
     return {key: _with_lists(member, len(leaves)) for key, member in root.items()}
 
 
-class _Branch(dict[Any, Any]):
+class _Nested(dict[Any, Any]):
     """Unlike a leaf that is a dict."""
 
 
 def _with_lists(node: Any, leaves: int) -> Any:
-    if not isinstance(node, _Branch):
+    if not isinstance(node, _Nested):
         return node
     if all(type(key) is int and 0 <= key < leaves + 1000 for key in node):
         return [_with_lists(node.get(place, {}), leaves) for place in range(max(node) + 1)]  # DCP drops empty dicts

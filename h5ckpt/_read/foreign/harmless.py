@@ -17,9 +17,11 @@ from h5ckpt._format.spec import checked_shape
 from h5ckpt._read.foreign.pickles import Built, Global, OldStr
 from h5ckpt._tree import registry
 from h5ckpt._tree.classes import FACTORIES
+from h5ckpt._tree.scalars import PATH_CLASSES
 
 _NUMPY_CODE = re.compile(r"[biufcmM]\d{1,2}|[SU]\d{1,7}|O\d?")
 _MAX_POOL_SIZE = 1024
+_UTC_OFFSET = datetime.timedelta()
 _TIME_UNIT = re.compile(r"[A-Za-z]{1,7}")
 
 
@@ -90,14 +92,10 @@ def _from_scalars(kind: Callable[..., Any], allowed: tuple[type, ...]) -> Rule:
 def _moment(kind: Any) -> Rule:
     def rule(rebuild: Rebuilding, built: Built) -> Any:
         packed, *zone = built.arguments
-        if zone and (
-            zone[0].name != "datetime.timezone" or rebuild.value(zone[0].arguments[0]) != datetime.timedelta()
-        ):
+        if zone and (zone[0].name != "datetime.timezone" or rebuild.value(zone[0].arguments[0]) != _UTC_OFFSET):
             raise ValueError("a time zone")
         moment = kind(_bytes(rebuild, packed), *([datetime.timezone.utc] if zone else []))
-        return (
-            moment.replace(year=moment.year, fold=0) if kind is datetime.datetime else moment.replace(year=moment.year)
-        )
+        return moment.replace(year=moment.year, **({"fold": 0} if kind is datetime.datetime else {}))
 
     return rule
 
@@ -164,11 +162,6 @@ def _buffer(rebuild: Rebuilding, built: Built) -> Any:
     return registry.by_name["io.BytesIO"].decode((_bytes(rebuild, data), rebuild.value(position)))
 
 
-def _path(kind: type[pathlib.PurePath]) -> Rule:
-    return _from_scalars(kind, (str,))
-
-
-_IS_WINDOWS = isinstance(pathlib.Path(), pathlib.PureWindowsPath)
 RULES: dict[str, Rule] = {
     "builtins.dict": _dict,
     "builtins.set": lambda rebuild, built: set(rebuild.keys(_items(built))),
@@ -186,10 +179,10 @@ RULES: dict[str, Rule] = {
     "collections.deque": lambda rebuild, built: deque(map(rebuild.value, _items(built)), *built.arguments[1:]),
     "argparse.Namespace": lambda rebuild, built: _with_attributes(argparse.Namespace(), rebuild, built),
     "types.SimpleNamespace": lambda rebuild, built: _with_attributes(types.SimpleNamespace(), rebuild, built),
-    "pathlib.PosixPath": _path(pathlib.PurePosixPath if _IS_WINDOWS else pathlib.PosixPath),
-    "pathlib.WindowsPath": _path(pathlib.WindowsPath if _IS_WINDOWS else pathlib.PureWindowsPath),
-    "pathlib.PurePosixPath": _path(pathlib.PurePosixPath),
-    "pathlib.PureWindowsPath": _path(pathlib.PureWindowsPath),
+    "pathlib.PosixPath": _from_scalars(PATH_CLASSES["posix"], (str,)),
+    "pathlib.WindowsPath": _from_scalars(PATH_CLASSES["windows"], (str,)),
+    "pathlib.PurePosixPath": _from_scalars(pathlib.PurePosixPath, (str,)),
+    "pathlib.PureWindowsPath": _from_scalars(pathlib.PureWindowsPath, (str,)),
     "datetime.date": _moment(datetime.date),
     "datetime.datetime": _moment(datetime.datetime),
     "datetime.timedelta": _from_scalars(datetime.timedelta, (int,)),

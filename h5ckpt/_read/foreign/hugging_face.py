@@ -145,11 +145,7 @@ def _weight_map(source: Source) -> dict[str, str]:
             f"{source.name} is an index of shards, but its JSON is invalid: {error}. Fetch it again."
         ) from error
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
-    if (
-        not isinstance(weight_map, dict)
-        or not weight_map
-        or not all(isinstance(name, str) for name in weight_map.values())
-    ):
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise CorruptCheckpointError(
             f"{source.name} has no 'weight_map' of tensors to the names of their files. Fetch it again."
         )
@@ -177,19 +173,13 @@ def open_index(location: Location, source: Source, open_shard: Callable[[Source]
     first, store = next(iter(shards.values())), ForeignStore(datasets, [shard.store for shard in shards.values()])
     store.remedy_for_unread = first.store.remedy_for_unread
     notes: list[Any] = [shard.spec.metadata for shard in shards.values() if type_of(shard.spec.metadata) == "dict"]
-    metadata = (
-        dict_node({key: text for note in notes for key, text in zip(note["keys"], note["values"], strict=True)})
-        if notes
-        else None
-    )
-    spec = Spec(dict_node(members), datasets.records, metadata, first.spec.checksums)
+    metadata = {key: text for note in notes for key, text in zip(note["keys"], note["values"], strict=True)}
+    spec = Spec(dict_node(members), datasets.records, dict_node(metadata) if notes else None, first.spec.checksums)
     return Checkpoint(spec, store, sum(shard.size for shard in shards.values()), first.format, None)
 
 
 def _borrowed(node: Node, store: RecordStore, datasets: Datasets, root: str) -> Node:
     def add(index: int, path: Path) -> int:
-        path = datasets.path_for(path)
-        tied = datasets.link(path, (store, store.owner(index)))
-        return tied or datasets.add(store.records[index].linked_as(path, None), StoredPayload(store, index))
+        return datasets.add_like(store.records[index], path, (store, store.owner(index)), StoredPayload(store, index))
 
     return relocated(node, add, root)

@@ -140,7 +140,10 @@ class Unpickler:
         self._stack[-1].state = state
 
     def _pop_one(self) -> None:
-        self._to_mark() if self._marks and self._marks[-1] == len(self._stack) else self._pop(1)
+        if self._marks and self._marks[-1] == len(self._stack):
+            self._to_mark()
+        else:
+            self._pop(1)
 
 
 def _slot(number: Any) -> int:

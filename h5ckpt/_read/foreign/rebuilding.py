@@ -47,16 +47,10 @@ class Rebuilder:
 
     def value(self, described: Any) -> Any:
         kind = type(described)
-        self._weigh(
-            _ITEM_BYTES
-            + (
-                len(described)
-                if kind in (str, OldStr, bytes, bytearray)
-                else described.bit_length() // 4
-                if kind is int
-                else 0
-            )
-        )
+        if kind in (str, OldStr, bytes, bytearray):
+            self._weigh(_ITEM_BYTES + len(described))
+        else:
+            self._weigh(_ITEM_BYTES + (described.bit_length() // 4 if kind is int else 0))
         if kind is OldStr:
             return self._text(described)
         if kind not in (list, tuple, Built, Global):
@@ -100,13 +94,8 @@ class Rebuilder:
             return self.placeholder(unknown.args[0] if unknown.args else described.name)
 
     def _harmless(self, rule: harmless.Rule, built: Built) -> Any:
-        self._weigh(
-            sum(
-                len(part)
-                for part in (*built.arguments, *(built.state if type(built.state) is tuple else ()))
-                if type(part) is OldStr
-            )
-        )
+        parts = *built.arguments, *(built.state if type(built.state) is tuple else ())
+        self._weigh(sum(len(part) for part in parts if type(part) is OldStr))
         try:
             return rule(self, built)
         except (OverLimit, CheckpointError, Unknown):

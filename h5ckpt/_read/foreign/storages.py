@@ -39,11 +39,9 @@ class StorageFile:
     def read_into(self, start: int, out: memoryview) -> None:
         source, offset = self.place
         if source.read_into(offset + start, out) < len(out):
-            raise (
-                replaced(source.name)
-                if source.changed()
-                else CorruptCheckpointError(f"{source.name} is cut short, within {self.name}. Copy it again.")
-            )
+            if source.changed():
+                raise replaced(source.name)
+            raise CorruptCheckpointError(f"{source.name} is cut short, within {self.name}. Copy it again.")
         if self.crc and len(out):
             self._read[start] = start + len(out), crc32(out)
 
@@ -113,10 +111,8 @@ class Storages(RecordStore):
             raise UnreadableRecord.of(self.name, member.used_by or member.name, _fault(member))
 
     def structure_faults(self) -> dict[str, str]:
-        return {
-            member.used_by or member.name: _fault(member)
-            for member in self._damaged(list(dict.fromkeys(self._members)))
-        }
+        damaged = self._damaged(list(dict.fromkeys(self._members)))
+        return {member.used_by or member.name: _fault(member) for member in damaged}
 
     def close(self) -> None:
         self._source.close()

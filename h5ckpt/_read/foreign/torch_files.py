@@ -148,9 +148,8 @@ def check_crcs(source: Source) -> None:
 
 def _member(source: Source, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, verify: bool) -> StorageFile:
     is_stored = entry.compress_type == zipfile.ZIP_STORED
-    if entry.header_offset + entry.compress_size > source.size or entry.file_size > entry.compress_size * (
-        1 if is_stored else 1100
-    ):
+    most_bytes = entry.compress_size * (1 if is_stored else 1100)  # deflate shrinks nothing further
+    if entry.header_offset + entry.compress_size > source.size or entry.file_size > most_bytes:
         raise ValueError(f"{entry.filename} is larger than the archive")
 
     def locate() -> tuple[Source, int]:
@@ -189,23 +188,14 @@ def read_legacy(source: Source) -> TorchPickle:
     }
     members = {}
     for key in map(str.__str__, keys):
-        members[key] = StorageFile(
-            f"storage {key}", sizes[key], _at(source, position + 8)
-        )  # after its count of elements
+        members[key] = StorageFile(f"storage {key}", sizes[key], _at(source, position + 8))  # after its count
         position += 8 + sizes[key]
     if position > source.size:
         raise CorruptCheckpointError(
             f"{source.name} is a torch.save file that is cut short. Copy it again."
         ) from EOFError()
-    return TorchPickle(
-        root,
-        nbytes,
-        unpickler.globals,
-        unpickler.protocol,
-        members,
-        system.fields().get("little_endian") is not False,
-        position,
-    )
+    is_little = system.fields().get("little_endian") is not False
+    return TorchPickle(root, nbytes, unpickler.globals, unpickler.protocol, members, is_little, position)
 
 
 def _at(source: Source, offset: int) -> Callable[[], tuple[Source, int]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from h5ckpt._format.blocks import View
-from h5ckpt._format.dtypes import ITEMSIZE, TYPED_STORAGES
+from h5ckpt._format.dtypes import ITEMSIZE, QUANTIZED_INTEGERS, SPARSE_PARTS, TYPED_STORAGES
 from h5ckpt._format.nodes import Node, Path, Tagged
 from h5ckpt._format.spec import Record, checked_shape
 from h5ckpt._read.foreign.pickles import PERSISTENT, Built, Global, OverLimit
@@ -18,22 +18,13 @@ from h5ckpt._tree.encoding import DeferredNode, Encoder
 # What a placeholder is called whose value only `torch.load` can build, though it does so safely.
 NEEDS_TORCH = "torch.Tensor"
 
-_QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "uint8", "quint2x4": "uint8"}
 _STORAGE_DTYPES = {**{name: dtype for dtype, name in TYPED_STORAGES.items()}, "UntypedStorage": "uint8"}
-_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
-_SPARSE_PARTS = {
-    "sparse_coo": ("indices", "values"),
-    "sparse_csr": _BY_ROW,
-    "sparse_bsr": _BY_ROW,
-    "sparse_csc": _BY_COLUMN,
-    "sparse_bsc": _BY_COLUMN,
-}
 _SCHEMES = [f"per_{unit}_{kind}" for unit in ("tensor", "channel") for kind in ("affine", "symmetric")]
 _FORMATS = [f"{name}_format" for name in ("contiguous", "preserve")] + ["channels_last", "channels_last_3d"]
 _CONSTANTS = {
     *ITEMSIZE,
-    *_QUANTIZED,
-    *_SPARSE_PARTS,
+    *QUANTIZED_INTEGERS,
+    *SPARSE_PARTS,
     *_SCHEMES,
     *_FORMATS,
     "strided",
@@ -56,7 +47,7 @@ def storage_dtype(kind: Global) -> str:
 
 
 def element_bytes(dtype: str) -> int:
-    return ITEMSIZE[_QUANTIZED.get(dtype, dtype)]
+    return ITEMSIZE[QUANTIZED_INTEGERS.get(dtype, dtype)]
 
 
 class TorchRebuilder(Rebuilder):
@@ -89,10 +80,8 @@ class TorchRebuilder(Rebuilder):
     def _dense(
         self, storage: SavedStorage, offset: Any, shape: Any, strides: Any, dtype: str, may_tie: bool = True
     ) -> DeferredNode:
-        sizes, (start, *steps) = (
-            checked_shape(list(shape)),
-            [checked_shape([number])[0] for number in (offset, *strides)],
-        )
+        sizes = checked_shape(list(shape))
+        start, *steps = (checked_shape([number])[0] for number in (offset, *strides))
         view = View(start + storage.first_byte // ITEMSIZE[dtype], sizes, tuple(steps))
         if math.prod(sizes):
             if (view.first + view.reach) * ITEMSIZE[dtype] > storage.member.nbytes:
@@ -179,7 +168,7 @@ class TorchRebuilder(Rebuilder):
 
     def _sparse(self, layout: Built, data: Any) -> DeferredNode:
         name = layout.arguments[0].removeprefix("torch.")
-        parts = dict(zip(_SPARSE_PARTS[name], map(self.value, data), strict=False))
+        parts = dict(zip(SPARSE_PARTS[name], map(self.value, data), strict=False))
         shape, *coalesced = data[len(parts) :]
         node: Tagged = {"type": "sparse", "layout": name, "shape": list(checked_shape(list(shape.arguments[0])))}
         return self._of_parts({**node, "coalesced": coalesced == [True]} if name == "sparse_coo" else node, parts)
@@ -190,7 +179,7 @@ class TorchRebuilder(Rebuilder):
             raise Unknown(NEEDS_TORCH)
         names = ("scale", "zero_point") if "per_tensor" in scheme[0].name else ("scales", "zero_points", "axis")
         parts = dict(zip(names, map(self.value, scheme[1:]), strict=True))
-        integers = self._dense(found, offset, shape, strides, _QUANTIZED[found.dtype], may_tie=False)
+        integers = self._dense(found, offset, shape, strides, QUANTIZED_INTEGERS[found.dtype], may_tie=False)
         return self._of_parts(
             {"type": "quantized", "dtype": found.dtype, "shape": list(shape)}, {"integers": integers, **parts}
         )
@@ -202,11 +191,8 @@ class TorchRebuilder(Rebuilder):
         )
 
     def _device(self, kind: Any, index: Any = None) -> DeferredNode:
-        if (
-            not isinstance(kind, str)
-            or not isinstance(index, int | None)
-            or not _DEVICE.fullmatch(name := str(kind) + ("" if index is None else f":{index}"))
-        ):
+        is_plain = isinstance(kind, str) and isinstance(index, int | None)
+        if not is_plain or not _DEVICE.fullmatch(name := str(kind) + ("" if index is None else f":{index}")):
             raise ValueError("a device has no name")
         return constant({"type": "device", "name": name})
 
