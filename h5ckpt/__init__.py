@@ -1,6 +1,8 @@
 """Fast, verified PyTorch checkpoints in ordinary HDF5 files."""
 
+import sys as _sys
 from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError, MemoryWarning, PickleWarning, UnsupportedTypeError
@@ -34,10 +36,10 @@ _HOMES = {
     "AppState": "_restore.app_state",
     "CheckpointInfo": "_load.info",
     "CheckpointManager": "_runs.manager",
-    "RNGState": "_restore.per_rank",
+    "RNGState": "_restore.app_state",
     "SaveArgs": "_save.options",
-    "SaveResult": "_save.futures",
-    "register_type": "_tree.registry",
+    "SaveResult": "_save.queue",
+    "register_type": "_tree.classes",
     **dict.fromkeys(["Saver", "async_save", "save"], "_save.api"),
     "inspect": "_load.info",
     "verify": "_load.verifying",
@@ -45,18 +47,34 @@ _HOMES = {
     "load_into": "_restore.into",
 }
 
+# A file names each class by its module. These held public classes in earlier releases, whose files must keep opening.
+_FORMER_MODULES = {
+    **dict.fromkeys(["_state.app", "_state.per_rank"], "_restore.app_state"),
+    **dict.fromkeys(["_save.job", "_save.result"], "_save.queue"),
+    **dict.fromkeys(["_load.filling", "_load.report"], "_restore.report"),
+}
+
+
+class _FormerModule(_ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if not name[:1].isupper():  # tools search all modules for `__file__` and the like, which must import nothing
+            raise AttributeError(name)
+        return getattr(_import_module(f"{__name__}.{_FORMER_MODULES[self.__name__.partition('.')[2]]}"), name)
+
+
+_sys.modules.update((name, _FormerModule(name)) for name in (f"{__name__}.{old}" for old in _FORMER_MODULES))
+
 if _TYPE_CHECKING:
     from h5ckpt._load.api import load
     from h5ckpt._load.info import CheckpointInfo, inspect
     from h5ckpt._load.verifying import verify
-    from h5ckpt._restore.app_state import AppState
+    from h5ckpt._restore.app_state import AppState, RNGState
     from h5ckpt._restore.into import load_into
-    from h5ckpt._restore.per_rank import RNGState
     from h5ckpt._runs.manager import CheckpointManager
     from h5ckpt._save.api import Saver, async_save, save
-    from h5ckpt._save.futures import SaveResult
     from h5ckpt._save.options import SaveArgs
-    from h5ckpt._tree.registry import register_type
+    from h5ckpt._save.queue import SaveResult
+    from h5ckpt._tree.classes import register_type
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,7 +1,7 @@
 """Checkpoints for PyTorch Lightning, as the package `lightning`."""
 
 from h5ckpt._integrations import lightning, lightning_strategy
-from h5ckpt._tree.registry import register_type as _register_type
+from h5ckpt._tree.classes import register_type as _register_type
 
 try:
     from lightning.fabric.strategies import ModelParallelStrategy as _FabricStock

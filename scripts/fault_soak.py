@@ -23,8 +23,8 @@ import torch
 from run_soaking import KINDS, Save, random_rules, tapped
 
 import h5ckpt
-from h5ckpt._runs.lease import LEASE_FILE
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._runs.steps import LEASE_FILE
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.locations import write_small_file
 from h5ckpt._storage.temporaries import process_tag
 

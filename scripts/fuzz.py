@@ -26,7 +26,7 @@ from h5ckpt._cli.entries import entries_of, value_text
 from h5ckpt._errors import malformed
 from h5ckpt._format.zips import header_bytes
 from h5ckpt._load.opening import open_checkpoint
-from h5ckpt._storage.locating import locate
+from h5ckpt._storage import locate
 
 GOLDEN = Path(__file__).parent.parent / "tests/format/golden_files"
 NUMBERS = [0, 1, 2, 3, 7, 32, 33, 255, 4096, 2**31, 2**32, 2**53, 2**62, 2**63, 2**64 - 1]

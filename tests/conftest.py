@@ -1,4 +1,5 @@
 import errno
+import functools
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ from importlib import metadata
 import helpers
 import hypothesis
 import pytest
+import seams
 
 import h5ckpt
 
@@ -118,32 +120,14 @@ def watch_reads(monkeypatch):
     return watch_reads
 
 
-# The limits and delays that tests shrink, so that small inputs reach them.
-TUNABLE = {
-    "part_bytes": "_storage.uploads.PART_BYTES",
-    "sequential_part_bytes": "_storage.uploads.SEQUENTIAL_PART_BYTES",
-    "request_retry_seconds": "_storage.client.RETRY_DELAYS_SECONDS",
-    "writer_silence_seconds": "_storage.temporaries.SILENCE_SECONDS",
-    "copy_retry_seconds": "_runs.mirror.FIRST_RETRY_SECONDS",
-    "copy_round_seconds": "_runs.mirror._ROUND_SECONDS",
-    "slow_copy_seconds": "_runs.mirror._SLOW_COPY_SECONDS",
-    "drain_bytes": "_save.capturing.DRAIN_BYTES",
-    "digest_round_bytes": "_tensors.digest.ROUND_BYTES",
-    "fused_elements": "_tensors.private.MAX_FUSED_ELEMENTS",
-    "large_file_bytes": "_load.torch_files.LARGE_FILE_BYTES",
-    "spec_items": "_tree.encoding.MAX_SPEC_ITEMS",
-    "cgroup_root": "_runtime.system.CGROUP_ROOT",
-    "cgroup_membership": "_runtime.system.CGROUP_MEMBERSHIP",
-}
+@pytest.fixture
+def tune(monkeypatch):
+    return functools.partial(seams.tune, monkeypatch)
 
 
 @pytest.fixture
-def tune(monkeypatch):
-    def tune(**values):
-        for name, value in values.items():
-            monkeypatch.setattr(f"h5ckpt.{TUNABLE[name]}", value)
-
-    return tune
+def intercept(monkeypatch):
+    return functools.partial(seams.intercept, monkeypatch)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
+import seams
 import torch
 import xxhash
 
@@ -300,19 +301,15 @@ class SlowStore:
     """Lets a test hold up or fail the copies to a durable directory, which then run on a thread."""
 
     def __init__(self, monkeypatch):
-        from h5ckpt._read.copier import Copier
 
         self.is_open, self.is_down, self.was_asked = threading.Event(), False, threading.Event()
         self.is_open.set()
-        write = Copier._write
 
-        def gated(*args, **options):
+        def gated(*_):
             self.was_asked.set()
             assert self.is_open.wait(60)
             if self.is_down:
                 raise OSError(errno.ENOTCONN, os.strerror(errno.ENOTCONN))
-            return write(*args, **options)
 
-        monkeypatch.setattr(Copier, "_write", gated)
-        monkeypatch.setattr("h5ckpt._runs.uploading.can_start_helpers", lambda: False)
-        monkeypatch.setattr("h5ckpt._runs.mirror.FIRST_RETRY_SECONDS", 0.01)
+        seams.intercept(monkeypatch, "copy_file", gated)
+        seams.tune(monkeypatch, can_start_uploader=lambda: False, copy_retry_seconds=0.01)

@@ -13,7 +13,7 @@ from h5ckpt._errors import CheckpointError
 from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.nodes import dict_node
 from h5ckpt._read.folders import member_for
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.records import Checkpoint, Piece, RecordStore
 from h5ckpt._tensors.raw import TORCH_DTYPES, allocate, host_bytes
 

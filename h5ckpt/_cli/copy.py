@@ -3,21 +3,20 @@
 import os
 from argparse import Namespace
 
-from h5ckpt._cli.output import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
+from h5ckpt._cli import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
 from h5ckpt._cli.runs import folder_of_run, history_of, latest_step, run_at, was_pruned
 from h5ckpt._errors import CheckpointError, listed, size_text
 from h5ckpt._format.shards import OWN_FILES, RANK_FILE, SHARED_FILE
 from h5ckpt._load.opening import Format, identify, open_identified
 from h5ckpt._load.verifying import verify_data
-from h5ckpt._read.checking import verify_store
 from h5ckpt._read.copier import Copier, DestinationTaken
 from h5ckpt._read.folders import layout_of, matching
+from h5ckpt._read.validation import verify_store
 from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.framework_steps import ACCELERATE_FOLDER, TRAINER_FOLDER
-from h5ckpt._runs.history import last_of
-from h5ckpt._runs.steps import STEP_NAME, Step
+from h5ckpt._runs.steps import STEP_NAME, Step, last_of
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locating import locate_place
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sources import Source
 

@@ -13,21 +13,21 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from h5ckpt._cli import TROUBLE, complain, say, shows_progress
 from h5ckpt._cli.entries import Entry, entries_of, value_text
-from h5ckpt._cli.output import TROUBLE, complain, say, shows_progress
 from h5ckpt._cli.runs import folder_of_run
 from h5ckpt._errors import CheckpointError, listed
 from h5ckpt._format.nodes import bare, key_text, rewritten, tagged_in
 from h5ckpt._format.shards import INDEX_NAME, OWN_FILES
 from h5ckpt._load.opening import identified, open_identified
+from h5ckpt._read.copier import digests_of
 from h5ckpt._read.folders import STOP_FILE, below, checkpoints_in, files_in, is_checkpoint
 from h5ckpt._read.foreign.torch_files import is_zip, member_crcs
 from h5ckpt._read.sharded import EVERY_RANK
-from h5ckpt._runtime.progress import Advance, progress_bar
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._runtime.threads import Advance, progress_bar
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Checkpoint, RecordStore
-from h5ckpt._storage.transfer import digests_of
 
 # Formats differ in which of these they keep, so they do not count as changes.
 _PLAIN_CONTAINERS = ("dict", "ordered_dict", "default_dict", "counter", "list", "tuple", "per_rank")

@@ -13,7 +13,7 @@ from h5ckpt._format.nodes import BARE_VALUE, bare, children, join
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._read.sharded import ONE_PROCESS, Viewer
-from h5ckpt._storage.locating import locate
+from h5ckpt._storage import locate
 from h5ckpt._storage.records import Checkpoint
 from h5ckpt._tree.scalars import DECODERS, decode_inner, from_base64
 

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from h5ckpt._cli import counted, say, shows_progress
 from h5ckpt._cli.entries import Entry, entries_of, json_value, open_argument, selected, value_text
-from h5ckpt._cli.output import counted, say, shows_progress
 from h5ckpt._cli.runs import list_run, run_at
 from h5ckpt._errors import escaped, malformed, size_text
 from h5ckpt._format.nodes import bare
-from h5ckpt._runtime.progress import progress_bar
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._runtime.threads import progress_bar
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.records import RecordStore
 
 _VALUE_WIDTH = 100

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import h5ckpt
-from h5ckpt._cli.output import TROUBLE, complain, report
+from h5ckpt._cli import TROUBLE, complain, report
 
 _INTERRUPTED = 130
 _CLOSED_PIPE = 141

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from h5ckpt._format.dtypes import ITEMSIZE, OPAQUE_TYPES
-from h5ckpt._runtime.progress import Advance
+from h5ckpt._runtime.threads import Advance
 from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tensors.raw import allocate, as_bits, dtype_of, host_bytes
 

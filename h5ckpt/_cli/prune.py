@@ -3,15 +3,15 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from h5ckpt._cli.output import counted, say, shows_progress
+from h5ckpt._cli import counted, say, shows_progress
 from h5ckpt._cli.runs import folder_of_run
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._load.verifying import verify_data, verify_folder
 from h5ckpt._runs.framework_steps import BEST, TrainerStep
 from h5ckpt._runs.retention import KeepBest, Retention
 from h5ckpt._runs.run import Run
-from h5ckpt._runtime.progress import progress_bar
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._runtime.threads import progress_bar
+from h5ckpt._storage import locate_place
 
 
 def run(options: Namespace) -> int:

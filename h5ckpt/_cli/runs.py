@@ -6,8 +6,8 @@ from argparse import Namespace
 from contextlib import closing, suppress
 from typing import Any
 
+from h5ckpt._cli import TROUBLE, complain, counted, say
 from h5ckpt._cli.entries import json_value
-from h5ckpt._cli.output import TROUBLE, complain, counted, say
 from h5ckpt._errors import CheckpointError, NewerFormatError, listed, malformed, size_text
 from h5ckpt._format.nodes import children
 from h5ckpt._format.shards import INDEX_NAME, SHARED_FILE

@@ -3,14 +3,14 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from h5ckpt._cli.output import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
+from h5ckpt._cli import FAILURES, TROUBLE, complain, outcome_of, say, shows_progress
 from h5ckpt._cli.runs import run_at, was_pruned
 from h5ckpt._errors import CorruptCheckpointError
 from h5ckpt._load.verifying import verify_one
-from h5ckpt._read.checking import Findings
 from h5ckpt._read.folders import checkpoints_among, require_whole
+from h5ckpt._read.validation import Findings
 from h5ckpt._runs.framework_steps import FrameworkStep
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.locations import Place
 
 _MOST_DEPTH = 3  # as in a Trainer's output folder: checkpoint-500/optimizer_0/.metadata

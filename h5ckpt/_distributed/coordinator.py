@@ -1,4 +1,4 @@
-"""Rank 0's part in planning a sharded save."""
+"""Rank 0's part in planning a sharded save: it merges the ranks' trees, and tells each rank its share."""
 
 import math
 import secrets
@@ -14,8 +14,8 @@ from h5ckpt._format.nodes import Node, names_for
 from h5ckpt._format.shards import Chunk
 from h5ckpt._runtime.memory import collector_paused
 from h5ckpt._storage.locations import Place
+from h5ckpt._write.commits import committed_save, packed
 from h5ckpt._write.plan import DedupSource
-from h5ckpt._write.shard_commit import committed_save, packed
 
 # Decides which rank writes what. It is a pure function of the ranks' structures, so its result can be kept.
 
@@ -104,9 +104,6 @@ def _share_out(boxes: list[_Box], world_size: int) -> list[list[tuple[int, tuple
     for box in reversed(rest):
         give(box, min(box.holders, key=lambda holder: loads[holder.rank]))
     return given
-
-
-# Rank 0's part in planning a sharded save: it merges the ranks' trees, and tells each rank its share.
 
 
 _EARLIER_SAVES_KEPT = 8

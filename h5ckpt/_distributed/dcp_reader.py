@@ -26,7 +26,7 @@ from h5ckpt._ranks import rank_and_size
 from h5ckpt._read.sharded import Viewer
 from h5ckpt._restore.app_state import WITH_STATE
 from h5ckpt._restore.containers import matched_keys
-from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
+from h5ckpt._storage import PathLike, StorageOptions, locate_place
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor, file_run
 from h5ckpt._tensors.raw import can_read_into, is_ordinary, is_strided

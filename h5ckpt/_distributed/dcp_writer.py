@@ -38,18 +38,17 @@ from h5ckpt._save.capturing import Capture
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveKeywords, SaveOptions, StorageRules
 from h5ckpt._save.planning import SaveRequest, encode_metadata, refuse_torch_compatible
-from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
+from h5ckpt._storage import PathLike, StorageOptions, locate_place
 from h5ckpt._storage.locations import Place
 from h5ckpt._tensors import private
 from h5ckpt._tensors.datasets import TensorDatasets, is_step_count
-from h5ckpt._tensors.digest import digests
-from h5ckpt._tensors.payloads import tensor_payload
+from h5ckpt._tensors.payloads import digests, tensor_payload
 from h5ckpt._tensors.raw import is_ordinary, is_strided
-from h5ckpt._tensors.shards import Corner, is_fully_sharded, is_sharded, local_parts
+from h5ckpt._tensors.wrappers import Corner, is_fully_sharded, is_sharded, local_parts
 from h5ckpt._tree.datasets import Datasets, MemoryPayload, Storage
 from h5ckpt._tree.encoding import DeferredNode, Encoder
+from h5ckpt._write.commits import LAG_SECONDS, ShardIndex, WriteIndex, packed, remove_uncommitted
 from h5ckpt._write.plan import FilePlan
-from h5ckpt._write.shard_commit import LAG_SECONDS, ShardIndex, WriteIndex, packed, remove_uncommitted
 
 # Users make a writer for each save, so the queue, the staging memory and the helper process are kept here.
 # DCP's calls cannot wait for part of a state to be written, so all of it is staged.

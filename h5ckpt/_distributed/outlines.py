@@ -12,14 +12,12 @@ from h5ckpt._errors import UnsupportedTypeError
 from h5ckpt._format.blocks import checksum
 from h5ckpt._format.nodes import DICT_TYPES, Node, Path, Tagged, join, names_for, rewritten, tagged_in
 from h5ckpt._format.spec import Record
-from h5ckpt._restore.app_state import AppState, namer
-from h5ckpt._restore.per_rank import PerRank, RNGState
+from h5ckpt._restore.app_state import AppState, PerRank, RNGState, namer
 from h5ckpt._tensors import private
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.raw import DTYPE_NAMES, storage_key
-from h5ckpt._tensors.shards import Corner, is_sharded, local_parts
 from h5ckpt._tensors.to_nodes import TorchEncoder
-from h5ckpt._tensors.wrappers import local_optimizer, parts_of, plain_optimizer
+from h5ckpt._tensors.wrappers import Corner, is_sharded, local_optimizer, local_parts, parts_of, plain_optimizer
 from h5ckpt._tree.classes import is_stateful
 
 # Takes a rank's tree apart into its structure and its leaves, which are what ranks compare.

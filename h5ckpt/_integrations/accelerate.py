@@ -49,24 +49,23 @@ from h5ckpt._read.folders import (
     member_for,
     whole_drafts_in,
 )
-from h5ckpt._restore.app_state import module_state
+from h5ckpt._restore.app_state import RNGState, module_state
 from h5ckpt._restore.into import load_into
-from h5ckpt._restore.per_rank import RNGState
 from h5ckpt._runs.folder import RunFolder, log_save
 from h5ckpt._runs.framework_steps import ACCELERATE_FOLDER, accelerate_naming
 from h5ckpt._runs.retention import Retention
 from h5ckpt._runtime import threads
 from h5ckpt._runtime.patches import patched
 from h5ckpt._save.api import Saver, engine_of
-from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.planning import SaveRequest
+from h5ckpt._save.queue import SaveResult
+from h5ckpt._storage import PathLike, StorageOptions, locate_place
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
 from h5ckpt._storage.locations import Place
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.wrappers import local_optimizer, plain_optimizer, with_offloaded_values
-from h5ckpt._write.folder_commit import RemoveReplaced, RenameFolder
+from h5ckpt._write.commits import RemoveReplaced, RenameFolder
 
 _LARGE_STATES = "optimizer*.bin", "pytorch_model*.bin", "custom_checkpoint_*.pkl", *deepspeed.STATE_FILES
 _WHOLE_WEIGHTS = "model.safetensors", "model_[0-9]*.safetensors", "pytorch_model.bin", "pytorch_model_[0-9]*.bin"

@@ -19,11 +19,11 @@ from h5ckpt._read.folders import DEEPSPEED, DEEPSPEED_TAG, DRAFTS
 from h5ckpt._runtime.patches import Patch
 from h5ckpt._save.api import Saver, engine_of
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.options import SaveOptions
+from h5ckpt._save.queue import SaveFuture, SaveResult
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import is_plain_name
-from h5ckpt._write.folder_commit import RenameFolder, WriteSmallFile
+from h5ckpt._write.commits import RenameFolder, WriteSmallFile
 
 STATE_FILES = DEEPSPEED_TAG.owned
 

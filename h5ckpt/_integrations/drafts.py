@@ -22,23 +22,22 @@ import torch.distributed as dist
 from h5ckpt._errors import CheckpointError
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._load.verifying import verify_folder
-from h5ckpt._ranks import SOLO, rank_and_size, ranks_of
+from h5ckpt._ranks import SOLO, Agreement, rank_and_size, ranks_of
 from h5ckpt._read.folders import OPTIMIZER_FILES, ZERO_FILES, matching
 from h5ckpt._runtime import pending
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._runtime.threads import polling
-from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.options import SaveOptions, StockFileOptions
 from h5ckpt._save.planning import PlanEncoder, SaveRequest, SaverResources, plan_of_file
+from h5ckpt._save.queue import SaveFuture, SaveResult
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locating import locate_place
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sinks import PRIVATE_FOLDER
 from h5ckpt._tensors import private
 from h5ckpt._tensors.raw import DTYPE_NAMES, is_ordinary
-from h5ckpt._write.folder_commit import RenameFolder, WaitForRanks, require_unchanged
+from h5ckpt._write.commits import RenameFolder, WaitForRanks, require_unchanged
 from h5ckpt._write.plan import Commit, FilePlan, SavePlan
 from h5ckpt._write.safetensors import as_safetensors
 

@@ -31,6 +31,7 @@ from h5ckpt._integrations.sharded import (
 )
 from h5ckpt._load.api import load
 from h5ckpt._ranks import rank_and_size, ranks_of
+from h5ckpt._read.copier import copy_file
 from h5ckpt._read.folders import LIGHTNING, SHARDED
 from h5ckpt._read.foreign.torch_files import is_zip
 from h5ckpt._runs.folder import log_save
@@ -38,16 +39,15 @@ from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool
 from h5ckpt._runs.steps import ShardedStep, is_link
 from h5ckpt._runtime.patches import standing_in
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.options import SaveKeywords, SaveOptions, StandInOptions
 from h5ckpt._save.planning import SaveRequest
+from h5ckpt._save.queue import SaveFuture, SaveResult
+from h5ckpt._storage import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._storage.locating import FileLike, PathLike, StorageOptions, locate_place
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sinks import WriteMode
 from h5ckpt._storage.sources import SourceFile
-from h5ckpt._storage.transfer import copy_file
-from h5ckpt._write.folder_commit import RemoveReplaced
+from h5ckpt._write.commits import RemoveReplaced
 
 Module = TypeVar("Module")
 

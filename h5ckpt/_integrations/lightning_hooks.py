@@ -18,7 +18,7 @@ from h5ckpt._errors import warn_once
 from h5ckpt._integrations import deepspeed
 from h5ckpt._integrations.metrics import Metrics
 from h5ckpt._runtime.patches import Patch, patched
-from h5ckpt._storage.locating import PathLike
+from h5ckpt._storage import PathLike
 
 PERIODIC_HOOKS = "on_train_batch_end", "on_train_epoch_end", "on_validation_end"
 

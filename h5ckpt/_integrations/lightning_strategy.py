@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from h5ckpt._integrations.lightning import BackgroundIO
 from h5ckpt._integrations.sharded import NamedState
 from h5ckpt._restore import app_state
-from h5ckpt._restore.per_rank import PerRank, RNGState
+from h5ckpt._restore.app_state import PerRank, RNGState
 from h5ckpt._runtime.patches import standing_in
 from h5ckpt._save.options import SaveKeywords
-from h5ckpt._storage.locating import PathLike
+from h5ckpt._storage import PathLike
 from h5ckpt._tensors import private
-from h5ckpt._tensors.shards import is_sharded
+from h5ckpt._tensors.wrappers import is_sharded
 from h5ckpt._tree.classes import is_stateful
 
 _PLUGIN_KEYWORDS = {"incremental", "blocking", "storage_options", *SaveKeywords.__annotations__}

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from h5ckpt._save.futures import SaveFuture, SaveResult
+from h5ckpt._save.queue import SaveFuture, SaveResult
 
 Metrics = dict[str, float]
 

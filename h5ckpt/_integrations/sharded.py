@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from h5ckpt._distributed.planning import sharded_request
+from h5ckpt._distributed.calls import sharded_request
 from h5ckpt._format.nodes import Node
 from h5ckpt._ranks import ranks_of
 from h5ckpt._read.folders import SHARDED, FolderLayout, latest_of
@@ -22,8 +22,8 @@ from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.planning import SaveRequest, SaverResources
 from h5ckpt._storage.locations import Place
-from h5ckpt._tensors.shards import is_sharded
-from h5ckpt._write.folder_commit import RemoveReplaced
+from h5ckpt._tensors.wrappers import is_sharded
+from h5ckpt._write.commits import RemoveReplaced
 from h5ckpt._write.plan import Commit, DedupSource, SavePlan
 
 # How a framework has spread a model over the ranks.

@@ -30,18 +30,17 @@ from h5ckpt._integrations.sharded import (
     unhandled_parallelism,
     wants_full_state,
 )
-from h5ckpt._integrations.trainer_folders import TrainerFolders
-from h5ckpt._integrations.trainer_tier import TrainerTier, retention_of
+from h5ckpt._integrations.trainer_folders import TrainerFolders, TrainerTier, retention_of
 from h5ckpt._ranks import rank_and_size, ranks_of
 from h5ckpt._runs.framework_steps import STAMP_FILE, best_step_in
-from h5ckpt._runs.history import Stamper
+from h5ckpt._runs.steps import Stamper
 from h5ckpt._runtime.patches import patched, standing_in
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.planning import SaveRequest
+from h5ckpt._save.queue import SaveFuture, SaveResult
 from h5ckpt._storage.local import LocalPath
-from h5ckpt._write.folder_commit import RemoveReplaced
+from h5ckpt._write.commits import RemoveReplaced
 from h5ckpt._write.plan import Commit
 
 # Transformers' own integrations whose `on_save` uploads nothing, whatever their `_log_model` says.

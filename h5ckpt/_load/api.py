@@ -2,32 +2,119 @@
 
 import functools
 import inspect
+import io
 import logging
+import pickle
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from typing import Any
 
 import torch
 
-from h5ckpt._errors import logger, size_text
+from h5ckpt._errors import CheckpointError, MemoryWarning, is_system_error, logger, size_text, warn
 from h5ckpt._format.nodes import STORAGES, has_cycle, tagged_in
 from h5ckpt._format.spec import Spec
-from h5ckpt._load import torch_files
 from h5ckpt._load.opening import Format, identified, open_checkpoint, open_identified, scan_torch_file
 from h5ckpt._load.placement import MapLocation, Placement, check_map_location, is_lazy, is_mapped
 from h5ckpt._load.read_once import read_together, reads_once
 from h5ckpt._ranks import Ranks
+from h5ckpt._read.foreign.torch_files import TorchFile, check_crcs, is_zip
+from h5ckpt._read.foreign.torch_values import NEEDS_TORCH
 from h5ckpt._read.sharded import Viewer
 from h5ckpt._runtime import memory
 from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._runtime.progress import progress_bar
-from h5ckpt._storage import waiting
-from h5ckpt._storage.locating import FileLike, StorageOptions, file_or_f, locate
+from h5ckpt._runtime.threads import progress_bar
+from h5ckpt._storage import FileLike, StorageOptions, file_or_f, locate, waiting
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Checkpoint
-from h5ckpt._storage.sources import Source
+from h5ckpt._storage.sources import FileReplaced, Source, SourceFile
+from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.from_nodes import TorchDecoder
+from h5ckpt._tensors.raw import safe_globals
 from h5ckpt._tensors.reading import Fill
+from h5ckpt._tensors.to_nodes import TorchEncoder
+from h5ckpt._tree.datasets import PayloadStore
+from h5ckpt._write.plan import FilePlan
+
+# The `torch.save` files that `torch.load` reads for us: those that it takes as weights, or that the caller trusts.
+
+
+LARGE_FILE_BYTES = 10 * 10**9
+
+# Besides torch's own.
+_WEIGHTS_ONLY = {
+    *["collections.OrderedDict", "collections.Counter", "_codecs.encode"],
+    *["builtins.set", "builtins.bytearray", "builtins.complex"],
+}
+
+
+class NotOnlyWeights(CheckpointError, pickle.UnpicklingError):
+    """`torch.load(weights_only=True)` has refused the file."""
+
+
+def passes_for_weights(found: TorchFile) -> bool:
+    """Return whether `torch.load` is likely to take a file with `weights_only=True`."""
+    allowed = {name.replace("numpy._core", "numpy.core") for name in safe_globals()} | {NEEDS_TORCH}
+    others = {name for name in found.globals if not name.startswith("torch.") or "Generator" in name} - _WEIGHTS_ONLY
+    return others | found.unknown <= allowed
+
+
+def is_mappable(source: Source) -> bool:
+    """For `torch.load`, which then needs a path, and goes by its suffix."""
+    return source.path is not None and not source.path.endswith(".safetensors") and is_zip(source)
+
+
+def open_through_torch(source: Source, *, verify: bool, allow_pickle: bool) -> Checkpoint:
+    """Open a file for more than loading whole. Where it can be mapped, its tensors are read only when used."""
+    tree = load_torch_file(source, "cpu", verify=verify, allow_pickle=allow_pickle, mmap=is_mappable(source))
+    encoder = TorchEncoder(datasets := TensorDatasets(source.name), allow_pickle=True, quiet=True)
+    plan = FilePlan.of(encoder.encode_tree(tree), datasets, checksums=is_zip(source))
+    plan.spec.torch = {"objects": encoder.has_taken_state_dicts}
+    return Checkpoint(
+        plan.spec, PayloadStore(source.name, plan.spec.records, plan.payloads), source.size, "torch", None, True
+    )
+
+
+def load_torch_file(source: Source, map_location: Any, *, verify: bool, allow_pickle: bool, **keywords: Any) -> Any:
+    if is_our_choice := keywords.get("weights_only") is None:
+        # Always explicit, or an environment variable could switch the protection off.
+        keywords["weights_only"] = not allow_pickle and keywords.get("pickle_module") is None
+    if not keywords.get("mmap"):
+        warn_about_size(source)
+    if verify and is_zip(source):
+        check_crcs(source)  # `torch.load` never does
+    try:
+        file: Any = source.path or io.BufferedReader(SourceFile(source), 1 << 20)
+        if source.path is not None and not keywords.get("mmap"):
+            with open(source.path, "rb") as opened:  # given a path, torch.load goes by its suffix
+                return torch.load(opened, map_location, **keywords)
+        return torch.load(file, map_location, **keywords)
+    except Exception as error:
+        if is_system_error(error) or isinstance(error, FileReplaced):
+            raise
+        if isinstance(error, pickle.UnpicklingError) and keywords["weights_only"]:
+            reason = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
+            remedy = "allow_pickle=True" if is_our_choice else "weights_only=False"
+            raise NotOnlyWeights(
+                f"{source.name} is a torch.save file that is damaged, or holds more than weights. "
+                f"If you trust it, pass {remedy}. {reason[:300]}"
+            ) from error
+        raise CheckpointError(f"{source.name} is a torch.save file that torch.load could not read: {error}") from error
+
+
+def warn_about_size(source: Source) -> None:
+    size, available = size_text(source.size), memory.available_bytes()
+    way_out = "Pass mmap=True, or run `h5ckpt convert` on it once, after which it loads lazily."
+    if source.size > LARGE_FILE_BYTES:
+        warn(
+            f"{source.name} is a torch.save file of {size}, all of which is read into memory. {way_out}", MemoryWarning
+        )
+    if source.size > available:
+        warn(
+            f"{source.name} takes {size}, more than the {size_text(available)} of available memory, so loading it "
+            f"may get this process killed. {way_out}",
+            MemoryWarning,
+        )
 
 
 @collector_paused
@@ -169,21 +256,21 @@ def _load_torch_file(
 
     is_mapping = is_mapped(map_location)
     if is_mapping:
-        map_location, keywords = "cpu", {**keywords, "mmap": torch_files.is_mappable(source)}
+        map_location, keywords = "cpu", {**keywords, "mmap": is_mappable(source)}
 
     def through_torch() -> Any:
-        return torch_files.load_torch_file(source, map_location, verify=verify, allow_pickle=allow_pickle, **keywords)
+        return load_torch_file(source, map_location, verify=verify, allow_pickle=allow_pickle, **keywords)
 
     if allow_pickle or keywords.get("weights_only") is not None or keywords.get("pickle_module") is not None:
         return through_torch()
     found = scan_torch_file(source, verify=verify, allow_pickle=False, encoding=keywords.get("encoding", "utf-8"))
     if found is None:
         return through_torch()
-    if found.is_as_torch_writes and torch_files.passes_for_weights(found):
-        with suppress(torch_files.NotOnlyWeights):
+    if found.is_as_torch_writes and passes_for_weights(found):
+        with suppress(NotOnlyWeights):
             return through_torch()
     elif not keywords.get("mmap"):
-        torch_files.warn_about_size(source)
+        warn_about_size(source)
     is_mapping = is_mapping or (bool(keywords.get("mmap")) and str(map_location) == "cpu")
     return build_tree(found.checkpoint, "mmap" if is_mapping else map_location, progress=progress, verify=verify)
 

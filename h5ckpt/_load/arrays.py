@@ -13,7 +13,7 @@ from h5ckpt._format.nodes import Node, datasets_in, select, tagged_in
 from h5ckpt._format.spec import Record
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._runtime.threads import batches, run_parallel
-from h5ckpt._storage.locating import FileLike, StorageOptions, locate
+from h5ckpt._storage import FileLike, StorageOptions, locate
 from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tree.datasets import PayloadStore
 from h5ckpt._tree.decoding import Decoder

@@ -9,7 +9,7 @@ from h5ckpt._format.nodes import children, type_of
 from h5ckpt._format.spec import MAX_DEPTH, too_deep
 from h5ckpt._load.arrays import decode_plain
 from h5ckpt._load.opening import open_checkpoint
-from h5ckpt._storage.locating import FileLike, StorageOptions, locate
+from h5ckpt._storage import FileLike, StorageOptions, locate
 from h5ckpt._storage.records import Checkpoint
 
 

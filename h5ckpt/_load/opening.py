@@ -214,7 +214,7 @@ def _open_torch(location: Location, source: Source, options: _Options) -> Checkp
     found = scan_torch_file(source, verify=verify, allow_pickle=allow_pickle, may_be_lost=options.may_be_lost)
     if found is not None:
         return found.checkpoint
-    from h5ckpt._load.torch_files import open_through_torch
+    from h5ckpt._load.api import open_through_torch
 
     return open_through_torch(source, verify=verify, allow_pickle=allow_pickle)
 
@@ -260,7 +260,7 @@ def scan_torch_file(
 def _torch_would_load(found: TorchFile) -> bool:
     if sys.modules.get("torch") is None and found.unknown != {NEEDS_TORCH}:  # so nothing can have been allowed
         return False
-    from h5ckpt._load.torch_files import passes_for_weights
+    from h5ckpt._load.api import passes_for_weights
 
     return passes_for_weights(found)
 

@@ -12,8 +12,8 @@ from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._format.spec import Record
 from h5ckpt._load.arrays import Claims
 from h5ckpt._read.ahead import ReadAhead
-from h5ckpt._read.checking import read_and_discard
-from h5ckpt._runtime.progress import Advance, no_progress
+from h5ckpt._read.validation import read_and_discard
+from h5ckpt._runtime.threads import Advance, no_progress
 from h5ckpt._storage.records import RecordStore, UnreadableRecord
 from h5ckpt._tensors.lazy import Backing, lazy_tensor
 from h5ckpt._tensors.raw import CPU, TORCH_DTYPES, allocate, dtype_of, on_storage

@@ -20,8 +20,7 @@ from h5ckpt._format.dtypes import ITEMSIZE
 from h5ckpt._ranks import Ranks
 from h5ckpt._read.sharded import ChunkedStore
 from h5ckpt._runtime.memory import padded, page_aligned
-from h5ckpt._runtime.progress import Advance
-from h5ckpt._runtime.threads import batches, run_parallel
+from h5ckpt._runtime.threads import Advance, batches, run_parallel
 from h5ckpt._storage.locations import Location
 from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._storage.sources import PartOfSource

@@ -12,12 +12,12 @@ from h5ckpt._format import zips
 from h5ckpt._format.nodes import Node, join, names_for, tagged_in, type_of
 from h5ckpt._load.arrays import ArrayReader, torch_decoder_for
 from h5ckpt._load.opening import identified, open_identified
-from h5ckpt._read.checking import Findings, verify_store
 from h5ckpt._read.folders import checkpoints_in, is_always_openable, is_written_by_a_framework, layout_of, require_whole
 from h5ckpt._read.foreign.torch_files import Refused, open_torch_file, zip_entries
 from h5ckpt._read.native import NativeStore
+from h5ckpt._read.validation import Findings, verify_store
 from h5ckpt._runtime.threads import run_parallel
-from h5ckpt._storage.locating import FileLike, StorageOptions, locate
+from h5ckpt._storage import FileLike, StorageOptions, locate
 from h5ckpt._storage.locations import Location, Place
 from h5ckpt._storage.records import Checkpoint, Piece, RecordStore
 from h5ckpt._storage.sources import FileReplaced, replaced

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,16 +42,8 @@ class Viewer(NamedTuple):
 ONE_PROCESS, EVERY_RANK = Viewer(), Viewer(sees_all_variants=True)
 
 
-class _Store(Protocol):
-    records: list[Record]
-
-    def part(self, number: int) -> Checkpoint: ...
-
-    def adopt(self, rank: int, index: int, path: str) -> int: ...
-
-
 class RankValues:
-    def __init__(self, store: _Store, world_size: int, viewer: Viewer, tolerant: bool) -> None:
+    def __init__(self, store: "ChunkedStore", world_size: int, viewer: Viewer, tolerant: bool) -> None:
         self._store, self._viewer, self._tolerant = store, viewer, tolerant
         self._own_rank = viewer.rank if viewer.world_size == world_size else None
         self._values: dict[int, dict[str, Node]] = {}

@@ -23,15 +23,13 @@ from h5ckpt._restore.report import PARTLY_WRITTEN, IncompatibleKeys, Report
 from h5ckpt._restore.saved import SavedTree, live_node
 from h5ckpt._restore.walking import Walker
 from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._runtime.progress import Advance, progress_bar
-from h5ckpt._storage.locating import FileLike, StorageOptions, locate
+from h5ckpt._runtime.threads import Advance, progress_bar
+from h5ckpt._storage import FileLike, StorageOptions, locate
 from h5ckpt._storage.locations import Location, Place
 from h5ckpt._storage.records import Checkpoint
 from h5ckpt._storage.sources import FileReplaced
 from h5ckpt._tensors.reading import Fill, read_into
 from h5ckpt._tree.datasets import PayloadStore
-
-# Carries out a fill plan.
 
 
 def execute(plan: RestorePlan, ranks: Ranks = SOLO, read_once: bool = False, progress: bool = False) -> None:

@@ -29,9 +29,8 @@ from h5ckpt._tensors.raw import (
     storage_key,
 )
 from h5ckpt._tensors.reading import Fill, fills_of
-from h5ckpt._tensors.shards import has_local_shards, is_meta, is_sharded, local_parts
-from h5ckpt._tensors.wrappers import is_same
-from h5ckpt._tree import registry
+from h5ckpt._tensors.wrappers import has_local_shards, is_meta, is_same, is_sharded, local_parts
+from h5ckpt._tree import classes
 
 # Checks, before anything is written, that tensors which share memory in the target have saved values that agree.
 
@@ -158,7 +157,7 @@ class TargetMemory:
         first_node, first_path = self._filled_objects.setdefault(id(target), (node, path))
         if first_path != path:
             values = [self._saved.peek(*own) for own in ((first_node, first_path), (node, path))]
-            if known := registry.by_class.get(type(values[0])):
+            if known := classes.by_class.get(type(values[0])):
                 values = list(map(known.encode, values))
             if not is_same(*values):
                 problem = f"{path!r} is {first_path!r} in the target, but their saved values differ"

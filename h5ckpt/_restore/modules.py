@@ -22,8 +22,7 @@ from h5ckpt._restore.saved import Deferred
 from h5ckpt._tensors import private
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.raw import is_ordinary, storage_key
-from h5ckpt._tensors.shards import is_meta, is_sharded
-from h5ckpt._tensors.wrappers import Offloaded, is_same, offloaded_tensors, plain_module
+from h5ckpt._tensors.wrappers import Offloaded, is_meta, is_same, is_sharded, offloaded_tensors, plain_module
 
 # Keys that a module writes to its state dict but does not read back, as bitsandbytes' 4-bit layers do.
 

@@ -21,8 +21,7 @@ from h5ckpt._restore.plan import RestorePlan, Walk
 from h5ckpt._restore.report import Problem
 from h5ckpt._restore.saved import SavedTree, is_live_node
 from h5ckpt._tensors import private
-from h5ckpt._tensors.shards import is_sharded
-from h5ckpt._tensors.wrappers import local_optimizer, parameters_of, plain_optimizer
+from h5ckpt._tensors.wrappers import is_sharded, local_optimizer, parameters_of, plain_optimizer
 
 # torch's own optimizers make these in float32, whatever the dtype of the parameter.
 _SCALARS = ("mu_product", "eta", "mu")

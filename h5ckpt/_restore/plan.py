@@ -18,7 +18,7 @@ from h5ckpt._restore.memory import TargetMemory
 from h5ckpt._restore.report import Problem, Report, Unmatched
 from h5ckpt._restore.saved import Deferred, SavedTree
 from h5ckpt._tensors.raw import is_freed
-from h5ckpt._tensors.shards import is_meta
+from h5ckpt._tensors.wrappers import is_meta
 from h5ckpt._tree.classes import is_stateful
 
 # Compares one part of a target with the file, and reports what does not fit.

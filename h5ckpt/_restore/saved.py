@@ -25,7 +25,7 @@ from h5ckpt._tensors.from_nodes import TorchDecoder
 from h5ckpt._tensors.lazy import LazyTensor
 from h5ckpt._tensors.raw import allocate, allocate_on_disk, dtype_of, find_constant
 from h5ckpt._tensors.reading import Fill
-from h5ckpt._tensors.shards import is_meta
+from h5ckpt._tensors.wrappers import is_meta
 from h5ckpt._tree.classes import is_stateful
 from h5ckpt._tree.scalars import decode_numpy_dtype
 from h5ckpt._tree.stand_ins import NEVER_SAVED, Placeholder

@@ -15,7 +15,7 @@ from h5ckpt._restore.report import Problem
 from h5ckpt._restore.saved import ABSENT, is_live_node, live_value
 from h5ckpt._tensors import private
 from h5ckpt._tensors.wrappers import is_named
-from h5ckpt._tree import registry
+from h5ckpt._tree import classes
 
 _SCHEDULER_FLAGS = "verbose", "_is_initial", "_get_lr_called_within_step"
 
@@ -80,7 +80,7 @@ def _resume_without_a_draw(loader: Any) -> None:
 
 
 def plan_generator(walk: Walk, target: Any, node: Any, path: str) -> None:
-    known = next(registry.by_class[kind] for kind in GENERATORS if isinstance(target, kind))
+    known = next(classes.by_class[kind] for kind in GENERATORS if isinstance(target, kind))
     if is_live_node(node):
         fits = isinstance(live_value(node), known.cls)
     else:

@@ -25,10 +25,10 @@ from h5ckpt._restore.report import Problem
 from h5ckpt._restore.saved import ABSENT, Deferred, live_node
 from h5ckpt._restore.stateful import plan_generator, plan_stateful
 from h5ckpt._tensors import private
-from h5ckpt._tree import registry
+from h5ckpt._tree import classes
 from h5ckpt._tree.classes import is_stateful
 
-# `app_state` and `per_rank` add those of their own classes.
+# `app_state` adds those of our own classes.
 HANDLERS: dict[type, Handler] = {
     nn.Module: plan_module,
     torch.optim.Optimizer: plan_optimizer,
@@ -238,7 +238,7 @@ class Walker:
                 return self.as_value(current, node["items"][self._rank], path)
             self._plan_per_rank(current, node["items"], path)
             return kept
-        if is_stateful(current) and type(current) not in registry.by_class and not self._saved.is_placeholder(node):
+        if is_stateful(current) and type(current) not in classes.by_class and not self._saved.is_placeholder(node):
             self._in_place(current, node, path)  # it was saved as its state dict, which must not take its place
             return kept
         if isinstance(current, torch.Tensor) and self._saved.geometry(node) is not None:

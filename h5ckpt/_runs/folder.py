@@ -11,12 +11,20 @@ from typing import NamedTuple
 
 from h5ckpt._errors import CheckpointError, listed, logger, size_text, warn
 from h5ckpt._format.shards import SHARED_FILE
-from h5ckpt._runs.history import Stamp
-from h5ckpt._runs.lease import LEASE_FILE
 from h5ckpt._runs.pool import EARLIER_STEPS_TRIED, SharedPool
 from h5ckpt._runs.retention import KEEP_ALL, Retention, Verdict
-from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Naming, Step, manager_naming, named_step
-from h5ckpt._save.futures import SaveResult
+from h5ckpt._runs.steps import (
+    LEASE_FILE,
+    STEP_NAME,
+    TRANSIENT_ERRORS,
+    Contents,
+    Naming,
+    Stamp,
+    Step,
+    manager_naming,
+    named_step,
+)
+from h5ckpt._save.queue import SaveResult
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.sources import damage_ignored
 from h5ckpt._write.plan import DedupSource

@@ -21,8 +21,7 @@ from h5ckpt._read.folders import (
     require_whole,
     trainer_state_in,
 )
-from h5ckpt._runs.history import Stamp
-from h5ckpt._runs.steps import Contents, ShardedStep, Step, is_link
+from h5ckpt._runs.steps import Contents, ShardedStep, Stamp, Step, is_link
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, read_small_file, write_small_file
 

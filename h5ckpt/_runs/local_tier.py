@@ -4,28 +4,96 @@ import errno
 import re
 import secrets
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
 
 import xxhash
 
 from h5ckpt._errors import CheckpointError, listed
+from h5ckpt._format.shards import RANK_FILE
 from h5ckpt._format.spec import Seal
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size, resolved
 from h5ckpt._read.validation import read_spec
 from h5ckpt._runs.folder import RunFolder
-from h5ckpt._runs.history import abandoned_among, is_later
 from h5ckpt._runs.mirror import Mirror
-from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Step
+from h5ckpt._runs.steps import STEP_NAME, TRANSIENT_ERRORS, Contents, Step, abandoned_among, is_later
 from h5ckpt._runs.uploading import Backlog, LocalStep, Uploader, Uploads, copied_serials
 from h5ckpt._runtime import forks, signals
-from h5ckpt._save import futures
+from h5ckpt._save import queue
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, write_small_file
-from h5ckpt._storage.overlay import FolderWithLocalCopies
-from h5ckpt._storage.sinks import PRIVATE_FOLDER
-from h5ckpt._storage.sources import damage_ignored
+from h5ckpt._storage.sinks import PRIVATE_FOLDER, Sink, WriteMode
+from h5ckpt._storage.sources import Source, damage_ignored
+
+# A sharded checkpoint of which this host has some files on a disk of its own.
+
+
+class _LocalCopy(LocalPath):
+    def open(self) -> Source:
+        source = super().open()
+        source.is_local_copy = True
+        return source
+
+
+class FolderWithLocalCopies(Place):
+    """For reading. A rank's file has its save's id in its name, so a local file of that name is a copy of it.
+
+    It also stands for the index within the folder, whose parent must lead back here.
+    """
+
+    def __init__(self, place: Place, copies: Place, folder: "FolderWithLocalCopies | None" = None) -> None:
+        self.name, self._place, self._copies, self._folder = place.name, place, copies, folder
+
+    def child(self, name: str) -> Place:
+        if not RANK_FILE.fullmatch(name):
+            return FolderWithLocalCopies(self._place.child(name), self._copies, self)
+        with suppress(OSError):  # a failing local disk is as good as an empty one
+            if isinstance(copy := self._copies.child(name), LocalPath) and copy.exists():
+                return _LocalCopy(copy.name, copy.path)
+        return self._place.child(name)
+
+    def prefers_one_reader(self) -> bool:
+        with suppress(OSError):
+            if any(map(RANK_FILE.fullmatch, self._copies.entries())):
+                return True
+        return self._place.prefers_one_reader()
+
+    def parent(self) -> Place:
+        return self._folder or self._place.parent()
+
+    @property
+    def identity(self) -> Hashable:
+        return self._place.identity
+
+    @property
+    def basename(self) -> str:
+        return self._place.basename
+
+    def open(self) -> Source:
+        return self._place.open()
+
+    def sink(self, mode: WriteMode) -> Sink:
+        return self._place.sink(mode)
+
+    def exists(self) -> bool:
+        return self._place.exists()
+
+    def is_folder(self) -> bool:
+        return self._place.is_folder()
+
+    def version(self) -> Hashable:
+        return self._place.version()
+
+    def modified(self) -> float:
+        return self._place.modified()
+
+    def entries(self) -> dict[str, int | None]:
+        return self._place.entries()
+
+    def remove(self) -> None:
+        self._place.remove()
+
 
 # In the durable place. Its random id tells this run from an earlier one of the same name.
 RUN_ID_FILE = ".h5ckpt-run"
@@ -190,7 +258,7 @@ class LocalTier:
 
     def finish_if_exiting(self) -> None:
         """Call after a save. Once the interpreter is exiting, nothing else would wait for its copy."""
-        if futures.exiting.is_set and self.mirror is not None:
+        if queue.exiting.is_set and self.mirror is not None:
             self.mirror.finish_before_exit()
 
     def note_commit(self, step: Step, contents: Contents) -> None:
@@ -315,4 +383,4 @@ def _finish_before_exit() -> None:
         mirror.finish_before_exit()
 
 
-futures.after_last_save.append(_finish_before_exit)
+queue.after_last_save.append(_finish_before_exit)

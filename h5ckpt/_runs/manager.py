@@ -15,28 +15,27 @@ import numpy as np
 import torch
 from typing_extensions import Unpack
 
-from h5ckpt._distributed.planning import sharded_request
+from h5ckpt._distributed.calls import sharded_request
 from h5ckpt._errors import CheckpointError, check_count, warn, warn_once
 from h5ckpt._format.dtypes import UNKNOWN
 from h5ckpt._load.placement import MapLocation
 from h5ckpt._ranks import SOLO, Group, Ranks, rank_and_size
-from h5ckpt._restore.per_rank import refusing_per_rank
+from h5ckpt._restore.app_state import refusing_per_rank
 from h5ckpt._runs.folder import PendingStep, RunFolder, log_save
-from h5ckpt._runs.history import Stamp
 from h5ckpt._runs.local_tier import LocalTier
 from h5ckpt._runs.pool import check_comparable
 from h5ckpt._runs.resuming import Resuming
 from h5ckpt._runs.retention import KeepBest, Retention
 from h5ckpt._runs.run import Run
 from h5ckpt._runs.schedule import PreemptionWatch, Schedule
-from h5ckpt._runs.steps import TRANSIENT_ERRORS, Contents, Metrics, Step, named_step
+from h5ckpt._runs.steps import TRANSIENT_ERRORS, Contents, Metrics, Stamp, Step, named_step
 from h5ckpt._runtime import pending, signals
 from h5ckpt._save.api import Saver, engine_of
 from h5ckpt._save.engine import Engine
-from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.options import ResumableOptions, SaveKeywords, SaveOptions
 from h5ckpt._save.planning import REFERENCES, SaveHooks, SaveRequest, refusal, refuse_torch_compatible
-from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
+from h5ckpt._save.queue import SaveResult
+from h5ckpt._storage import PathLike, StorageOptions, locate_place
 from h5ckpt._tensors.private import tree_map
 from h5ckpt._tree.encoding import require_within_limits
 from h5ckpt._write.plan import Written

@@ -18,8 +18,8 @@ from h5ckpt._ranks import RankLost, Ranks
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.uploading import Backlog, LocalStep, UnusableStep, Uploader
 from h5ckpt._runtime import signals
-from h5ckpt._runtime.latch import Latch
 from h5ckpt._runtime.processes import portable_error
+from h5ckpt._runtime.signals import Latch
 from h5ckpt._runtime.threads import start_thread
 
 _ROUND_SECONDS = 2.0

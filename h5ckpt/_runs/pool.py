@@ -11,8 +11,7 @@ from h5ckpt._errors import CheckpointError, NewerFormatError, logger, size_text
 from h5ckpt._format.shards import INDEX_NAME, RANK_FILE, SHARED_FILE
 from h5ckpt._format.spec import HEAD_BYTES, find_seal
 from h5ckpt._read.validation import read_spec
-from h5ckpt._runs.lease import LEASE_FILE
-from h5ckpt._runs.steps import TRANSIENT_ERRORS, is_link, is_temporary
+from h5ckpt._runs.steps import LEASE_FILE, TRANSIENT_ERRORS, is_link, is_temporary
 from h5ckpt._runtime import pending
 from h5ckpt._storage.locations import Place
 from h5ckpt._write.plan import DedupSource

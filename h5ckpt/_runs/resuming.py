@@ -15,8 +15,7 @@ from h5ckpt._load.api import load_on_ranks
 from h5ckpt._load.opening import open_checkpoint
 from h5ckpt._load.placement import MapLocation, check_map_location, is_lazy, is_mapped
 from h5ckpt._ranks import SOLO, Ranks, rank_and_size
-from h5ckpt._read.checking import verify_store
-from h5ckpt._read.validation import read_spec
+from h5ckpt._read.validation import read_spec, verify_store
 from h5ckpt._restore.into import LoadOptions
 from h5ckpt._runs.folder import Listing
 from h5ckpt._runs.local_tier import LocalTier

@@ -16,8 +16,6 @@ import torch
 from h5ckpt._errors import check_count
 from h5ckpt._tensors import private
 
-# When a run should save.
-
 
 class Schedule:
     def __init__(self, every_steps: int | None, every_seconds: float | None) -> None:

@@ -15,13 +15,12 @@ from h5ckpt._load.verifying import verify_data
 from h5ckpt._read.copier import Copier, DestinationTaken
 from h5ckpt._runs.folder import RunFolder
 from h5ckpt._runs.framework_steps import trainer_naming, trainer_step
-from h5ckpt._runs.history import Stamp, is_later
 from h5ckpt._runs.retention import Retention
-from h5ckpt._runs.steps import Step, manager_naming, named_step
+from h5ckpt._runs.steps import Stamp, Step, is_later, manager_naming, named_step
 from h5ckpt._runtime.processes import HelperProcess, can_start_helpers, channel_to_parent, portable_error
 from h5ckpt._storage.locations import Place, read_small_file, write_small_file
 from h5ckpt._storage.sources import Source
-from h5ckpt._write.shard_commit import files_of_saves, remove_uncommitted
+from h5ckpt._write.commits import files_of_saves, remove_uncommitted
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from h5ckpt._errors import CheckpointError, SaveAborted
 from h5ckpt._runtime import forks, signals, threads
-from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.signals import Latch
 
 _lock = forks.PerProcess(threading.RLock)
 # In the order of their calls. One stays until its callbacks have run and its failure, if any, has been seen.

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, count, islice
 from typing import Any, Generic, TypeVar
 
+from h5ckpt._errors import escaped
 from h5ckpt._runtime import signals
 
 Item = TypeVar("Item")
@@ -158,3 +159,28 @@ class InOrder(Generic[Item]):
             while self._next in self._ready:
                 self._step(self._ready.pop(self._next))
                 self._next += 1
+
+
+Advance = Callable[[int], None]
+
+
+def no_progress(nbytes: int) -> None:
+    """Stand in for a bar that is not shown."""
+
+
+@contextmanager
+def progress_bar(shown: bool, label: str, total: int, unit: str = "B") -> Iterator[Advance]:
+    """Return a function, safe to call from any thread, that counts finished bytes."""
+    if not shown:
+        yield no_progress
+        return
+    from tqdm import tqdm
+
+    lock = threading.Lock()
+    with tqdm(desc=escaped(label), total=total, unit=unit, unit_scale=unit == "B") as bar:
+
+        def advance(nbytes: int) -> None:
+            with lock:
+                bar.update(nbytes)
+
+        yield advance

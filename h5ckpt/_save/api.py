@@ -13,11 +13,11 @@ from h5ckpt._errors import CheckpointError, check_count
 from h5ckpt._ranks import Group, rank_and_size
 from h5ckpt._runtime import signals
 from h5ckpt._save.engine import Engine, Outcome, rehearse
-from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.options import Args, Compression, SaveKeywords, SaveOptions
 from h5ckpt._save.planning import SaveRequest, dedup_source_for
+from h5ckpt._save.queue import SaveResult
 from h5ckpt._save.staging import SHARE_OF_SPARE_MEMORY
-from h5ckpt._storage.locating import FileLike, PathLike, StorageOptions, file_or_f, locate
+from h5ckpt._storage import FileLike, PathLike, StorageOptions, file_or_f, locate
 from h5ckpt._storage.sinks import WRITERS
 from h5ckpt._write.plan import Tuning
 from h5ckpt._write.workers import WORKERS

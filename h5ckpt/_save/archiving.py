@@ -17,9 +17,9 @@ from h5ckpt._format.dtypes import NUMPY_TYPES, TYPED_STORAGES
 from h5ckpt._format.nodes import Node, Path, join
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._tensors import private
+from h5ckpt._tensors.datasets import StorageDatasets, geometry_of
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of
 from h5ckpt._tensors.raw import ORDINARY_CLASSES, constant_name, is_ordinary, storage_key
-from h5ckpt._tensors.storages import StorageDatasets, geometry_of
 from h5ckpt._tensors.to_nodes import PLAIN_TYPES, Call, TorchEncoder, dumps, storage_in_pickle, storage_of
 from h5ckpt._tensors.wrappers import OwnState
 from h5ckpt._tree.stand_ins import SAVED_AS, Pickled, Placeholder

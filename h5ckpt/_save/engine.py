@@ -19,11 +19,10 @@ from h5ckpt._ranks import ByGroup, Group, Ranks
 from h5ckpt._runtime import forks, pending, signals
 from h5ckpt._runtime.memory import padded
 from h5ckpt._runtime.pending import PendingSave
-from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.gds import Gds
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.planning import PlanEncoder, SaveHooks, SaveRequest, SaverResources, plan_of_file
-from h5ckpt._save.queue import Queue, Task
+from h5ckpt._save.queue import Queue, SaveFuture, SaveResult, Task
 from h5ckpt._save.running import RunningSave
 from h5ckpt._save.staging import Stager
 from h5ckpt._storage import temporaries, waiting

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from h5ckpt._errors import CheckpointError
 from h5ckpt._storage.locations import Place
-from h5ckpt._tensors.digest import digests
-from h5ckpt._tensors.payloads import TensorPayload
+from h5ckpt._tensors.payloads import TensorPayload, digests
 from h5ckpt._tensors.raw import is_in_memory
 from h5ckpt._write.plan import DedupSource, FilePlan, Reference, Written
 

@@ -10,22 +10,20 @@ from h5ckpt._errors import CheckpointError, UnsupportedTypeError, listed, malfor
 from h5ckpt._format.containers import HDF5, Named, named_as
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.nodes import DICT_TYPES, Node, datasets_in, relocated, tagged_in, type_of
-from h5ckpt._ranks import SOLO, Ranks
+from h5ckpt._ranks import SOLO, Agreement, Ranks
 from h5ckpt._runtime import signals
 from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._save.agreement import Agreement
 from h5ckpt._save.archiving import ArchiveEncoder, NotForTorch
 from h5ckpt._save.frozen import FrozenTensors
-from h5ckpt._save.futures import SaveFuture, SaveResult
 from h5ckpt._save.gds import Gds
 from h5ckpt._save.options import SaveOptions, StorageRules
+from h5ckpt._save.queue import SaveFuture, SaveResult
 from h5ckpt._save.staging import Stager
-from h5ckpt._storage.locating import PathLike, StorageOptions, locate_place
+from h5ckpt._storage import PathLike, StorageOptions, locate_place
 from h5ckpt._storage.locations import Location, Place, is_plain_name
 from h5ckpt._storage.records import Checkpoint
 from h5ckpt._storage.sinks import WriteMode
-from h5ckpt._tensors.datasets import Memo, TensorDatasets
-from h5ckpt._tensors.storages import StorageDatasets
+from h5ckpt._tensors.datasets import Memo, StorageDatasets, TensorDatasets
 from h5ckpt._tensors.to_nodes import TorchEncoder
 from h5ckpt._write.plan import DedupSource, FilePlan, Output, SavePlan, Tuning, Written
 from h5ckpt._write.safetensors import as_safetensors

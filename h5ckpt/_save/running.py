@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from h5ckpt._errors import SaveAborted, logger
 from h5ckpt._runtime.memory import collector_paused
-from h5ckpt._runtime.progress import Advance, no_progress, progress_bar
+from h5ckpt._runtime.threads import Advance, no_progress, progress_bar
 from h5ckpt._save.capturing import Capture
 from h5ckpt._save.frozen import FrozenSkips
-from h5ckpt._save.futures import SaveResult
 from h5ckpt._save.planning import SaveHooks, SaveRequest, SaverResources
-from h5ckpt._save.queue import Task
+from h5ckpt._save.queue import SaveResult, Task
 from h5ckpt._save.staging import devices_of
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Span

@@ -13,12 +13,11 @@ from h5ckpt._errors import MemoryWarning, size_text, warn
 from h5ckpt._format.layout import file_order
 from h5ckpt._format.spec import Record
 from h5ckpt._ranks import guess_local_ranks
-from h5ckpt._runtime import buffers, memory
+from h5ckpt._runtime import memory
 from h5ckpt._runtime.memory import address_of, padded, page_aligned, touch
 from h5ckpt._runtime.threads import start_thread
 from h5ckpt._save import capturing
-from h5ckpt._save.capturing import Capture, Move, Slot, Snapshot, SnapshotLayout
-from h5ckpt._save.overlap import Fence, tensors_by_storage
+from h5ckpt._save.capturing import Capture, Fence, Move, Slot, Snapshot, SnapshotLayout, tensors_by_storage
 from h5ckpt._tensors import devices, private
 from h5ckpt._tensors.payloads import Form, TensorPayload, tensor_payload
 from h5ckpt._tree.datasets import MemoryPayload, PartlyStaged, Payload
@@ -51,7 +50,7 @@ class Region(NamedTuple):
 class Arena:
     def __init__(self, nbytes: int, kind: Kind) -> None:
         self.kind, (_, shared, pinned_for) = kind, kind
-        view = buffers.allocate(nbytes) if shared else None
+        view = memory.allocate_shared(nbytes) if shared else None
         is_shared = view is not None
         if shared and not is_shared:
             warn(

@@ -14,13 +14,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
-from typing import IO, Any, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from h5ckpt._errors import CheckpointError, CorruptCheckpointError
 from h5ckpt._runtime import forks, signals, system
-from h5ckpt._runtime.latch import Latch
+from h5ckpt._runtime.signals import Latch
 from h5ckpt._runtime.threads import start_thread
 
 _ALL_JOBS_BYTES = 40 << 20  # each may need a buffer
@@ -54,7 +54,7 @@ class Source(ABC):
     threads, job_bytes, max_run_bytes = local_pace(system.usable_cores())
 
     has_checksums = False  # whoever reads it would notice other bytes
-    fetched: tuple["Fetched", ...] = ()  # what has been read ahead
+    fetched: tuple["Fetch", ...] = ()  # what has been read ahead
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int:
@@ -123,14 +123,6 @@ class Source(ABC):
     def mapping(self) -> memoryview | None:
         """Return the whole file as copy-on-write memory, if it can be."""
         return None
-
-
-class Fetched(Protocol):
-    offset: int
-    stop: int
-
-    def wait(self) -> memoryview:
-        """Return the bytes, which may be fewer than were asked for."""
 
 
 class Extent(NamedTuple):

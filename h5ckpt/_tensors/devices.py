@@ -16,8 +16,7 @@ import torch
 
 from h5ckpt._errors import CheckpointError, MemoryWarning, size_text, warn
 from h5ckpt._runtime import forks
-from h5ckpt._runtime.buffers import Buffer, BufferPool
-from h5ckpt._runtime.memory import address_of, touch
+from h5ckpt._runtime.memory import Buffer, BufferPool, address_of, touch
 from h5ckpt._runtime.patches import Patch
 from h5ckpt._tensors import private
 

@@ -16,8 +16,7 @@ from h5ckpt._format.spec import MAX_RANK, Record
 from h5ckpt._runtime import system
 from h5ckpt._runtime.memory import mapped, view_at
 from h5ckpt._tensors import devices, private
-from h5ckpt._tree.classes import class_name, find_class
-from h5ckpt._tree.registry import Unencodable, register_type
+from h5ckpt._tree.classes import Unencodable, class_name, find_class, register_type
 
 CPU = torch.device("cpu")
 TORCH_DTYPES: dict[str, torch.dtype] = {name: vars(torch)[name] for name in ITEMSIZE if name in vars(torch)}
@@ -208,6 +207,13 @@ def span_of(tensor: torch.Tensor) -> torch.Tensor:
     """View the memory from a tensor's first element to its last, gaps included, as a flat tensor."""
     span = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return span.set_(tensor.untyped_storage(), tensor.storage_offset(), (reach(tensor),), (1,))  # type: ignore[call-overload]
+
+
+def flat_tensor(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> torch.Tensor:
+    """Return all of a storage as a tensor, of this dtype if it can be."""
+    if dtype not in DTYPE_NAMES or storage.nbytes() % dtype.itemsize:
+        dtype = torch.uint8
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)  # type: ignore[call-overload, no-any-return]
 
 
 def on_storage(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> torch.Tensor:

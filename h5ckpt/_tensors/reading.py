@@ -15,10 +15,8 @@ import torch
 
 from h5ckpt._format.blocks import DEFAULT_BLOCK_BYTES, View, box_slices
 from h5ckpt._format.dtypes import ITEMSIZE
-from h5ckpt._runtime.buffers import Buffer, BufferPool
-from h5ckpt._runtime.memory import ALIGNMENT, view_at
-from h5ckpt._runtime.progress import Advance, no_progress
-from h5ckpt._runtime.threads import batches, run_parallel
+from h5ckpt._runtime.memory import ALIGNMENT, Buffer, BufferPool, view_at
+from h5ckpt._runtime.threads import Advance, batches, no_progress, run_parallel
 from h5ckpt._storage.records import Piece, RecordStore
 from h5ckpt._tensors import devices
 from h5ckpt._tensors.raw import (

@@ -17,7 +17,7 @@ from h5ckpt._format.spec import MAX_RANK
 from h5ckpt._tensors import private, raw
 from h5ckpt._tensors.datasets import TensorDatasets
 from h5ckpt._tensors.lazy import LazyTensor, attributes_of, in_memory
-from h5ckpt._tensors.raw import DTYPE_NAMES, constant_name, find_constant, is_strided
+from h5ckpt._tensors.raw import constant_name, find_constant, flat_tensor, is_strided
 from h5ckpt._tensors.wrappers import (
     NotConsolidated,
     has_emptied_weights,
@@ -84,13 +84,6 @@ def storage_in_pickle(value: Any) -> tuple[torch.UntypedStorage, torch.dtype | N
     if isinstance(value, LazyTensor):
         in_memory(value)  # or each pickle would read it into a storage of its own
     return None
-
-
-def flat_tensor(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> torch.Tensor:
-    """Return all of a storage as a tensor, of this dtype if it can be."""
-    if dtype not in DTYPE_NAMES or storage.nbytes() % dtype.itemsize:
-        dtype = torch.uint8
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)  # type: ignore[call-overload, no-any-return]
 
 
 def storage_of(flat: torch.Tensor, dtype: str | None) -> Any:

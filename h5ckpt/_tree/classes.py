@@ -1,13 +1,17 @@
-"""Instances of classes, found and built without importing or running anything."""
+"""The classes that a file may name: those that are found without importing anything, and the registered ones."""
 
 import dataclasses
+import datetime
+import io
+import random
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from h5ckpt._tree import registry
+import numpy as np
 
 # Finding and building the classes that a file names, without importing or running anything it chooses.
 
@@ -29,6 +33,10 @@ def class_name(cls: type) -> str:
 def find_class(name: str) -> type | None:
     module, _, qualified = name.partition(":")
     found: Any = sys.modules.get(module)
+    if module.startswith("h5ckpt._"):  # one of our own, which may have moved since
+        with suppress(AttributeError, ImportError):
+            return own if issubclass(type(own := getattr(found, qualified)), type) else None
+        return None
     for part in qualified.split("."):
         # `getattr`, and even `vars`, can make a lazy module import.
         if issubclass(type(found), types.ModuleType):
@@ -113,12 +121,12 @@ def factory_name(factory: Any) -> str | None:
         return None
     if factory in FACTORIES.values():
         return factory.__name__
-    return f"registered:{registry.by_class[factory].name}" if factory in registry.by_class else None
+    return f"registered:{by_class[factory].name}" if factory in by_class else None
 
 
 def find_factory(name: str) -> Any | None:
     if name.startswith("registered:"):
-        known = registry.by_name.get(name.removeprefix("registered:"))
+        known = by_name.get(name.removeprefix("registered:"))
         return known.cls if known else None
     return FACTORIES.get(name)
 
@@ -205,3 +213,116 @@ def put_config_together(name: str, parts: Parts) -> Any | None:
         if flag in parts.flags:
             config._set_flag(flag, True)
     return config
+
+
+# Types that the running program has taught h5ckpt to save.
+
+
+Value = TypeVar("Value")
+
+
+class Registration(NamedTuple):
+    cls: type
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+_TORCH_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")
+
+by_class: dict[type, Registration] = {}
+by_name: dict[str, Registration] = {}
+
+
+def register_type(cls: type[Value], name: str, encode: Callable[[Value], Any], decode: Callable[[Any], Value]) -> None:
+    """Save instances of exactly `cls` as `encode(instance)`, and load them as `decode(that value)`.
+
+    `name` goes into the file, so it must stay the same when the class moves. `encode` may return anything that
+    can be saved, tensors included. Registering a class again replaces its functions.
+    """
+    if not (isinstance(cls, type) and isinstance(name, str) and name and callable(encode) and callable(decode)):
+        raise TypeError("register_type takes a class, a non-empty name, an encode function and a decode function")
+    if cls.__module__ == "builtins" or f"{cls.__module__}.{cls.__qualname__}" in _TORCH_TENSORS:
+        raise ValueError(f"{cls.__qualname__} is saved by h5ckpt itself. Register a subclass instead.")
+    known = by_name.get(name)
+    # Running a notebook cell again makes a new class with the old name.
+    if known and (known.cls.__module__, known.cls.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise ValueError(f"The name {name!r} is taken by {known.cls!r}. Choose another for {cls!r}.")
+    by_class[cls] = by_name[name] = Registration(cls, name, encode, decode)
+
+
+class Unencodable(Exception):
+    """Raised by a built-in encoder for an instance that it cannot represent exactly."""
+
+
+_BIT_GENERATORS = {
+    kind.__name__: kind
+    for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+}
+
+
+def _known_numpy_state(state: Any) -> Any:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise Unencodable
+    return state
+
+
+def _generator_state(generator: np.random.Generator) -> Any:
+    """The seed sequence decides what `spawn` gives."""
+    state, seeds = _known_numpy_state(generator.bit_generator.state), getattr(generator.bit_generator, "seed_seq", None)
+    if seeds is not None and type(seeds) is not np.random.SeedSequence:
+        raise Unencodable
+    return state if seeds is None else {**state, "seed_sequence": seeds.state}
+
+
+def _generator(state: Any) -> np.random.Generator:
+    seeds = np.random.SeedSequence(**state["seed_sequence"]) if "seed_sequence" in state else None
+    bit_generator = _BIT_GENERATORS[state["bit_generator"]](seeds)
+    bit_generator.state = state
+    return np.random.Generator(bit_generator)
+
+
+def _random_state(state: Any) -> np.random.RandomState:
+    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]]())
+    generator.set_state(state)
+    return generator
+
+
+def _python_generator(state: Any) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+def _iso_text(moment: datetime.datetime) -> str:
+    if moment.fold or not (moment.tzinfo is None or moment.tzinfo is datetime.timezone.utc):
+        raise Unencodable
+    return moment.isoformat()
+
+
+def _buffer_parts(buffer: io.BytesIO) -> tuple[bytes, int]:
+    if buffer.closed or vars(buffer):
+        raise Unencodable
+    return buffer.getvalue(), buffer.tell()
+
+
+def _buffer(parts: tuple[bytes, int]) -> io.BytesIO:
+    buffer = io.BytesIO(parts[0])
+    buffer.seek(parts[1])
+    return buffer
+
+
+register_type(io.BytesIO, "io.BytesIO", _buffer_parts, _buffer)
+register_type(random.Random, "random.Random", random.Random.getstate, _python_generator)
+register_type(
+    np.random.RandomState, "numpy.RandomState", lambda g: _known_numpy_state(g.get_state(legacy=False)), _random_state
+)
+register_type(np.random.Generator, "numpy.Generator", _generator_state, _generator)
+register_type(datetime.datetime, "datetime.datetime", _iso_text, datetime.datetime.fromisoformat)
+register_type(datetime.date, "datetime.date", datetime.date.isoformat, datetime.date.fromisoformat)
+register_type(
+    datetime.timedelta,
+    "datetime.timedelta",
+    lambda span: (span.days, span.seconds, span.microseconds),
+    lambda parts: datetime.timedelta(*parts),
+)

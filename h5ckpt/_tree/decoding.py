@@ -20,7 +20,7 @@ from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, Tagged, join, names_for
 from h5ckpt._format.spec import MAX_DEPTH, checked_shape, too_deep
 from h5ckpt._storage.records import RecordStore
-from h5ckpt._tree import classes, registry, scalars
+from h5ckpt._tree import classes, scalars
 from h5ckpt._tree.stand_ins import NEVER_SAVED, Pickled, Placeholder, header_of, standing_in
 
 _MAX_WARNINGS = 20
@@ -253,7 +253,7 @@ class Decoder:
             return object()
         try:
             return hook(*args)
-        except (CheckpointError, registry.Unencodable):
+        except (CheckpointError, classes.Unencodable):
             raise
         except Exception as error:
             if is_system_error(error):
@@ -306,11 +306,11 @@ class Decoder:
         return value if node["name"] in ("torch.version", "torch.Generator") else self._rebuilt(node, value)
 
     def _rebuilt(self, node: Tagged, value: Any) -> Any:
-        if (known := registry.by_name.get(name := node["name"])) is None:
+        if (known := classes.by_name.get(name := node["name"])) is None:
             return self._stand_in(node, value, "its encoded value", "Call register_type before loading")
         try:
             return self._call(name, known.decode, value)
-        except registry.Unencodable:
+        except classes.Unencodable:
             return self._stand_in(node, value, "its encoded value", "Load it where its device exists")
 
     def _pickle(self, node: Tagged) -> Any:

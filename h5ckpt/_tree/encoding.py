@@ -20,7 +20,7 @@ from h5ckpt._errors import CheckpointError, PickleWarning, UnsupportedTypeError,
 from h5ckpt._format.dtypes import NUMPY_TYPES
 from h5ckpt._format.nodes import Node, Path, Tagged, names_for
 from h5ckpt._format.spec import MAX_DEPTH, MAX_SPEC_BYTES, MAX_SPEC_ITEMS, check_spec_size, too_deep, too_many_items
-from h5ckpt._tree import classes, registry, scalars
+from h5ckpt._tree import classes, scalars
 from h5ckpt._tree.datasets import Datasets
 from h5ckpt._tree.stand_ins import Pickled, Placeholder, StandIn
 
@@ -245,11 +245,11 @@ class Encoder:
             return self._placeholder(value, path)
         if isinstance(value, StandIn):
             return self._as_saved(value._plain(), value._saved_as, value._saved_beside, path)
-        if (known := registry.by_class.get(kind)) is None:
+        if (known := classes.by_class.get(kind)) is None:
             return self._unregistered(value, path)
         try:
             encoded = known.encode(value)
-        except registry.Unencodable:
+        except classes.Unencodable:
             return self._pickled(value, path)
         return {"type": "registered", "name": known.name, "value": self.encode(encoded, path)}
 

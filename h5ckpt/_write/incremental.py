@@ -13,15 +13,15 @@ from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.shards import SHARED_FILE
 from h5ckpt._format.spec import MAX_USES_OF_BASE_RECORD, Record
 from h5ckpt._read.bases import holdings, mark_as_base, open_base
-from h5ckpt._read.checking import read_and_discard
 from h5ckpt._read.native import NativeStore
+from h5ckpt._read.validation import read_and_discard
 from h5ckpt._storage.local import LocalPath
 from h5ckpt._storage.locations import Place, is_plain_name
 from h5ckpt._storage.records import Fingerprint, Span
 from h5ckpt._storage.sources import FileReplaced
 from h5ckpt._tree.datasets import Datasets, Payload, StoredPayload
+from h5ckpt._write.commits import committed_save
 from h5ckpt._write.plan import Control, DedupSource, Destination, FilePlan, Reference, Tuning
-from h5ckpt._write.shard_commit import committed_save
 from h5ckpt._write.writer import HASH_BATCH_BYTES, Gatherer, spans_of
 
 # Finds the records of a plan whose bytes other files hold already, by their checksums.

@@ -13,7 +13,7 @@ from h5ckpt._format.dtypes import FINITE, UNKNOWN
 from h5ckpt._format.nodes import Node, Path, relocated
 from h5ckpt._format.spec import Spec, owner_of
 from h5ckpt._format.virtual import Virtual
-from h5ckpt._runtime.buffers import BufferPool
+from h5ckpt._runtime.memory import BufferPool
 from h5ckpt._storage.locations import Location, Place
 from h5ckpt._storage.records import Fingerprint, Span
 from h5ckpt._storage.sinks import Rights, Sink, WriteMode

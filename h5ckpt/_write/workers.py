@@ -13,10 +13,10 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from h5ckpt._errors import CheckpointError, logger, warn
-from h5ckpt._runtime import buffers, system
-from h5ckpt._runtime.latch import POLL_SECONDS
-from h5ckpt._runtime.memory import address_of, copy_from
+from h5ckpt._runtime import system
+from h5ckpt._runtime.memory import address_of, copy_from, live_shared
 from h5ckpt._runtime.processes import HelperProcess, Message, can_start_helpers
+from h5ckpt._runtime.signals import POLL_SECONDS
 from h5ckpt._storage.locations import Place
 from h5ckpt._storage.records import Span
 from h5ckpt._tree.datasets import BytesPayload, PartlyStaged, Payload
@@ -266,7 +266,7 @@ def _bare(save: SavePlan, carried: Mapping[int, Payload]) -> SavePlan:
 
 
 def _places_in_shared_memory(payloads: Mapping[int, Payload]) -> tuple[dict[int, tuple[int, int]], list[int]]:
-    live = buffers.live()
+    live = live_shared()
     places: dict[int, tuple[int, int]] = {}
     fds: list[int] = []
     which = low = high = 0

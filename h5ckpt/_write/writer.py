@@ -17,8 +17,7 @@ from h5ckpt._format.spec import Record, owner_of
 from h5ckpt._format.zips import DESCRIPTOR_BYTES
 from h5ckpt._read.bases import Holdings, holdings_of
 from h5ckpt._runtime import forks, system
-from h5ckpt._runtime.buffers import BufferPool
-from h5ckpt._runtime.memory import collector_paused, require_free, view_at
+from h5ckpt._runtime.memory import BufferPool, collector_paused, require_free, view_at
 from h5ckpt._runtime.threads import InOrder, batches, run_parallel
 from h5ckpt._storage.records import Fingerprint, Piece, Span
 from h5ckpt._storage.sinks import MockSink, Sink

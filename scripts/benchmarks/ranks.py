@@ -19,9 +19,9 @@ from h5ckpt._format.nodes import dict_node
 from h5ckpt._format.spec import Record
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.planning import SaveRequest
-from h5ckpt._storage.locating import locate_place
-from h5ckpt._write import shard_commit
-from h5ckpt._write.shard_commit import ShardIndex
+from h5ckpt._storage import locate_place
+from h5ckpt._write import commits
+from h5ckpt._write.commits import ShardIndex
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter
 
 RANKS = 2
@@ -106,7 +106,7 @@ class _SimulatedRanks:
 
     def first_save(self) -> None:
         self._coordinator, self._engine, self._assignment = Coordinator(), Engine(writer="mock"), None
-        shard_commit._unpacked.cache_clear()
+        commits._unpacked.cache_clear()
         self.save()
 
     def _details(self, rank: int, question: Question) -> Details:

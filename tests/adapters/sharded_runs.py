@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from h5ckpt._write.shard_commit import WriteIndex
+from h5ckpt._write.commits import WriteIndex
 from h5ckpt.accelerate import load_state, save_state
 from h5ckpt.distributed import PerRank
 from h5ckpt.lightning import H5ModelParallelStrategy

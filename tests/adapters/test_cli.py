@@ -34,7 +34,8 @@ import h5ckpt
 from h5ckpt._cli.main import main
 
 GOLDEN = Path(__file__).parent.parent / "format/golden_files"
-GOLDEN_FILES = [next(entry.glob("step-*"), entry) for entry in sorted(GOLDEN.iterdir())]
+# The objects in "v1-own-classes.h5" cannot be compared, so it has a test of its own.
+GOLDEN_FILES = [next(entry.glob("step-*"), entry) for entry in sorted(GOLDEN.iterdir()) if "own" not in entry.name]
 CEREBRAS = Path(__file__).parent / "cerebras_files/cs2_10_0.h5"
 COMMAND = [sys.executable, "-m", "h5ckpt"]
 

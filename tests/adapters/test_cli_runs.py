@@ -13,9 +13,8 @@ import torch
 from helpers import MB, assert_same, cli, damage, flip, in_process, linux, peak_growth, run_python, run_ranks, weights
 
 import h5ckpt
-from h5ckpt._load import verifying
 from h5ckpt._read.copier import Copier
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage import locate_place
 from h5ckpt.distributed import PerRank
 
 KINDS = {
@@ -206,15 +205,14 @@ def test_two_runs_are_not_mixed_unnoticed(kind, capsys):
 
 
 @pytest.mark.parametrize(("saves", "status", "copied"), [(2, 0, [3]), (3, 2, [])])
-def test_a_copy_follows_a_run_that_prunes_its_steps_meanwhile(saves, status, copied, monkeypatch):
-    later, copy = list(range(2, 2 + saves)), Copier.copy
+def test_a_copy_follows_a_run_that_prunes_its_steps_meanwhile(saves, status, copied, intercept):
+    later = list(range(2, 2 + saves))
 
-    def after_a_save(*args, **options):
+    def after_a_save(*_):
         if later:
             manager.save(later.pop(0), {"w": torch.ones(9)}).result()
-        copy(*args, **options)
 
-    monkeypatch.setattr(Copier, "copy", after_a_save)
+    intercept("copy", after_a_save)
     with h5ckpt.CheckpointManager("run", keep_last=1) as manager:
         manager.save(1, {}).result()
         assert cli("copy", "run", "backup") == status
@@ -222,15 +220,14 @@ def test_a_copy_follows_a_run_that_prunes_its_steps_meanwhile(saves, status, cop
 
 
 @pytest.mark.parametrize(("pruned", "status"), [(1, 0), (2, 2)])
-def test_verify_passes_only_if_a_step_was_left_to_verify(pruned, status, monkeypatch):
-    steps, identified = make_run("run", "plain"), verifying.identified
+def test_verify_passes_only_if_a_step_was_left_to_verify(pruned, status, intercept):
+    steps = make_run("run", "plain")
 
     def after_pruning(place):
         for step in steps[:pruned]:
             step.unlink(missing_ok=True)
-        return identified(place)
 
-    monkeypatch.setattr(verifying, "identified", after_pruning)
+    intercept("open_to_verify", after_pruning)
     assert cli("verify", "run") == status
 
 

@@ -23,7 +23,7 @@ peft = pytest.importorskip("peft")
 
 import sharded_runs as runs  # noqa: E402
 
-from h5ckpt._write.shard_commit import WriteIndex  # noqa: E402
+from h5ckpt._write.commits import WriteIndex  # noqa: E402
 from h5ckpt.transformers import H5Trainer  # noqa: E402
 
 pytestmark = [

@@ -12,11 +12,12 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import seams
 import torch
 from helpers import ROOT, assert_same, assert_same_tensors, damage, names_now, processes, run_ranks
 
 import h5ckpt
-from h5ckpt._write.folder_commit import RenameFolder
+from h5ckpt._write.commits import RenameFolder
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -171,13 +172,8 @@ def test_what_is_not_handled_takes_the_stock_path_with_one_notice(tmp_path):
     assert (tmp_path / "checkpoint-8/optimizer.pt").exists()
 
 
-def test_a_failed_save_stops_training_and_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    publish = RenameFolder.carry_out
-    monkeypatch.setattr(
-        RenameFolder,
-        "carry_out",
-        lambda commit, *args: os.close(-1) if "4" in commit.final.name else publish(commit, *args),
-    )
+def test_a_failed_save_stops_training_and_keeps_the_last_checkpoint(tmp_path, intercept):
+    intercept("folder_commit", lambda commit, *_: "4" in commit.final.name and os.close(-1))
     with pytest.raises(OSError):
         trained(H5Trainer, tmp_path, save_total_limit=1)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
@@ -291,7 +287,7 @@ def test_a_just_in_time_checkpoint_is_whole_at_once_and_meets_no_other_rank(tmp_
         if state.global_step == step:
             with monkeypatch.context() as patch:
                 patch.setattr(trainer.accelerator, "wait_for_everyone", None)
-                patch.setattr(adapter, "ranks_of", None)
+                seams.tune(patch, trainer_ranks=None)
                 manager.execute_jit_checkpoint()
             seen.extend(os.listdir(tmp_path / f"ours/checkpoint-{step}"))
             raise KeyboardInterrupt

@@ -25,15 +25,10 @@ def state():
 
 
 @pytest.fixture
-def allocations(monkeypatch):
+def allocations(intercept):
     """The paths of the datasets that libhdf5 allocates, apart from those of the index."""
-    paths, place = [], layout.LayoutBuilder._place
-
-    def noted(planner, record):
-        paths.extend([record.path] if record.nbytes else [])
-        return place(planner, record)
-
-    monkeypatch.setattr(layout.LayoutBuilder, "_place", noted)
+    paths = []
+    intercept("libhdf5_allocation", lambda _, record: record.nbytes and paths.append(record.path))
     return paths
 
 

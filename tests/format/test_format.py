@@ -39,6 +39,22 @@ def test_golden_files_open_whole(name, mode):
             h5ckpt.load(file, mode)
 
 
+def test_a_released_file_finds_our_own_classes_after_they_have_moved():
+    """Release 87416eb wrote it, and so it names the modules that held them then."""
+    loaded = h5ckpt.load(golden.FOLDER / "v1-own-classes.h5", allow_pickle=True)
+    assert loaded["result"] == h5ckpt.SaveResult("a.h5", 1, 0.5, 0.25, 0.125, 0.0625)
+    held = loaded["held"].keywords
+    assert type(held["rng"]) is h5ckpt.RNGState and type(held["own"]) is h5ckpt.distributed.PerRank
+    assert (held["own"].value, held["app"].step, held["app"].model.bias.item()) == (7, 5, 3.0)
+
+
+def test_public_classes_are_where_files_name_them():
+    """If one moves, add its old module to `_FORMER_MODULES`, so that those files keep opening."""
+    classes = h5ckpt.AppState, h5ckpt.RNGState, h5ckpt.distributed.PerRank, h5ckpt.SaveArgs, h5ckpt.SaveResult
+    modules = [kind.__module__.removeprefix("h5ckpt.") for kind in (*classes, h5ckpt.CheckpointInfo)]
+    assert modules == [*["_restore.app_state"] * 3, "_save.options", "_save.queue", "_load.info"]
+
+
 @pytest.fixture(params=["golden", "fresh"])
 def file_named(request, tmp_path):
     def file_named(name):

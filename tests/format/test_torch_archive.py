@@ -30,7 +30,6 @@ from helpers import (
 import h5ckpt
 import h5ckpt.distributed
 from h5ckpt._format.spec import find_seal
-from h5ckpt._write.writer import Gatherer
 
 
 @pytest.fixture
@@ -130,15 +129,9 @@ def test_every_route_writes_the_same_bytes(path, writer):
     assert zipfile.ZipFile(expected).testzip() is None
 
 
-def test_an_array_that_changes_between_its_two_copies_fails_the_save(path, monkeypatch):
-    array, read = np.zeros(10_000), Gatherer.read
-
-    def read_then_change(*args):
-        found = read(*args)
-        array[0] += 1
-        return found
-
-    monkeypatch.setattr(Gatherer, "read", read_then_change)
+def test_an_array_that_changes_between_its_two_copies_fails_the_save(path, intercept):
+    array = np.zeros(10_000)
+    intercept("array_read", after=lambda *_: array.put(0, array[0] + 1))
     with pytest.raises(h5ckpt.CheckpointError, match="'array' changed while it was being written"):
         h5ckpt.save({"array": array}, path)
     assert not path.exists()

@@ -34,7 +34,7 @@ from h5ckpt._read.foreign.torch_files import open_torch_file
 from h5ckpt._save.engine import Engine
 from h5ckpt._save.options import SaveOptions
 from h5ckpt._save.planning import PlanEncoder, SaveRequest, plan_of_file
-from h5ckpt._storage.locating import locate
+from h5ckpt._storage import locate
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:ComplexHalf", "ignore:.*so it is pickled", "ignore:.*no direct I/O", "ignore:.*(Sparse|nested|quantiz)"

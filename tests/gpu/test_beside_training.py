@@ -13,9 +13,7 @@ from gpu_helpers import STAGINGS, on_gpu, training
 from helpers import MB, assert_same, random_tensor, weights
 
 import h5ckpt
-from h5ckpt._runtime import buffers
-from h5ckpt._save import capturing
-from h5ckpt._storage.sources import Source
+from h5ckpt._runtime import memory
 from h5ckpt._tensors import devices, private
 
 if "simulator.plugin" not in sys.modules:
@@ -34,12 +32,10 @@ def state(fresh_ledger, monkeypatch):
 
 
 @pytest.fixture
-def snapshots(monkeypatch):
+def snapshots(intercept):
     """The megabytes of each snapshot."""
-    sizes, drain = [], capturing.drain
-    monkeypatch.setattr(
-        capturing, "drain", lambda snapshot: (sizes.append(len(snapshot.memory) // MB), drain(snapshot))
-    )
+    sizes = []
+    intercept("drain", lambda snapshot: sizes.append(len(snapshot.memory) // MB))
     return sizes
 
 
@@ -224,7 +220,7 @@ def test_a_replayed_step_waits_for_the_overlapped_copies(path, copies_done):
 @pytest.mark.parametrize("refused", ["shared memory", "all memory"])
 def test_a_refused_pin_is_told_and_the_helper_still_writes(path, monkeypatch, caplog, staging, refused):
     def can_pin(address):
-        return refused != "all memory" and all(memory.address != address for memory in buffers.live())
+        return refused != "all memory" and all(shared.address != address for shared in memory.live_shared())
 
     state = on_gpu(weights())
     monkeypatch.setattr(ledger, "can_pin", can_pin)
@@ -238,16 +234,15 @@ def test_a_refused_pin_is_told_and_the_helper_still_writes(path, monkeypatch, ca
     assert_same(h5ckpt.load(path), weights())
 
 
-def test_losing_the_helper_for_want_of_shared_memory_is_told(path, monkeypatch):
-    monkeypatch.setattr(buffers, "allocate", lambda nbytes: None)
+def test_losing_the_helper_for_want_of_shared_memory_is_told(path, tune):
+    tune(shared_memory=lambda nbytes: None)
     with h5ckpt.Saver(worker="process") as saver, pytest.warns(h5ckpt.MemoryWarning, match="if this process is killed"):
         saver.async_save(on_gpu(weights()), path)
     assert_same(h5ckpt.load(path), weights())
 
 
-def test_a_failed_drain_is_waited_for_and_keeps_no_memory(path, state, monkeypatch):
-    copy = private.copy_each
-    monkeypatch.setattr(private, "copy_each", lambda *pair: (copy(*pair), pair[0] and pair[0][0].is_cpu and 1 / 0))
+def test_a_failed_drain_is_waited_for_and_keeps_no_memory(path, state, intercept):
+    intercept("fused_copy", after=lambda targets, _: targets and targets[0].is_cpu and 1 / 0)
     with h5ckpt.Saver(staging="device") as saver, pytest.raises(ZeroDivisionError):
         saver.async_save(state, path)
     gc.collect()
@@ -264,11 +259,10 @@ def test_by_default_a_snapshot_takes_half_of_the_spare_memory(path, state, snaps
     assert_same(h5ckpt.load(path, "cpu"), state)
 
 
-def test_a_repeated_snapshot_makes_no_views_while_its_address_stays(path, state, monkeypatch):
-    unowned, addresses, views = private.unowned, [], []
-    drain = capturing.drain
-    monkeypatch.setattr(private, "unowned", lambda memory: views.append(memory.data_ptr()) or unowned(memory))
-    monkeypatch.setattr(capturing, "drain", lambda taken: addresses.append(taken.memory.data_ptr()) or drain(taken))
+def test_a_repeated_snapshot_makes_no_views_while_its_address_stays(path, state, intercept):
+    addresses, views = [], []
+    intercept("snapshot_views", lambda memory: views.append(memory.data_ptr()))
+    intercept("drain", lambda taken: addresses.append(taken.memory.data_ptr()))
     with h5ckpt.Saver(worker="thread") as saver:
         for _ in range(4):
             state[3].add_(1)
@@ -307,10 +301,10 @@ def test_a_full_gpu_is_no_reason_for_a_load_to_fail(path, kind, monkeypatch):
     assert kind != "with gaps" or target["w"].as_strided((1200, 1000), (2000, 2), 1).cpu().eq(7).all()
 
 
-def test_a_load_sends_each_window_with_one_wait_and_pins_a_bounded_amount(path, monkeypatch):
+def test_a_load_sends_each_window_with_one_wait_and_pins_a_bounded_amount(path, tune):
     target = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in [3 * MB + 5, 1000, 7 * MB] * 6]
     h5ckpt.save(saved := [random_tensor(torch.uint8, tensor.shape, seed) for seed, tensor in enumerate(target)], path)
-    monkeypatch.setattr(Source, "threads", 16)
+    tune(reading_threads=16)
     ledger.counts.clear()
     h5ckpt.load_into(target, path)
     assert ledger.counts["host_wait"] == 4 >= ledger.counts["register"]

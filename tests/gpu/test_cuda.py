@@ -16,8 +16,8 @@ from torch import nn
 
 import h5ckpt
 from h5ckpt import distributed
-from h5ckpt._tensors import devices, digest
-from h5ckpt._tensors.payloads import tensor_payload
+from h5ckpt._tensors import devices, payloads
+from h5ckpt._tensors.payloads import digests, tensor_payload
 from h5ckpt.distributed import PerRank
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -71,9 +71,9 @@ def test_dtypes_views_and_options(path, saver):
 
 
 @pytest.mark.parametrize("spare", [0, MB, 1 << 50])
-def test_device_staging_copes_with_any_spare_memory_and_gives_it_back(path, monkeypatch, spare):
+def test_device_staging_copes_with_any_spare_memory_and_gives_it_back(path, spare, tune):
     state = on_gpu(weights())
-    monkeypatch.setattr(devices.SpareMemory, "on", lambda self, device: spare)
+    tune(spare_device_memory=lambda self, device: spare)
     before = torch.cuda.memory_allocated()
     with h5ckpt.Saver(staging="device") as saver:
         saver.async_save(state, path).result()
@@ -94,7 +94,7 @@ def test_overlap_is_exact(path, saver):
     assert_same(h5ckpt.load(path, "cpu"), expected)
 
 
-def test_a_failure_to_pin_leaves_cuda_usable(path, monkeypatch):
+def test_a_failure_to_pin_leaves_cuda_usable(path, tune):
     pin, owners = devices.pin, []
 
     def pin_twice(view, owner, device):
@@ -102,7 +102,7 @@ def test_a_failure_to_pin_leaves_cuda_usable(path, monkeypatch):
         owners.append(nn.Module())
         return pin(view, owners[-1], device) and pin(view, owner, device)
 
-    monkeypatch.setattr(devices, "pin", pin_twice)
+    tune(pin=pin_twice)
     with h5ckpt.Saver() as saver, pytest.warns(h5ckpt.MemoryWarning, match="ordinary memory"):
         saver.async_save(on_gpu(weights()), path)
     owners.clear()
@@ -387,7 +387,7 @@ def test_repeated_snapshots_follow_tensors_that_move_and_change(path):
 def test_a_digest_sees_every_bit_and_position_whatever_lies_beside_it(dtype, tune):
     def digests_of(*tensors):
         payloads = {number: tensor_payload(tensor, dtype) for number, tensor in enumerate(tensors)}
-        found = digest.digests(payloads, {number: tensor.nbytes for number, tensor in enumerate(tensors)})
+        found = digests(payloads, {number: tensor.nbytes for number, tensor in enumerate(tensors)})
         return [found[number] for number in payloads]
 
     values = (torch.rand(301, 97) * 100 + 1).to(dtype)
@@ -401,10 +401,10 @@ def test_a_digest_sees_every_bit_and_position_whatever_lies_beside_it(dtype, tun
         tune(digest_round_bytes=rounds)
         assert digests_of(*reversed(tensors)) == expected[::-1]
     with torch.inference_mode():
-        on_host = digest._row_sums(
+        on_host = payloads._row_sums(
             {0: tensor_payload(tensors[0], dtype)}, {0: values.nbytes}, torch.device("cpu"), 1 << 20
         )
-        on_device = digest._row_sums(
+        on_device = payloads._row_sums(
             {0: tensor_payload(tensors[0], dtype)}, {0: values.nbytes}, tensors[0].device, 1 << 20
         )
         (on_host,), (on_device,) = on_host, on_device

@@ -17,10 +17,8 @@ from helpers import MB, assert_same, weights
 import h5ckpt
 from h5ckpt import distributed
 from h5ckpt._errors import SaveAborted
-from h5ckpt._save import gds, staging
+from h5ckpt._save import gds
 from h5ckpt._save.api import engine_of
-from h5ckpt._storage.local import AtomicFileSink
-from h5ckpt._tensors import devices
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 IS_REAL = "simulator" not in sys.modules
@@ -50,15 +48,10 @@ def no_fallback(tmp_path):
 
 
 @pytest.fixture
-def sent(monkeypatch):
+def sent(intercept):
     """The sizes of the tensors that have gone through cuFile, and of the probe."""
-    sizes, send = [], gds._send
-
-    def noting(path, extents, *rest):
-        sizes.extend(end - offset for offset, end, _ in extents)
-        return send(path, extents, *rest)
-
-    monkeypatch.setattr(gds, "_send", noting)
+    sizes = []
+    intercept("gds_send", lambda path, extents, *_: sizes.extend(end - offset for offset, end, _ in extents))
     return sizes
 
 
@@ -135,11 +128,9 @@ def test_a_manager_uses_it(tmp_path, sent):
 
 
 @pytest.mark.parametrize("spare", [0, MB, 1 << 50])
-def test_gpu_tensors_take_no_staging_memory_and_a_snapshot_is_given_back(path, monkeypatch, spare):
+def test_gpu_tensors_take_no_staging_memory_and_a_snapshot_is_given_back(path, monkeypatch, spare, tune):
     state = on_gpu(weights())
-    monkeypatch.setattr(devices.SpareMemory, "on", lambda self, device: spare)
-    monkeypatch.setattr(staging, "Arena", None)
-    monkeypatch.setattr(devices, "pin", None)
+    tune(spare_device_memory=lambda self, device: spare, new_arena=None, pin=None)
     buffers = sum(map(len, gds.idle_buffers.values()))
     before = torch.cuda.memory_allocated()
     with gds_saver(staging="device", worker="process") as saver:
@@ -150,19 +141,16 @@ def test_gpu_tensors_take_no_staging_memory_and_a_snapshot_is_given_back(path, m
     assert_same(h5ckpt.load(path, "cpu"), weights())
 
 
-@pytest.mark.parametrize(
-    ("how", "step"), [("pinned", (gds._InFile, "fill")), ("device", (gds._DeviceBuffer, "gather"))]
-)
-def test_the_call_returns_once_the_tensors_are_sent_or_in_a_snapshot(path, monkeypatch, how, step):
-    state, returned, real = on_gpu(weights()), threading.Event(), getattr(*step)
+@pytest.mark.parametrize(("how", "step"), [("pinned", "gds_read_back"), ("device", "gds_gather")])
+def test_the_call_returns_once_the_tensors_are_sent_or_in_a_snapshot(path, intercept, how, step):
+    state, returned = on_gpu(weights()), threading.Event()
 
     def late(*arguments):
         assert returned.wait(20)
-        real(*arguments)
 
     with gds_saver(staging=how) as saver:
         saver.save(state["step"], path)
-        monkeypatch.setattr(*step, late)
+        intercept(step, late)
         saver.async_save(state, path)
         state["model"]["big"].zero_()
         returned.set()
@@ -170,11 +158,11 @@ def test_the_call_returns_once_the_tensors_are_sent_or_in_a_snapshot(path, monke
 
 
 @simulated
-def test_a_graph_may_be_captured_while_a_snapshot_is_sent(path, monkeypatch):
-    state, capturing, send = on_gpu(weights()), threading.Event(), gds._send
+def test_a_graph_may_be_captured_while_a_snapshot_is_sent(path, intercept):
+    state, capturing = on_gpu(weights()), threading.Event()
     with gds_saver(staging="device") as saver:
         saver.save(state["step"], path)
-        monkeypatch.setattr(gds, "_send", lambda *arguments: capturing.wait(20) and send(*arguments))
+        intercept("gds_send", lambda *_: capturing.wait(20) or pytest.fail("no capture began"))
         saving = saver.async_save(state, path)
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             capturing.set()
@@ -318,9 +306,9 @@ def test_an_aborted_save_keeps_neither_its_snapshot_nor_its_file(path, monkeypat
     assert_same(h5ckpt.load(path, "cpu"), weights()["step"])
 
 
-def test_a_file_that_may_not_be_read_gets_one_warning(path, monkeypatch):
+def test_a_file_that_may_not_be_read_gets_one_warning(path, tune):
     """A temporary file takes the mode of the file that it replaces."""
-    monkeypatch.setattr(AtomicFileSink, "read_back", raising(OSError(errno.EACCES, "Permission denied")))
+    tune(read_back=raising(OSError(errno.EACCES, "Permission denied")))
     warns_once("Permission denied", gds_saver(), path)
 
 
@@ -363,16 +351,15 @@ def crowded(fresh_ledger, monkeypatch):
 
 
 @simulated
-def test_two_snapshots_leave_training_its_memory(tmp_path, monkeypatch, crowded):
-    (state, most), second_done, send = crowded(24, 0.5), threading.Event(), gds._send
+def test_two_snapshots_leave_training_its_memory(tmp_path, crowded, intercept):
+    (state, most), second_done = crowded(24, 0.5), threading.Event()
 
     def late(path, *rest):
         assert "first" not in os.path.basename(path) or second_done.wait(20)
-        return send(path, *rest)
 
     with gds_saver(staging="device") as first, gds_saver(staging="device") as second:
         first.save(state[0], tmp_path / "probed.h5")
-        monkeypatch.setattr(gds, "_send", late)
+        intercept("gds_send", late)
         before = torch.cuda.memory_allocated()
         first.async_save(state, tmp_path / "first.h5")
         assert torch.cuda.memory_allocated() == before + 24 * MB

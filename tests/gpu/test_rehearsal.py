@@ -12,7 +12,7 @@ from gpu_helpers import STAGINGS, on_gpu, training
 from helpers import MB, assert_same, weights
 
 import h5ckpt
-from h5ckpt._save import overlap
+from h5ckpt._save import capturing
 from h5ckpt._tensors import devices
 
 if "simulator.plugin" not in sys.modules:
@@ -78,7 +78,7 @@ def test_nothing_is_written_before_the_copies_have_run(path, worker, copies_done
 
 
 def test_a_child_forked_while_copies_are_pending_frees_none_of_their_events():
-    fence = overlap.Fence([], set())
+    fence = capturing.Fence([], set())
     fence.note_enqueued(devices.mark([torch.device("cuda", 0)]))
     if not (child := os.fork()):
         del fence
@@ -88,10 +88,10 @@ def test_a_child_forked_while_copies_are_pending_frees_none_of_their_events():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_full_gpu_falls_back_on_the_host(path, monkeypatch):
+def test_a_full_gpu_falls_back_on_the_host(path, monkeypatch, tune):
     state = on_gpu(weights())
     state["gaps"] = state["model"]["big"][:, ::2]
-    monkeypatch.setattr(devices.SpareMemory, "on", lambda self, device: 1 << 40)
+    tune(spare_device_memory=lambda self, device: 1 << 40)
     monkeypatch.setattr(ledger, "capacity", [torch.cuda.memory_allocated(0) + 4096] * 2)
     with h5ckpt.Saver(staging="device") as saver:
         saver.async_save(state, path)
@@ -103,7 +103,7 @@ def test_the_drain_goes_in_pieces(path, overlap, tune):
     tune(drain_bytes=MB)
     weight = torch.nn.Parameter(torch.randn(2 * MB, device="cuda"))
     optimizer = torch.optim.SGD([weight])
-    with h5ckpt.Saver().overlap_with(optimizer) if overlap else h5ckpt.Saver(staging="device") as saver:
+    with h5ckpt.Saver().overlap_with(optimizer) if capturing else h5ckpt.Saver(staging="device") as saver:
         saver.async_save(weight, path)
     assert ledger.counts["most bytes queued for the host"] == MB
     assert_same(h5ckpt.load(path, "cpu"), weight)
@@ -160,9 +160,9 @@ def test_a_resumed_optimizer_steps_without_synchronizing(path, wrap):
 
 
 @pytest.mark.parametrize("options", STAGINGS, ids=str)
-def test_other_accelerators_are_synchronized_and_copied_by_one_thread_at_a_time(path, options, monkeypatch):
+def test_other_accelerators_are_synchronized_and_copied_by_one_thread_at_a_time(path, options, monkeypatch, tune):
     """The simulated GPU stands in for MPS or XPU."""
-    monkeypatch.setattr(devices, "_WITH_STREAMS", ())
+    tune(devices_with_streams=())
     copiers, note_call = set(), ledger.note_call
 
     def note_copier(name, *args, **kwargs):

@@ -10,7 +10,7 @@ from helpers import assert_same, damage, flip, linux, weights
 
 import h5ckpt
 from h5ckpt._runs.pool import SharedPool
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage import locate_place
 
 
 def open_run(folder, **options):
@@ -97,35 +97,31 @@ def test_a_step_with_a_damaged_spec_keeps_its_shared_file_and_no_other(tmp_path,
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_step_that_is_saved_again_while_it_is_read_is_not_damaged(tmp_path, monkeypatch):
-    from h5ckpt._load import opening
+def test_a_step_that_is_saved_again_while_it_is_read_is_not_damaged(tmp_path, monkeypatch, intercept):
 
-    trainer, attach_bases = open_run(tmp_path, keep_last=1), opening.attach_bases
+    trainer = open_run(tmp_path, keep_last=1)
     trainer.save(1, weights(0)).result()
 
-    def after_the_step_is_opened(*args, **options):
+    def after_the_step_is_opened(*_):
         monkeypatch.undo()
         trainer.save(1, weights(1)).result()
-        return attach_bases(*args, **options)
 
-    monkeypatch.setattr(opening, "attach_bases", after_the_step_is_opened)
+    intercept("open_bases", after_the_step_is_opened)
     with trainer:
         assert_same(h5ckpt.CheckpointManager(tmp_path).load_latest("cpu"), (1, weights(1)))
 
 
-def test_a_step_that_another_process_commits_during_collection_keeps_its_shared_file(tmp_path, monkeypatch):
+def test_a_step_that_another_process_commits_during_collection_keeps_its_shared_file(tmp_path, monkeypatch, intercept):
     with open_run(tmp_path / "run") as run:
         run.save(30, weights())
     os.rename(tmp_path / "run/step-30.h5", tmp_path / "late")
     h5ckpt.save(1, tmp_path / "run/step-25.h5")
-    needed_by = SharedPool._needed_by
 
     def while_the_steps_are_read(*args):
         monkeypatch.undo()
         os.rename(tmp_path / "late", tmp_path / "run/step-30.h5")
-        return needed_by(*args)
 
-    monkeypatch.setattr(SharedPool, "_needed_by", while_the_steps_are_read)
+    intercept("collection", while_the_steps_are_read)
     with open_run(tmp_path / "run") as run:
         run.save(31, 31)
         assert_same(run.load(30), weights())

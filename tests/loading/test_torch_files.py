@@ -7,7 +7,6 @@ import torch
 from helpers import assert_same, flip, weights
 
 import h5ckpt
-from h5ckpt._runtime import memory
 
 
 @pytest.fixture(params=[True, False], ids=["zip", "legacy"])
@@ -62,11 +61,11 @@ def test_a_truncated_file(torch_file):
 
 
 @pytest.mark.filterwarnings("error")
-def test_large_files_warn_with_the_way_out(path, monkeypatch, tune):
+def test_large_files_warn_with_the_way_out(path, tune):
     torch.save(weights(), path)
     h5ckpt.load(path)
     tune(large_file_bytes=1000)
-    monkeypatch.setattr(memory, "available_bytes", lambda: 2000)
+    tune(available_memory=lambda: 2000)
     with pytest.warns(h5ckpt.MemoryWarning, match="mmap=True.*h5ckpt convert") as caught:
         h5ckpt.load(path)
     assert ["available memory" in str(warning.message) for warning in caught] == [False, True]

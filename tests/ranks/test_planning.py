@@ -7,6 +7,7 @@ import os
 import h5py
 import psutil
 import pytest
+import seams
 import torch
 import torch.distributed as dist
 from helpers import MB, assert_same, hdf5_tool, linux, run_ranks, weights
@@ -15,9 +16,8 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 import h5ckpt
 from h5ckpt import distributed
 from h5ckpt._distributed import coordinator
-from h5ckpt._format import shards
-from h5ckpt._format.layout import LayoutBuilder
-from h5ckpt._write import shard_commit
+from h5ckpt._storage.local import LocalPath
+from h5ckpt._write import commits
 
 
 def stage_replicated_states(rank, folder):
@@ -106,13 +106,13 @@ def test_a_manager_on_a_subgroup_stays_in_step_and_leaves_no_connection(tmp_path
 
 
 @pytest.mark.parametrize("can_patch", [True, False])
-def test_a_later_index_is_not_laid_out_again_and_shows_its_own_files(tmp_path, monkeypatch, can_patch):
+def test_a_later_index_is_not_laid_out_again_and_shows_its_own_files(tmp_path, can_patch, tune, intercept):
     if not can_patch:
-        monkeypatch.setattr(shards, "metadata_checksum", lambda: None)
+        tune(heap_checksum=lambda: None)
     with h5ckpt.Saver() as saver:
         distributed.save(weights(1), tmp_path, saver=saver)
-        finish, layouts = LayoutBuilder.finish, []
-        monkeypatch.setattr(LayoutBuilder, "finish", lambda planner: layouts.append(None) or finish(planner))
+        layouts = []
+        intercept("layout", lambda _: layouts.append(None))
         distributed.save(weights(2), tmp_path, saver=saver)
     assert len(layouts) == (0 if can_patch else 1)
     h5ckpt.verify(tmp_path)
@@ -123,16 +123,15 @@ def test_a_later_index_is_not_laid_out_again_and_shows_its_own_files(tmp_path, m
 
 def test_a_listing_that_lags_does_not_throw_a_save_away(tmp_path, monkeypatch):
     """An NFS client's listing can lack another host's new file, which a look-up by name finds."""
-    from h5ckpt._storage.local import LocalPath
 
     with monkeypatch.context() as patch:
-        patch.setattr(LocalPath, "entries", lambda place: {})
+        seams.tune(patch, listing=lambda place: {})
         distributed.save(weights(), tmp_path)
     assert_same(h5ckpt.load(tmp_path), weights())
 
 
 def save_to_folders_of_their_own(rank, folder):
-    shard_commit.LAG_SECONDS = 0.1
+    commits.LAG_SECONDS = 0.1
     with pytest.raises(h5ckpt.CheckpointError, match="a folder that all ranks share"):
         distributed.save(weights(), folder / str(rank) / "step")
     assert not os.listdir(folder / str(rank) / "step")
@@ -146,6 +145,6 @@ def test_an_index_that_cannot_be_read_keeps_its_files(tmp_path, monkeypatch, bre
     distributed.save(weights(1), tmp_path)
     break_call("preadv", errno.ESTALE, path="index.h5")
     folder = LocalPath(str(tmp_path))
-    shard_commit.remove_uncommitted(folder, shard_commit.files_of_saves(folder))
+    commits.remove_uncommitted(folder, commits.files_of_saves(folder))
     monkeypatch.undo()
     assert_same(h5ckpt.load(tmp_path), weights(1))

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import seams
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -132,7 +133,8 @@ def check_pipeline_stages(rank, folder):
     source, target = (nn.ModuleDict({str(rank): nn.Linear(512, 512)}) for _ in range(2))
     target.register_load_state_dict_pre_hook(lambda *_: None)
     h5ckpt.distributed.save(source, folder / "stages", fsync=False)
-    with mock.patch.object(saved, "_SPARE_BYTES", 0), mock.patch.object(saved, "allocate_on_disk") as allocate:
+    with pytest.MonkeyPatch.context() as patch:
+        seams.tune(patch, spare_host_bytes=0, spill_to_disk=(allocate := mock.MagicMock()))
         allocate.side_effect = lambda shape, dtype: torch.empty(shape, dtype=dtype)
         h5ckpt.distributed.load(target, folder / "stages", read_once=True)
     assert allocate.call_count == 2
@@ -221,7 +223,7 @@ def test_a_rank_that_dies_between_rounds_hangs_no_other(tmp_path):
 
 def test_it_is_the_default_for_object_stores_only(tmp_path):
     pytest.importorskip("s3fs")
-    from h5ckpt._storage.locating import locate_place
+    from h5ckpt._storage import locate_place
 
     ranks = mock.Mock(size=2, all=lambda task: [task()])
     places = {"s3://bucket/step": True, "memory://step": False, str(tmp_path): False}
@@ -231,7 +233,7 @@ def test_it_is_the_default_for_object_stores_only(tmp_path):
 
 
 def test_many_ranks_form_teams_that_cover_what_each_wants():
-    wanted = [[read_once._Span(b"all", 0, 100), read_once._Span(b"rows", rank, rank + 2)] for rank in range(150)]
+    wanted = [[read_once._Blocks(b"all", 0, 100), read_once._Blocks(b"rows", rank, rank + 2)] for rank in range(150)]
     for rank, (teams, _) in enumerate(read_once._form_teams([read_once._Wishes(spans, set()) for spans in wanted])):
         got = [(key, byte) for team in teams for key, start, stop in team.spans for byte in range(start, stop)]
         assert sorted(got) == [*((b"all", byte) for byte in range(100)), (b"rows", rank), (b"rows", rank + 1)]

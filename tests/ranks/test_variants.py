@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import h5ckpt
 from h5ckpt import distributed
-from h5ckpt._distributed import planning
+from h5ckpt._distributed import calls
 from h5ckpt.distributed import H5StorageReader, H5StorageWriter, PerRank
 
 CHANGES = "none", "bit", "swap", "shape", "key"
@@ -144,8 +144,8 @@ def test_replicas_of_a_shard_are_compared(tmp_path):
 
 
 def count_digests(rank, folder):
-    mesh, hashed, digests = init_device_mesh("cpu", (2,)), [], planning.digests
-    planning.digests = lambda payloads, sizes: hashed.extend(sizes.values()) or digests(payloads, sizes)
+    mesh, hashed, digests = init_device_mesh("cpu", (2,)), [], calls.digests
+    calls.digests = lambda payloads, sizes: hashed.extend(sizes.values()) or digests(payloads, sizes)
     rows = DTensor.from_local(torch.ones(1000), mesh, [Shard(0)])
     for _ in range(2):
         distributed.save({"rows": rows, f"stage{rank}": torch.ones(500), "both": torch.ones(3)}, folder)

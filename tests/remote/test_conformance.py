@@ -16,7 +16,7 @@ from servers import folder_on
 
 import h5ckpt
 from h5ckpt._cli.main import main
-from h5ckpt._storage import remote, sinks, uploads
+from h5ckpt._storage import uploads
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -261,16 +261,13 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, scheme, package,
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
-def test_uploads_need_no_local_file(bucket, monkeypatch, tmp_path, compression):
+def test_uploads_need_no_local_file(bucket, tmp_path, compression, tune, intercept):
     state = {"large": large(), **{str(number): torch.randn(number * 97) for number in range(400)}}
     local = h5ckpt.save(state, tmp_path / "a.h5", compression=compression).file
     if compression is None or not bucket.uri.startswith("gs"):
-        monkeypatch.setattr(sinks, "SpoolSink", None)
-        monkeypatch.setattr(remote, "SpoolSink", None)
-    held, send = [], uploads.UploadSink._send
-    monkeypatch.setattr(
-        uploads.UploadSink, "_send", lambda sink, *rest: held.append(len(sink._filling)) or send(sink, *rest)
-    )
+        tune(spool=None)
+    held = []
+    intercept("upload_part", lambda sink, *_: held.append(len(sink._filling)))
     h5ckpt.Saver(io_threads=1).save(state, bucket("a.h5"), compression=compression, storage_options=bucket.options)
     assert len(held) >= 5 and max(held) <= 3
     with open(local, "rb") as file:
@@ -322,9 +319,7 @@ def test_the_helper_process_uploads(bucket, caplog):
 def test_a_save_puts_the_file_at_its_very_name(folder, name):
     folder.save(5, name)
     assert folder.load(name) == 5
-    assert h5ckpt._storage.locating.locate_place(folder(name), folder.options).parent().entries().keys() == {
-        name.split("/")[-1]
-    }
+    assert h5ckpt._storage.locate_place(folder(name), folder.options).parent().entries().keys() == {name.split("/")[-1]}
 
 
 def test_a_name_that_gcs_takes_for_a_generation_is_refused(gs):
@@ -372,11 +367,9 @@ def test_a_base_and_an_incremental_run(folder):
     assert folder.names() == [".base.h5.h5ckpt-base", "a.h5", "base.h5", "run/step-3.h5"]
 
 
-def test_a_torch_compatible_file_is_uploaded_part_by_part(bucket, monkeypatch):
-    held, write = [], uploads.UploadSink.write
-    monkeypatch.setattr(
-        uploads.UploadSink, "write", lambda sink, *args: held.append(len(sink._filling)) or write(sink, *args)
-    )
+def test_a_torch_compatible_file_is_uploaded_part_by_part(bucket, intercept):
+    held = []
+    intercept("upload_write", lambda sink, *_: held.append(len(sink._filling)))
     state = [torch.full((3 * MB // 2 + number,), float(number)) for number in range(10)]
     with h5ckpt.Saver(io_threads=1, io_buffer_bytes=4 * MB) as saver:
         saver.save(state, bucket("a.pt"), storage_options=bucket.options)

@@ -12,8 +12,7 @@ from helpers import MB, assert_same
 from servers import LOOPBACK, folder_on, free_port
 
 import h5ckpt
-from h5ckpt._storage import uploads
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage import locate_place, uploads
 
 TWO_PARTS = 6 * MB // 4
 

@@ -9,14 +9,13 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 import pytest
+import seams
 import torch
 import torch.distributed as dist
 from helpers import SlowStore, assert_same, cli, damage, in_process, linux, run_python, run_ranks, wait_until, weights
 
 import h5ckpt
 from h5ckpt import CheckpointError, CheckpointManager
-from h5ckpt._runs import mirror
-from h5ckpt._runs.local_tier import LocalTier
 
 KINDS = [{}, {"sharded": True}, {"incremental": True}, {"sharded": True, "incremental": True}]
 
@@ -177,12 +176,12 @@ def test_a_store_that_cannot_be_listed_is_not_an_empty_run(tmp_path, slow_store,
         monkeypatch.undo()
 
 
-def test_a_full_local_disk_is_cleared_of_the_steps_that_are_durable(tmp_path, slow_store, monkeypatch):
+def test_a_full_local_disk_is_cleared_of_the_steps_that_are_durable(tmp_path, slow_store, tune):
     def reserve(fd, nbytes):
         if "/local/" in os.readlink(f"/proc/self/fd/{fd}") and len(local_steps(tmp_path)) >= 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("h5ckpt._runtime.system.reserve_space", reserve)
+    tune(reserve_space=reserve)
     with manager_in(tmp_path, keep_last=5, keep_best=("loss", "min"), max_failures=1) as manager:
         for step in (1, 2):
             manager.save(step, state(step))
@@ -444,22 +443,20 @@ def test_ranks_that_only_load_copy_nothing_and_none_resumes_a_step_that_other_ho
 
 def hear_of_a_commit_late(rank, folder):
     SlowStore(patch := pytest.MonkeyPatch())
-    is_waiting, note_commit, round_ = threading.Event(), LocalTier.note_commit, mirror.Mirror._round
+    is_waiting = threading.Event()
 
     def late(self, step, metrics):
         if step.number == 2:
             is_waiting.set()
             wait_until(lambda: not self.mirror._is_running, 15)
-        note_commit(self, step, metrics)
 
-    def gated(self, *args, **keywords):
+    def gated(*_):
         assert is_waiting.wait(60)
         wait_until((folder / "noted").exists)
-        return round_(self, *args, **keywords)
 
     if rank:
-        patch.setattr(LocalTier, "note_commit", late)
-        patch.setattr(mirror.Mirror, "_round", gated)
+        seams.intercept(patch, "local_commit", late)
+        seams.intercept(patch, "mirror_round", gated)
     with manager_in(folder, sharded=True) as manager:
         manager.save(1, 1)
         manager.save(2, 2).result()

@@ -128,10 +128,9 @@ def test_no_failing_call_loses_a_step(tmp_path, store, operations):
     assert tally["operations"] == operations and tally["raised"] > operations / 10
 
 
-def test_the_soak_notices_a_failure_that_is_taken_for_absence(monkeypatch):
-    from h5ckpt._storage.local import LocalPath
+def test_the_soak_notices_a_failure_that_is_taken_for_absence(tune):
 
-    monkeypatch.setattr(LocalPath, "exists", lambda place: os.path.exists(place.path))
+    tune(exists=lambda place: os.path.exists(place.path))
     with pytest.raises(AssertionError):
         fault_soak.soak("local", 1200, seed=0, directory="/dev/shm")
 

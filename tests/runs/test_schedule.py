@@ -14,9 +14,9 @@ from h5ckpt import CheckpointError, CheckpointManager
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(tune):
     now = [0.0]
-    monkeypatch.setattr("h5ckpt._runs.schedule.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    tune(clock=type("Clock", (), {"monotonic": lambda: now[0]}))
     return now
 
 

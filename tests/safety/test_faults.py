@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import os
 import resource
@@ -12,7 +13,6 @@ import torch
 from helpers import assert_same, in_process, linux, processes, weights
 
 import h5ckpt
-from h5ckpt._runtime import system
 
 WAYS = [(background, compression) for background in (False, True) for compression in (None, "zstd")]
 
@@ -120,10 +120,10 @@ def test_interrupted_writes_and_reads(path):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_portable_path(path, monkeypatch, way):
+def test_the_portable_path(path, monkeypatch, way, tune):
     """As on a system with none of Linux's calls, no positioned I/O and no folder descriptors."""
     opened = os.open
-    monkeypatch.setattr(system, "linux", None)
+    tune(libc=None)
     for module, name in [(os, "pwrite"), (os, "preadv"), (os, "O_DIRECT"), (os, "sched_getaffinity")]:
         monkeypatch.delattr(module, name, raising=False)
     monkeypatch.setattr(
@@ -136,7 +136,7 @@ def test_the_portable_path(path, monkeypatch, way):
 
 
 @linux
-def test_a_file_system_that_refuses_direct_writes_locks_fallocate_and_folder_sync(path, monkeypatch):
+def test_a_file_system_that_refuses_direct_writes_locks_fallocate_and_folder_sync(path, monkeypatch, tune):
     import fcntl
 
     pwrite, fsync, refuse = os.pwrite, os.fsync, raising(errno.EINVAL)
@@ -144,7 +144,7 @@ def test_a_file_system_that_refuses_direct_writes_locks_fallocate_and_folder_syn
         os, "pwrite", lambda fd, *rest: (refuse if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT else pwrite)(fd, *rest)
     )
     monkeypatch.setattr(os, "fsync", lambda fd: (refuse if os.path.isdir(fd) else fsync)(fd))
-    monkeypatch.setattr(system.linux, "fallocate", lambda *args: system.ctypes.set_errno(errno.EOPNOTSUPP) * 0 - 1)
+    tune(fallocate=lambda *args: ctypes.set_errno(errno.EOPNOTSUPP) * 0 - 1)
     h5ckpt.Saver(writer="direct", io_buffer_bytes=1 << 20).save(weights(), path)
     with open(path) as held:
         fcntl.flock(held, fcntl.LOCK_EX)  # libhdf5 would fail on this if it tried to lock

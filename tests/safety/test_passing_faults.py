@@ -14,7 +14,7 @@ from helpers import ROOT, linux, weights
 
 import h5ckpt
 from h5ckpt._errors import is_system_error
-from h5ckpt._storage.locating import locate_place
+from h5ckpt._storage import locate_place
 from h5ckpt._storage.sources import FileReplaced
 
 CALLS = ("stat", "lstat", "fstat", "open", "scandir", "preadv")

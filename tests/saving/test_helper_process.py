@@ -18,7 +18,6 @@ import torch
 from helpers import MB, assert_same, linux, processes, run_python, wait_until, weights
 
 import h5ckpt
-from h5ckpt._save.running import RunningSave
 
 pytestmark = linux
 
@@ -186,14 +185,13 @@ def test_a_state_over_the_cap_streams_through_the_helper(path, caplog):
     assert caplog.text.count("written by process") == 4
 
 
-def test_over_the_cap_a_dead_helper_never_lets_later_values_into_the_file(saver, path, monkeypatch):
+def test_over_the_cap_a_dead_helper_never_lets_later_values_into_the_file(saver, path, intercept):
     def kill_helper(save):
         helper_of(capped).kill()
         live.zero_()
-        free_caller(save)
 
-    free_caller, live = RunningSave.note_live_bytes_read, torch.ones(8 * MB)
-    monkeypatch.setattr(RunningSave, "note_live_bytes_read", kill_helper)
+    live = torch.ones(8 * MB)
+    intercept("live_bytes_read", kill_helper)
     with h5ckpt.Saver(worker="process", max_staging_bytes=16 * MB) as capped:
         assert "the helper process ended" in str(capped.async_save(live, path).exception())
     assert_same(h5ckpt.load(path), weights())

@@ -17,11 +17,11 @@ from h5ckpt._runtime import memory
     ],
     ids=["srun", "mpirun"],
 )
-def test_ranks_share_the_memory_under_launchers_other_than_torchrun(monkeypatch, environment):
+def test_ranks_share_the_memory_under_launchers_other_than_torchrun(monkeypatch, environment, tune):
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(memory, "available_bytes", lambda: 1 << 40)
+    tune(available_memory=lambda: 1 << 40)
     assert 8 * memory.share_of_available_bytes() <= 1 << 40
 
 

@@ -89,8 +89,8 @@ def test_hdf5plugin_filters(trip, path, plugin):
         h5ckpt.load(path, "cpu")
 
 
-def test_a_filter_that_loses_bits_is_refused(path, monkeypatch):
-    monkeypatch.setattr("h5ckpt._format.codecs.KNOWN_FILTERS", {hdf5plugin.ZFP_ID})
+def test_a_filter_that_loses_bits_is_refused(path, tune):
+    tune(known_filters={hdf5plugin.ZFP_ID})
     with pytest.raises(ValueError, match="changes the values of 'value'"):
         h5ckpt.save(torch.randn(99, 99), path, compression=hdf5plugin.Zfp(rate=4))
     assert not os.listdir(os.path.dirname(path))

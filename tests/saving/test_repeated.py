@@ -11,7 +11,6 @@ from helpers import MB, assert_same, linux
 from torch import nn
 
 import h5ckpt
-from h5ckpt._save import staging
 
 
 def flip_versions(state, chance):
@@ -88,12 +87,10 @@ def test_a_storage_that_is_freed_between_saves_is_refused(path):
 
 
 @pytest.fixture
-def arenas(monkeypatch):
+def arenas(intercept):
     """The size of each piece of staging memory that is made."""
-    sizes, make = [], staging.Arena.__init__
-    monkeypatch.setattr(
-        staging.Arena, "__init__", lambda own, nbytes, *rest: sizes.append(nbytes) or make(own, nbytes, *rest)
-    )
+    sizes = []
+    intercept("new_arena", lambda arena, nbytes, *_: sizes.append(nbytes))
     return sizes
 
 

@@ -9,9 +9,7 @@ from helpers import MB, assert_same, in_process, linux, peak_growth, weights
 from torch import nn
 
 import h5ckpt
-from h5ckpt._format import layout
 from h5ckpt._runtime import memory
-from h5ckpt._save import capturing, overlap
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -106,9 +104,9 @@ def test_container_limits_count(tmp_path, membership, folder, limit, usage, cach
     assert memory.available_bytes() == 400
 
 
-def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
-    plans, finish = [], layout.LayoutBuilder.finish
-    monkeypatch.setattr(layout.LayoutBuilder, "finish", lambda self: plans.append(1) or finish(self))
+def test_the_layout_is_planned_once_for_one_structure(path, intercept):
+    plans = []
+    intercept("layout", lambda _: plans.append(1))
     with h5ckpt.Saver() as saver:
         for seed in (1, 20, 300):
             saver.save(weights(seed), path)
@@ -119,16 +117,15 @@ def test_the_layout_is_planned_once_for_one_structure(path, monkeypatch):
 
 
 @pytest.fixture
-def late_copies(monkeypatch):
+def late_copies(intercept):
     """Deferred copies start only once training waits for them, or the test lets them go."""
-    copy_deferred, go = capturing.copy_deferred, threading.Event()
+    go = threading.Event()
 
     def late(*arguments):
         while not arguments[-1].is_awaited and not go.wait(0.001):
             pass
-        copy_deferred(*arguments)
 
-    monkeypatch.setattr(capturing, "copy_deferred", late)
+    intercept("deferred_copy", late)
     yield go
     go.set()
 
@@ -147,13 +144,13 @@ def trained(max_norm=None):
 
 
 @pytest.mark.parametrize("fenced", [True, False])
-def test_overlap_is_exact_because_of_the_fence(path, late_copies, fenced, monkeypatch):
+def test_overlap_is_exact_because_of_the_fence(path, late_copies, fenced, tune):
     state, step = trained()
     expected = copy.deepcopy({name: part.state_dict() for name, part in state.items()})
     with h5ckpt.Saver() as saver:
         saver.overlap_with(state["optimizer"])
         if not fenced:
-            monkeypatch.setattr(overlap.Fence, "cross", lambda fence: None)
+            tune(fence=lambda fence: None)
         future = saver.async_save(state, path)
         step()
         late_copies.set()

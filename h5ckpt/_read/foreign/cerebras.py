@@ -19,9 +19,8 @@ from h5ckpt._format.dtypes import ITEMSIZE, NUMPY_TYPES
 from h5ckpt._format.spec import MAX_DEPTH, Record, Spec, checked_shape, too_deep
 from h5ckpt._read.foreign.pickles import Built, Global, Unpickler
 from h5ckpt._read.foreign.rebuilding import Rebuilder, Unknown
-from h5ckpt._read.foreign.storages import ForeignStore, Storages, ViewPayload
 from h5ckpt._read.foreign.torch_files import read_legacy
-from h5ckpt._read.foreign.torch_values import SavedStorage, TorchRebuilder
+from h5ckpt._read.foreign.torch_values import ForeignStore, SavedStorage, Storages, TorchRebuilder, ViewPayload
 from h5ckpt._read.hdf5 import Hdf5View, Unusable, read_bytes
 from h5ckpt._storage.records import Checkpoint, Piece, RecordStore, UnreadableRecord
 from h5ckpt._storage.sources import StreamSource, replaced

@@ -15,7 +15,7 @@ from h5ckpt._format import containers
 from h5ckpt._format.dtypes import SAFETENSORS_DTYPES
 from h5ckpt._format.nodes import Node, Path, dict_node, names_for, relocated, type_of
 from h5ckpt._format.spec import TABLE_COLUMNS, Record, Spec
-from h5ckpt._read.foreign.storages import ForeignStore
+from h5ckpt._read.foreign.torch_values import ForeignStore
 from h5ckpt._read.native import BlockTable, NativeStore
 from h5ckpt._storage.locations import Location, Place, open_beside
 from h5ckpt._storage.records import Checkpoint, RecordStore

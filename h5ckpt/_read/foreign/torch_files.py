@@ -13,8 +13,16 @@ from h5ckpt._format.spec import Spec, checked_shape
 from h5ckpt._format.zips import header_bytes
 from h5ckpt._read.foreign.pickles import MAX_PICKLE_BYTES, PERSISTENT, Built, OverLimit, Unpickler
 from h5ckpt._read.foreign.rebuilding import Unknown
-from h5ckpt._read.foreign.storages import ForeignStore, StorageFile, Storages
-from h5ckpt._read.foreign.torch_values import NEEDS_TORCH, SavedStorage, TorchRebuilder, element_bytes, storage_dtype
+from h5ckpt._read.foreign.torch_values import (
+    NEEDS_TORCH,
+    ForeignStore,
+    SavedStorage,
+    StorageFile,
+    Storages,
+    TorchRebuilder,
+    element_bytes,
+    storage_dtype,
+)
 from h5ckpt._storage.records import Checkpoint, UnreadableRecord
 from h5ckpt._storage.sources import Source, SourceFile, spooled
 from h5ckpt._tree.datasets import Datasets
