@@ -47,19 +47,24 @@ _HOMES = {
     "load_into": "_restore.into",
 }
 
-# A file names each class by its module. These held public classes in earlier releases, whose files must keep opening.
-_FORMER_MODULES = {
-    **dict.fromkeys(["_state.app", "_state.per_rank"], "_restore.app_state"),
-    **dict.fromkeys(["_save.job", "_save.result"], "_save.queue"),
-    **dict.fromkeys(["_load.filling", "_load.report"], "_restore.report"),
+# A file names each class by its module. Released files name these modules, and must keep opening.
+_FORMER_MODULES = [
+    *("_state", "_state.app", "_state.per_rank", "_restore.per_rank", "_tree.placeholder"),
+    *("_save.futures", "_save.job", "_save.result", "_load.filling", "_load.report"),
+]
+_MOVED_CLASSES = {
+    **dict.fromkeys(["AppState", "PerRank", "RNGState"], "_restore.app_state"),
+    "IncompatibleKeys": "_restore.report",
+    "Placeholder": "_tree.stand_ins",
+    "SaveResult": "_save.queue",
 }
 
 
 class _FormerModule(_ModuleType):
     def __getattr__(self, name: str) -> object:
-        if not name[:1].isupper():  # tools search all modules for `__file__` and the like, which must import nothing
+        if name not in _MOVED_CLASSES:  # tools search all modules for a name, which must import nothing
             raise AttributeError(name)
-        return getattr(_import_module(f"{__name__}.{_FORMER_MODULES[self.__name__.partition('.')[2]]}"), name)
+        return getattr(_import_module(f"{__name__}.{_MOVED_CLASSES[name]}"), name)
 
 
 _sys.modules.update((name, _FormerModule(name)) for name in (f"{__name__}.{old}" for old in _FORMER_MODULES))

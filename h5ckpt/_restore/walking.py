@@ -118,9 +118,9 @@ class Walker:
         if isinstance(target, Sequence):
             inner = containers.inner_objects(target)
             holds_records = any(members_of(item) is not None and not isinstance(item, tuple) for item in inner)
-            can_change = holds_records or isinstance(target, MutableSequence)
-            emptied = target[:0] if isinstance(target, list | tuple) else target
-            return self._saved.is_sequence(node) and can_change and members_of(emptied) is not None
+            if not self._saved.is_sequence(node) or not (holds_records or isinstance(target, MutableSequence)):
+                return False
+            return members_of(target[:0] if isinstance(target, list | tuple) else target) is not None
         return members_of(target) is not None and containers.is_mutable(target) and self._saved.is_record(node)
 
     def _in_place(self, target: Any, node: Any, path: str) -> Deferred | None:

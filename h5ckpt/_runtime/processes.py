@@ -86,7 +86,8 @@ class HelperProcess:
         self.rights = system.file_rights()
         self.has_started = False
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        ours.settimeout(None)
+        for end in ours, theirs:
+            end.settimeout(None)  # the program may have set a default one
         forks.close_in_child(ours)
         self.channel = Channel(ours)
         paths = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]

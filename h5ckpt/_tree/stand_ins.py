@@ -28,10 +28,13 @@ class Placeholder:
 
     __slots__ = ("_class_name", "_explanation", "_is_unread", "_pickled")
 
-    def __init__(self, explanation: str, class_name: str, pickled: Pickled | None, is_unread: bool = False) -> None:
-        """`is_unread` means that its file has the value, and this does not."""
+    def __init__(
+        self, explanation: str, class_name: str, pickled: Pickled | bytes | None, is_unread: bool = False
+    ) -> None:
+        """`is_unread` means that its file has the value, and this does not. Released files give `pickled` as bytes."""
         self._explanation, self._class_name = in_callers_words(explanation), class_name
-        self._pickled, self._is_unread = pickled, is_unread
+        self._pickled = Pickled(pickled, []) if isinstance(pickled, bytes) else pickled
+        self._is_unread = is_unread
 
     def __repr__(self) -> str:
         return f"<h5ckpt placeholder for {self._class_name}>"

@@ -1,5 +1,7 @@
+import pickle
 import random
 import re
+from fractions import Fraction
 from pathlib import Path
 
 import golden
@@ -8,7 +10,17 @@ import numpy as np
 import pytest
 import reference_reader
 import torch
-from helpers import HAS_ALL_DTYPES, ROOT, WITH_EVERY_DTYPE, all_dtypes, assert_same, bits, hdf5_tool, weights
+from helpers import (
+    HAS_ALL_DTYPES,
+    ROOT,
+    WITH_EVERY_DTYPE,
+    all_dtypes,
+    assert_same,
+    bits,
+    hdf5_tool,
+    run_python,
+    weights,
+)
 from reference_reader import Data
 
 import h5ckpt
@@ -46,6 +58,25 @@ def test_a_released_file_finds_our_own_classes_after_they_have_moved():
     held = loaded["held"].keywords
     assert type(held["rng"]) is h5ckpt.RNGState and type(held["own"]) is h5ckpt.distributed.PerRank
     assert (held["own"].value, held["app"].step, held["app"].model.bias.item()) == (7, 5, 3.0)
+
+
+def test_stock_torch_finds_a_moved_class_in_a_fresh_process():
+    code = r"""
+        import pickle
+        assert pickle.loads(b"ch5ckpt._state.per_rank\nRNGState\n.").__name__ == "RNGState"
+        assert pickle.loads(b"ch5ckpt._save.futures\nSaveResult\n.").__name__ == "SaveResult"
+    """
+    run_python(code)
+
+
+def test_a_search_of_all_modules_imports_nothing():
+    run_python("import h5ckpt, sys; assert not [each for each in sys.modules.values() if hasattr(each, 'Absent')]")
+
+
+def test_a_placeholder_that_a_release_pickled_still_carries_its_value(tmp_path):
+    kind = pickle.loads(b"ch5ckpt._tree.placeholder\nPlaceholder\n.")
+    h5ckpt.save({"held": kind("Not unpickled.", "fractions:Fraction", pickle.dumps(Fraction(1, 3)))}, tmp_path / "a.h5")
+    assert h5ckpt.load(tmp_path / "a.h5", allow_pickle=True)["held"] == Fraction(1, 3)
 
 
 def test_public_classes_are_where_files_name_them():

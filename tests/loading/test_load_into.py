@@ -213,3 +213,13 @@ def test_another_kind_of_optimizer_is_refused(path):
     h5ckpt.save(torch.optim.SGD(model.parameters()), path)
     with pytest.raises(h5ckpt.CheckpointError, match="Adam in the target.*without 'betas'"):
         h5ckpt.load_into(torch.optim.Adam(model.parameters()), path)
+
+
+def test_a_tuple_that_takes_no_slices_is_restored(tmp_path):
+    class Cycle(tuple):
+        def __getitem__(self, index):
+            return super().__getitem__(index % len(self))
+
+    target = {"betas": Cycle((0, 0)), "weight": torch.zeros(1)}
+    h5ckpt.load_into(target, h5ckpt.save({"betas": (1, 2), "weight": torch.ones(1)}, tmp_path / "a.h5").file)
+    assert tuple(target["betas"]) == (1, 2) and target["weight"].item() == 1

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import socket
 import threading
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -63,6 +64,16 @@ def test_a_slow_store_gets_the_steps_that_rules_keep_and_the_local_folder_stays_
     assert plain.steps()[-4:] == [5, 7, 10, 12]
     for step in plain.steps():
         assert_same(plain.load(step), state(step))
+
+
+def test_steps_are_copied_whatever_timeout_the_program_gave_its_sockets(tmp_path):
+    socket.setdefaulttimeout(30)
+    try:
+        with manager_in(tmp_path) as manager:
+            manager.save(1, state(1))
+    finally:
+        socket.setdefaulttimeout(None)
+    assert_same(CheckpointManager(tmp_path / "run").load(1), state(1))
 
 
 def test_without_a_rule_every_step_is_copied(tmp_path, slow_store):
