@@ -181,6 +181,8 @@ def _as_rank(rank, world_size, rendezvous, timeout, function, args):
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", datetime.timedelta(seconds=timeout), **options)
     result = function(rank, *args)
     torch.distributed.barrier()
+    if torch.__version__ < "2.7":
+        time.sleep(0.2)  # it joins gloo's threads while it holds the GIL, which they may still need to free a tensor
     torch.distributed.destroy_process_group()
     return result
 
